@@ -1,0 +1,67 @@
+"""Parsing folders, the label format of Chen et al. (2024).
+
+One 8-bit PNG per sperm, the size of its field, named `<field>-<k>.png`, whose pixels are `Part`
+values. An optional `scores.json` maps each file's name to a confidence.
+"""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from sperm_core.errors import InputError
+from sperm_core.sperm import Part, Shape, Sperm
+
+SCORES_FILE = "scores.json"
+_MASK_NAME = re.compile(r"(?!\.)(?P<field>.+)-(?P<number>\d+)\.png", re.IGNORECASE)
+
+
+def mask_name(field_id: str, number: int) -> str:
+    return f"{field_id}-{number}.png"
+
+
+def group_masks(files: Iterable[Path]) -> dict[str, list[Path]]:
+    """The mask files of each field, in the order of their numbers. Other files are left out."""
+    numbered = defaultdict(list)
+    for file in files:
+        if match := _MASK_NAME.fullmatch(file.name):
+            numbered[match["field"]].append((int(match["number"]), file))
+    return {field: [file for _, file in sorted(files)] for field, files in numbered.items()}
+
+
+def decode_mask(data: bytes, name: str, shape: Shape) -> Sperm | None:
+    """The sperm in one PNG, or None if it is all background. `name` is for messages."""
+    try:
+        with Image.open(io.BytesIO(data)) as png:
+            if png.size != shape[::-1]:
+                raise InputError(
+                    f"{name} is {png.width}x{png.height} px, but its field is "
+                    f"{shape[1]}x{shape[0]} px."
+                )
+            mask = np.asarray(png)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{name} is not a readable PNG file.") from error
+    if mask.ndim == 3:
+        # Image editors save grey masks as RGB.
+        colours = mask[..., :3] if mask.shape[2] >= 3 else mask[..., :1]
+        if np.ptp(colours, axis=2).any():
+            raise InputError(f"{name} is in colour. A mask holds the part numbers 0 to 5.")
+        mask = mask[..., 0]
+    if mask.max() > max(Part):
+        raise InputError(f"{name} holds the value {mask.max()}, which is no part. Use 0 to 5.")
+    return Sperm.cropped(mask) if mask.any() else None
+
+
+def read_masks(files: list[Path], shape: Shape) -> list[Sperm]:
+    decoded = (decode_mask(file.read_bytes(), file.name, shape) for file in files)
+    return [sperm for sperm in decoded if sperm]
+
+
+def encode_mask(sperm: Sperm, shape: Shape) -> bytes:
+    png = io.BytesIO()
+    Image.fromarray(sperm.in_field(shape)).save(png, "PNG")
+    return png.getvalue()

@@ -1,0 +1,1 @@
+"""Training the `parts` engine's network."""

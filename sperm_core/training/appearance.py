@@ -1,0 +1,45 @@
+"""Making a crop look as if another lab had stained and photographed it."""
+
+import cv2
+import numpy as np
+
+from sperm_core.sperm import Part
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def restain(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Half of all crops keep their hue. The others lose it, or get new ones."""
+    draw = rng.random()
+    if draw < 0.1:
+        grey = -np.log(np.exp(-density) @ _LUMA)
+        density = np.dstack([grey] * 3)
+    elif draw < 0.25:
+        density = density @ _random_dyes(rng)
+    elif draw < 0.45:
+        # Papanicolaou and Shorr stains give heads one hue, and tails and debris another.
+        head = cv2.blur(target[..., 1 : Part.MIDPIECE].sum(axis=2), (3, 3))[..., None]
+        head_dyes = _random_dyes(rng) if rng.random() < 0.5 else np.eye(3, dtype=np.float32)
+        head_gain, other_gain = rng.uniform(0.4, 1.1), rng.uniform(1, 3)
+        others = density @ _random_dyes(rng) * other_gain
+        density = head * (density @ head_dyes) * head_gain + (1 - head) * others
+    return density * np.exp(rng.normal(0, 0.22) + rng.normal(0, 0.07, 3)).astype(np.float32)
+
+
+def _random_dyes(rng: np.random.Generator) -> np.ndarray:
+    return rng.dirichlet([0.5] * 3, 3).T.astype(np.float32)
+
+
+def rephotograph(density: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Blur, noise and JPEG blocks, applied to light as a camera does."""
+    glass = rng.uniform(190, 240)
+    light = glass * np.exp(-density)
+    if rng.random() < 0.2:
+        light = cv2.GaussianBlur(light, (0, 0), rng.uniform(0.4, 1.3))
+    if rng.random() < 0.2:
+        light += rng.uniform(0, 4) * rng.standard_normal(light.shape, np.float32)
+    if rng.random() < 0.15:
+        quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 95))]
+        jpeg = cv2.imencode(".jpg", np.clip(light, 0, 255).round().astype(np.uint8), quality)[1]
+        light = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.float32)
+    return np.log(glass / np.maximum(light, 2)).astype(np.float32)

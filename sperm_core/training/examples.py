@@ -1,0 +1,136 @@
+"""Labelled fields, reduced to what training needs."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+from skimage.graph import MCP_Geometric
+from skimage.morphology import skeletonize
+
+from sperm_core.errors import InputError
+from sperm_core.formats.images import IMAGE_SUFFIXES, decode_image
+from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.preprocess.illumination import estimate_glass, optical_density
+from sperm_core.resample import resize, scaled_shape
+from sperm_core.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
+
+MODEL_UM_PER_PX = 0.106
+_TANGENT_REACH_PX = 6.0
+_CORE_DEPTH = 0.45
+
+
+@dataclass(frozen=True, eq=False)
+class Flagellum:
+    """The centreline of one midpiece and tail. Points are x + iy, in the model's pixels."""
+
+    points: np.ndarray
+    directions: np.ndarray
+    """Unit complex numbers, from head to tip."""
+    tip: complex | None
+    """None if the tail leaves the field."""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One field at the model's pixel size."""
+
+    image: np.ndarray
+    glass: np.ndarray
+    coverage: np.ndarray
+    """Height x width x 6, uint8: how much of each pixel is each part, and then head core."""
+    flagella: list[Flagellum]
+    heads: np.ndarray
+    """Their centres, as x + iy."""
+
+    def density(self, rows: slice, columns: slice) -> np.ndarray:
+        glass = resize(self.glass, self.image.shape[:2])
+        return optical_density(self.image[rows, columns], glass[rows, columns])
+
+
+def is_held_out(field_id: str) -> bool:
+    """One field in eight is never trained on. The choice depends on its name alone."""
+    return hashlib.sha256(field_id.encode()).digest()[0] % 8 == 0
+
+
+def labelled_fields(folder: Path) -> dict[Path, list[Path]]:
+    """Each image of `folder/images` that has masks in `folder/parsing`, with those masks."""
+    masks = group_masks((folder / "parsing").glob("*"))
+    fields = {
+        image: masks[image.stem]
+        for image in sorted((folder / "images").glob("*"))
+        if image.suffix.lower() in IMAGE_SUFFIXES and image.stem in masks
+    }
+    if not fields:
+        raise InputError(
+            f"{folder} holds no labelled fields. Put the images in its images/ folder, and one "
+            "mask per sperm, named <image stem>-<k>.png, in its parsing/ folder."
+        )
+    return fields
+
+
+def read_field(image_file: Path, mask_files: list[Path]) -> tuple[np.ndarray, list[Sperm]]:
+    try:
+        image = decode_image(image_file.read_bytes())
+    except InputError as error:
+        raise InputError(f"{image_file}: {error}") from error
+    return image, read_masks(mask_files, image.shape[:2])
+
+
+def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Example:
+    field_shape = image.shape[:2]
+    shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
+    parts, core = flatten(sperm, field_shape), np.zeros(field_shape, bool)
+    heads, flagella = [], []
+    for one in sperm:
+        head = one.mask(*HEAD)
+        if not head.any():
+            continue
+        # A tail that runs under a head is hidden by it.
+        parts[one.box][head] = one.parts[head]
+        depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
+        core[one.box] |= depth > _CORE_DEPTH * depth.max()
+        centre = np.argwhere(head).mean(axis=0) + (one.top, one.left)
+        heads.append(centre * shape[0] / field_shape[0] @ [1j, 1])
+        flagellum = np.zeros(field_shape, np.uint8)
+        flagellum[one.box] = one.mask(*FLAGELLUM) * 255
+        flagella.append(_trace(resize(flagellum, shape) > 100, heads[-1]))
+    layers = [*(parts == part for part in Part), core]
+    coverage = np.dstack([resize(layer.astype(np.uint8) * 255, shape) for layer in layers])
+    return Example(
+        resize(image, shape),
+        estimate_glass(image, um_per_px),
+        coverage,
+        [flagellum for flagellum in flagella if flagellum],
+        np.array(heads, complex),
+    )
+
+
+def _trace(mask: np.ndarray, head: complex) -> Flagellum | None:
+    """Orient a labelled flagellum by the distance along it from its head."""
+    pixels = np.argwhere(skeletonize(mask))
+    if len(pixels) < 4:
+        return None
+    # Labels have gaps where tails cross. Leaving the mask is possible, but dear.
+    corner = pixels.min(axis=0)
+    box = tuple(map(slice, corner, pixels.max(axis=0) + 1))
+    neck = pixels[np.argmin(abs(pixels @ [1j, 1] - head))]
+    paths = MCP_Geometric(np.where(mask[box], 1.0, 12.0))
+    along = paths.find_costs([neck - corner], pixels - corner)[0][tuple((pixels - corner).T)]
+
+    points = pixels @ [1j, 1]
+    distance, near = KDTree(pixels).query(pixels, k=min(13, len(pixels)))
+    ahead = along[near] - along[:, None]
+    weight = (distance <= _TANGENT_REACH_PX) & (abs(ahead) <= 2 * _TANGENT_REACH_PX)
+    offset = points[near] - points[:, None]
+    axis = np.exp(0.5j * np.angle((weight * offset**2).sum(axis=1)))
+    forwards = (weight * ahead * (offset / axis[:, None]).real).sum(axis=1) >= 0
+    # Move each point sideways to the middle of its neighbours: skeletons are jagged.
+    sideways = (weight * (offset / axis[:, None]).imag).sum(axis=1) / weight.sum(axis=1)
+
+    last = np.argmax(along)
+    ends_inside = min(*pixels[last], *(np.array(mask.shape) - 1 - pixels[last])) > 5
+    tip = complex(points[last]) if ends_inside else None
+    return Flagellum(points + 1j * axis * sideways, np.where(forwards, axis, -axis), tip)
