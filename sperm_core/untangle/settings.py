@@ -1,0 +1,22 @@
+"""What a user may change about untangling."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from sperm_core.section import Section
+
+
+class UntangleSettings(Section):
+    method: Literal["joins", "con2dis"] = "joins"
+    """`joins` chooses all joins of a field's tail pieces together, at learned costs. `con2dis` is
+    Shi et al.'s clustering and splicing, which learns nothing."""
+
+    splice_distance_um: float = Field(10.0, gt=0, le=20)
+    """The longest gap across which two pieces of a tail, or a head and its tail, are joined."""
+
+    min_confidence: float = Field(0.05, ge=0, le=1)
+    """Sperm of lower confidence are dropped."""
+
+    min_head_area_um2: float = Field(2.0, gt=0, le=20)
+    """Smaller heads are taken for dirt."""
