@@ -1,0 +1,1 @@
+"""From measurements to named defects and a slide's WHO summary."""

@@ -1,0 +1,67 @@
+"""Grading one slide."""
+
+from collections.abc import Sequence
+
+from sperm_core.grade.defects import DEFECTS, find_defects
+from sperm_core.grade.results import Grade, SlideSummary, Ungraded
+from sperm_core.grade.scale import scale_is_implausible
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.grade.summary import summarise
+from sperm_core.measure.measurements import Flag, Measurements
+
+# No mask has a class for residual cytoplasm, so it is never assessed.
+_CATEGORIES = (*DEFECTS, "cytoplasm")
+
+
+def grade_slide(
+    sperm: Sequence[Measurements], settings: GradeSettings
+) -> tuple[list[Grade], SlideSummary]:
+    """A grade for each sperm, in the same order, and the slide's summary."""
+    if scale_is_implausible(sperm, settings):
+        grades = [_ungraded(Ungraded.IMPLAUSIBLE_SCALE)] * len(sperm)
+    else:
+        grades = [_grade_sperm(one, settings) for one in sperm]
+    n_whole_tails = sum(
+        grade.graded and one.tail_length_um is not None
+        for one, grade in zip(sperm, grades, strict=True)
+    )
+    return grades, summarise(grades, n_whole_tails, settings)
+
+
+def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:
+    if reason := _reason_not_to_grade(sperm):
+        return _ungraded(reason)
+    by_part = find_defects(sperm, settings)
+    defects = tuple(defect for found in by_part.values() for defect in found)
+    fully_assessed = len(by_part) == len(DEFECTS)
+    return Grade(
+        graded=True,
+        fully_assessed=fully_assessed,
+        is_normal=not defects if defects or fully_assessed else None,
+        defects=defects,
+        not_assessed=tuple(part for part in _CATEGORIES if part not in by_part),
+    )
+
+
+def _reason_not_to_grade(sperm: Measurements) -> Ungraded | None:
+    """It depends on where the sperm lies and which parts it has, never on their form."""
+    if Flag.HEAD_AT_BORDER in sperm.flags:
+        return Ungraded.HEAD_OUT_OF_VIEW
+    if sperm.head_area_um2 is None:
+        return Ungraded.NO_HEAD
+    if Flag.MIDPIECE_AT_BORDER in sperm.flags:
+        return Ungraded.MIDPIECE_OUT_OF_VIEW
+    if Flag.NO_MIDPIECE in sperm.flags and Flag.NO_TAIL in sperm.flags:
+        may_lie_outside = Flag.HEAD_NEAR_BORDER in sperm.flags
+        return Ungraded.MIDPIECE_OUT_OF_VIEW if may_lie_outside else Ungraded.FREE_HEAD
+    return None
+
+
+def _ungraded(reason: Ungraded) -> Grade:
+    return Grade(
+        graded=False,
+        ungraded_reason=reason.value,
+        fully_assessed=False,
+        defects=(),
+        not_assessed=_CATEGORIES,
+    )

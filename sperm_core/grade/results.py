@@ -1,0 +1,87 @@
+"""The grade of one sperm and the summary of one slide. docs/grading.md gives the rules."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from sperm_core.columns import column
+
+
+class Ungraded(StrEnum):
+    """Why a sperm was not graded."""
+
+    IMPLAUSIBLE_SCALE = "implausible_scale"
+    NO_HEAD = "no_head"
+    HEAD_OUT_OF_VIEW = "head_out_of_view"
+    MIDPIECE_OUT_OF_VIEW = "midpiece_out_of_view"
+    FREE_HEAD = "free_head"
+
+
+class SlideFlag(StrEnum):
+    TOO_FEW_SPERM = "too_few_sperm"
+    IMPLAUSIBLE_SCALE = "implausible_scale"
+    MANY_FREE_HEADS = "many_free_heads"
+
+
+_NONE_ASSESSED = "`n_assessed` is 0"
+_NONE_ABNORMAL = "no fully assessed sperm is abnormal"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grade:
+    graded: bool = column("Whether the sperm was judged: its head and midpiece are in view.")
+    ungraded_reason: str | None = column("Why it was not.", "it was graded")
+    fully_assessed: bool = column(
+        "Whether head, midpiece and tail could all be judged. The slide's figures count only these."
+    )
+    is_normal: bool | None = column(
+        "False if there is a defect; true if there is none and the sperm was fully assessed.",
+        "it was not graded, or has no defect but was not fully assessed",
+    )
+    defects: tuple[str, ...] = column("The defects found; empty if the sperm was not graded.")
+    not_assessed: tuple[str, ...] = column(
+        "Which of `head`, `midpiece`, `tail` and `cytoplasm` were not judged. Cytoplasm never is."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideSummary:
+    n_sperm: int = column("Rows in the `sperm` table, graded or not.")
+    n_graded: int = column("Sperm that were graded.")
+    n_assessed: int = column("Graded sperm that were fully assessed: the base of every percentage.")
+    n_normal: int = column("Fully assessed sperm with no defect.")
+    n_whole_tails: int = column("Graded sperm whose tail was measured from end to end.")
+    n_free_heads: int = column("Heads with no midpiece or tail, away from the border.")
+    ungraded_counts: dict[str, int] = column("The number of ungraded sperm for each reason.")
+    percent_normal: float | None = column("100 × `n_normal` / `n_assessed`.", _NONE_ASSESSED)
+    percent_normal_low: float | None = column(
+        "Lower end of its exact (Clopper-Pearson) 95% interval.", _NONE_ASSESSED
+    )
+    percent_normal_high: float | None = column("Upper end of that interval.", _NONE_ASSESSED)
+    percent_head_defects: float | None = column(
+        "Share of fully assessed sperm with a head defect.", _NONE_ASSESSED
+    )
+    percent_midpiece_defects: float | None = column(
+        "Share of fully assessed sperm with a midpiece defect.", _NONE_ASSESSED
+    )
+    percent_tail_defects: float | None = column(
+        "Share of fully assessed sperm with a tail defect.", _NONE_ASSESSED
+    )
+    defect_counts: dict[str, int] | None = column(
+        "For each named defect, the number of fully assessed sperm that have it.", _NONE_ASSESSED
+    )
+    tzi: float | None = column(
+        "Teratozoospermia index: defective parts per abnormal sperm, 1 to 3, without cytoplasm.",
+        _NONE_ABNORMAL,
+    )
+    sdi: float | None = column(
+        "Sperm deformity index: each head defect, and at most one each for midpiece and tail, "
+        "per fully assessed sperm.",
+        _NONE_ASSESSED,
+    )
+    mai: float | None = column(
+        "Multiple anomalies index: defects per abnormal sperm.", _NONE_ABNORMAL
+    )
+    free_heads_per_100: float | None = column(
+        "Free heads per 100 graded sperm.", "no sperm was graded"
+    )
+    flags: tuple[str, ...] = column("Warnings about the slide.")

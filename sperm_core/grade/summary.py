@@ -1,0 +1,69 @@
+"""A slide's summary, counted from the grades of its sperm."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from scipy.special import betaincinv
+
+from sperm_core.grade.defects import DEFECTS
+from sperm_core.grade.results import Grade, SlideFlag, SlideSummary, Ungraded
+from sperm_core.grade.settings import GradeSettings
+
+
+def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettings) -> SlideSummary:
+    """Percentages and indices count the fully assessed sperm only.
+
+    A partly assessed sperm can prove abnormal but never normal. To keep those with a defect and
+    drop those without would therefore bias the normal forms downwards, so both are left out.
+    """
+    assessed = [grade for grade in grades if grade.fully_assessed]
+    n_graded = sum(grade.graded for grade in grades)
+    n_normal = sum(not grade.defects for grade in assessed)
+    reasons = Counter(grade.ungraded_reason for grade in grades if grade.ungraded_reason)
+    n_free_heads = reasons[Ungraded.FREE_HEAD]
+    raised = {
+        SlideFlag.TOO_FEW_SPERM: len(assessed) < settings.min_sperm,
+        SlideFlag.IMPLAUSIBLE_SCALE: Ungraded.IMPLAUSIBLE_SCALE in reasons,
+        SlideFlag.MANY_FREE_HEADS: 100 * n_free_heads > settings.max_free_heads_per_100 * n_graded,
+    }
+    return SlideSummary(
+        n_sperm=len(grades),
+        n_graded=n_graded,
+        n_assessed=len(assessed),
+        n_normal=n_normal,
+        n_whole_tails=n_whole_tails,
+        n_free_heads=n_free_heads,
+        ungraded_counts=dict(sorted(reasons.items())),
+        free_heads_per_100=100 * n_free_heads / n_graded if n_graded else None,
+        flags=tuple(flag.value for flag, is_raised in raised.items() if is_raised),
+        **(_rates(assessed, n_normal) if assessed else {}),
+    )
+
+
+def exact_interval_percent(hits: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a binomial proportion, after Clopper and Pearson (1934)."""
+    low = betaincinv(hits, total - hits + 1, 0.025) if hits else 0
+    high = betaincinv(hits + 1, total - hits, 0.975) if hits < total else 1
+    return 100 * float(low), 100 * float(high)
+
+
+def _rates(assessed: list[Grade], n_normal: int) -> dict[str, Any]:
+    total, n_abnormal = len(assessed), len(assessed) - n_normal
+    named = Counter(defect for grade in assessed for defect in grade.defects)
+    by_part = {
+        part: sum(any(defect in names for defect in grade.defects) for grade in assessed)
+        for part, names in DEFECTS.items()
+    }
+    n_head_defects = sum(named[name] for name in DEFECTS["head"])
+    low, high = exact_interval_percent(n_normal, total)
+    return {
+        "percent_normal": 100 * n_normal / total,
+        "percent_normal_low": low,
+        "percent_normal_high": high,
+        **{f"percent_{part}_defects": 100 * count / total for part, count in by_part.items()},
+        "defect_counts": {name: named[name] for names in DEFECTS.values() for name in names},
+        "tzi": sum(by_part.values()) / n_abnormal if n_abnormal else None,
+        "sdi": (n_head_defects + by_part["midpiece"] + by_part["tail"]) / total,
+        "mai": named.total() / n_abnormal if n_abnormal else None,
+    }

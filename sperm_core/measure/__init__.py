@@ -1,0 +1,1 @@
+"""From one sperm's mask to its measurements."""

@@ -1,0 +1,133 @@
+"""What is measured on one sperm. docs/measuring.md gives the methods."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from sperm_core.columns import column
+
+
+class Flag(StrEnum):
+    """Why a measurement is null, or is to be doubted."""
+
+    NO_HEAD = "no_head"
+    HEAD_AT_BORDER = "head_at_border"
+    HEAD_NEAR_BORDER = "head_near_border"
+    DEGENERATE_HEAD = "degenerate_head"
+    HEAD_IN_PIECES = "head_in_pieces"
+    NO_MIDPIECE = "no_midpiece"
+    MIDPIECE_AT_BORDER = "midpiece_at_border"
+    DEGENERATE_MIDPIECE = "degenerate_midpiece"
+    NO_TAIL = "no_tail"
+    TAIL_LEAVES_FIELD = "tail_leaves_field"
+    DEGENERATE_TAIL = "degenerate_tail"
+    TAIL_GAP_BRIDGED = "tail_gap_bridged"
+    TAIL_PARTLY_TRACED = "tail_partly_traced"
+    TAIL_CLUMPED = "tail_clumped"
+    UNCERTAIN_TAIL = "uncertain_tail"
+
+
+_NO_HEAD = "the head is missing, degenerate or cut by the border"
+_NO_MIDPIECE = "the midpiece is missing, degenerate or cut by the border"
+_NO_AXES = "the head or midpiece was not measured, or the head is too round to have a long axis"
+_NO_TAIL = "the tail is missing or degenerate"
+_NO_BEND = f"{_NO_TAIL}, or too little of it is seen"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    head_x_px: float | None = column(
+        "Centroid of the visible head; 0 is the centre of the leftmost pixel.", "there is no head"
+    )
+    head_y_px: float | None = column(
+        "Centroid of the visible head; 0 is the centre of the top pixel.", "there is no head"
+    )
+    head_count: int | None = column(
+        "Separate heads in the mask. The other head columns describe the largest.", _NO_HEAD
+    )
+    head_length_um: float | None = column(
+        "L: long axis of the ellipse with the head's second moments.", _NO_HEAD
+    )
+    head_width_um: float | None = column("W: short axis of that ellipse.", _NO_HEAD)
+    head_ellipticity: float | None = column("L / W.", _NO_HEAD)
+    head_area_um2: float | None = column("A: area inside the head's outline.", _NO_HEAD)
+    head_perimeter_um: float | None = column(
+        "P: length of the outline, smoothed over 0.1 µm.", _NO_HEAD
+    )
+    head_elongation: float | None = column("(L - W) / (L + W).", _NO_HEAD)
+    head_roughness: float | None = column("4πA / P²; 1 for a circle.", _NO_HEAD)
+    head_regularity: float | None = column("πLW / 4A; 1 for an ellipse.", _NO_HEAD)
+    head_taper: float | None = column(
+        "1 - narrower / wider of the two widths L/4 from the centre; 0 for an ellipse.", _NO_HEAD
+    )
+    head_asymmetry: float | None = column(
+        "Share of the head that its mirror image in the long axis does not cover.", _NO_HEAD
+    )
+    head_shape: str | None = column(
+        "`normal`, `tapered`, `pyriform`, `round` or `amorphous`, from the outline.", _NO_HEAD
+    )
+    acrosome_area_um2: float | None = column(
+        "Area of the acrosome, with the vacuoles in it.", _NO_HEAD
+    )
+    acrosome_fraction: float | None = column("Acrosome area / A.", _NO_HEAD)
+    nucleus_area_um2: float | None = column(
+        "Area of the head behind the acrosome, with the vacuoles in it.", _NO_HEAD
+    )
+    vacuole_count: int | None = column("Separate vacuoles in the head.", _NO_HEAD)
+    vacuole_area_um2: float | None = column("Their total area; 0 if there are none.", _NO_HEAD)
+    nucleus_vacuole_count: int | None = column(
+        "Vacuoles whose rim is more nucleus than acrosome.", _NO_HEAD
+    )
+    head_midpiece_angle_deg: float | None = column(
+        "Angle between the head's long axis and the line joining the midpiece's ends; 0 in line.",
+        _NO_AXES,
+    )
+    midpiece_offset_um: float | None = column(
+        "Distance from the head's long axis to where the midpiece starts.", _NO_AXES
+    )
+    midpiece_length_um: float | None = column(
+        "Length of the rectangle fitted to the midpiece, straightened along its centreline.",
+        _NO_MIDPIECE,
+    )
+    midpiece_width_um: float | None = column(
+        "Width of that rectangle, whose area is the midpiece's.", _NO_MIDPIECE
+    )
+    midpiece_max_angle_deg: float | None = column(
+        "Largest turn between two successive 1 µm chords that meet in the midpiece.",
+        f"{_NO_MIDPIECE}, or is too short",
+    )
+    tail_length_um: float | None = column(
+        "Length of the centreline from midpiece to tip, bridged gaps included.",
+        "the tail is missing, degenerate, clumped or partly traced, or reaches the border",
+    )
+    tail_visible_length_um: float | None = column(
+        "Length of the centreline that was traced inside the field.", _NO_TAIL
+    )
+    tail_untraced_length_um: float | None = column(
+        "Length of the tail's branches and pieces that the centreline does not follow.", _NO_TAIL
+    )
+    tail_width_um: float | None = column(
+        "Mean width along the normal, away from ends, gaps and crossings.", _NO_TAIL
+    )
+    tail_width_variation: float | None = column(
+        "Standard deviation of the width about an even taper, over the mean width.", _NO_TAIL
+    )
+    tail_max_angle_deg: float | None = column(
+        "Largest turn between two successive 1 µm chords that meet in the tail.", _NO_BEND
+    )
+    tail_mean_curvature_per_um: float | None = column(
+        "Mean of the absolute curvature along the visible tail; 1/r for an arc.", _NO_BEND
+    )
+    tail_winding_deg: float | None = column(
+        "Largest net turn between any two places on the tail; 360 for a full circle.", _NO_BEND
+    )
+    centreline_x_px: tuple[float, ...] | None = column(
+        "The tail's centreline from midpiece to tip, at even steps of about 0.5 µm.", _NO_TAIL
+    )
+    centreline_y_px: tuple[float, ...] | None = column("The same points' y.", _NO_TAIL)
+    centreline_width_um: tuple[float, ...] | None = column(
+        "Width at each point, interpolated at ends, gaps and crossings.", _NO_TAIL
+    )
+    centreline_curvature_per_um: tuple[float, ...] | None = column(
+        "Curvature at each point; positive where the tail turns clockwise on screen.", _NO_TAIL
+    )
+    flags: tuple[str, ...] = column("Why measurements are null, and doubts about the mask.")

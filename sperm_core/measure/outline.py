@@ -1,0 +1,57 @@
+"""A head's outline, and the shape that it is named for."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from sperm_core.measure.curves import arc_lengths, sample
+from sperm_core.measure.settings import MeasureSettings
+
+_SMOOTHING_UM = 0.1
+
+
+@dataclass(frozen=True)
+class Outline:
+    perimeter_um: float
+    taper: float
+    asymmetry: float
+
+
+def measure_outline(
+    solid: np.ndarray, centre: complex, axis: complex, length_px: float, um_per_px: float
+) -> Outline:
+    """`solid` is 1 in the head and has a margin of 0. `centre` and `axis` are its ellipse's."""
+    sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
+    steps = np.linspace(-0.75, 0.75, 121)
+    grid = centre + axis * length_px * (steps[:, None] + 1j * steps)
+    upright = sample(cv2.GaussianBlur(solid.astype(np.float32), (0, 0), sigma_px), grid)
+    widths = np.interp([-0.25, 0.25], steps, upright.sum(axis=1))
+    return Outline(
+        perimeter_um=_perimeter_px(solid, sigma_px) * um_per_px,
+        taper=float(1 - widths.min() / widths.max()) if widths.any() else 0.0,
+        asymmetry=float(abs(upright - upright[:, ::-1]).sum() / (2 * upright.sum())),
+    )
+
+
+def _perimeter_px(solid: np.ndarray, sigma_px: float) -> float:
+    """Smoothing takes out the staircase, which would add 5% to the length."""
+    contour = max(cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=len)
+    points = contour[:, 0] @ [1, 1j]
+    blur = (2 * np.pi * np.fft.fftfreq(len(points)) * sigma_px) ** 2 / 2
+    # The factor 1 + blur undoes the shrinking that a Gaussian alone causes.
+    smooth = np.fft.ifft(np.fft.fft(points) * np.exp(-blur) * (1 + blur))
+    # The centres of the outermost pixels lie 0.45 px inside the edge, on average over directions.
+    return float(arc_lengths(np.append(smooth, smooth[0]))[-1] + 2 * np.pi * 0.45)
+
+
+def classify_shape(ellipticity: float, outline: Outline, settings: MeasureSettings) -> str:
+    if outline.taper > settings.head_max_taper:
+        return "pyriform"
+    if outline.asymmetry > settings.head_max_asymmetry:
+        return "amorphous"
+    if ellipticity > settings.head_max_ellipticity:
+        return "tapered"
+    if ellipticity < settings.head_min_ellipticity:
+        return "round"
+    return "normal"

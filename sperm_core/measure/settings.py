@@ -1,0 +1,38 @@
+"""Settings of the measure stage."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from sperm_core.section import Section
+
+
+class MeasureSettings(Section):
+    border_margin_um: float = Field(0.15, ge=0, le=5)
+    """A part this close to the edge of the field may go on outside it."""
+    max_gap_um: float = Field(8.0, ge=0, le=30)
+    """The longest gap in a tail that is bridged, as where it passes under a head."""
+    smoothing_um: float = Field(0.2, ge=0.05, le=2)
+    """Wiggles of the centreline shorter than about six times this are taken for noise."""
+    bend_chord_um: float = Field(1.0, ge=0.25, le=5)
+    """The length of the two chords between which a bend's angle is measured."""
+    edge_min_cosine: float = Field(0.9, ge=0, le=1)
+    """How parallel the two edges beside a centre point must be (Chen et al., Eq. 5)."""
+    endpoint_momentum: float = Field(0.9, ge=0, le=1)
+    """The share of its direction that a rebuilt end keeps at each step (Chen et al., Eq. 6)."""
+    vacuole_min_area_um2: float = Field(0.03, ge=0, le=5)
+    """Smaller specks are not counted as vacuoles."""
+    head_min_ellipticity: float = Field(1.25, ge=1, le=5)
+    """A head below this is `round`. The manual's 1.5 would reject half of all normal heads."""
+    head_max_ellipticity: float = Field(2.0, ge=1, le=5)
+    """A head above this is `tapered`."""
+    head_max_taper: float = Field(0.25, ge=0, le=1)
+    """A head whose `head_taper` is above this is `pyriform`."""
+    head_max_asymmetry: float = Field(0.06, ge=0, le=1)
+    """A head whose `head_asymmetry` is above this is `amorphous`."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.head_min_ellipticity >= self.head_max_ellipticity:
+            raise ValueError("head_min_ellipticity must be less than head_max_ellipticity")
+        return self
