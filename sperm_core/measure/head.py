@@ -42,6 +42,12 @@ class Head:
         ellipse_area = np.pi / 4 * self.length_px * self.width_px
         return self.width_px < _MIN_WIDTH_PX or self.solid.sum() < _MIN_ELLIPSE_FILL * ellipse_area
 
+    def distance_px(self, points: np.ndarray) -> np.ndarray:
+        """How far outside the ellipse points are, along the line from its centre."""
+        local = (points - self.centre) / self.axis
+        radii = 2 * np.hypot(local.real / (self.length_px + 1), local.imag / (self.width_px + 1))
+        return abs(local) * (1 - 1 / np.maximum(radii, 1))
+
 
 def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
     """The largest head in the mask, with the ellipse that has the same second moments."""

@@ -2,24 +2,109 @@
 
 from typing import Any
 
-from sperm_core.measure.head import find_head, head_columns
+import cv2
+import numpy as np
+
+from sperm_core.measure.flagellum import Flagellum, border_distance_px, is_clump, trace_flagellum
+from sperm_core.measure.head import Head, find_head, head_columns
 from sperm_core.measure.measurements import Flag, Measurements
+from sperm_core.measure.midpiece import midpiece_columns
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.sperm import Shape, Sperm
+from sperm_core.measure.tail import bridged_px, tail_columns
+from sperm_core.sperm import HEAD, Part, Shape, Sperm
+
+# Nearer than this to the border, a head's midpiece may be outside the field or too short to see.
+_NEAR_BORDER_UM = 2.0
+_MIN_FLAGGED_GAP_UM = 0.25
+_MAX_UNTRACED_UM = 2.0
+
+_Result = tuple[dict[str, Any], list[Flag]]
 
 
 def measure_sperm(
     sperm: Sperm, field_shape: Shape, um_per_px: float, settings: MeasureSettings
 ) -> Measurements:
     """Every column of Chen et al. (2024), Table II. What cannot be measured is null and flagged."""
-    columns: dict[str, Any] = {}
-    flags = list(sperm.flags)
+    parts = _Parts(sperm, field_shape, um_per_px, settings)
     head = find_head(sperm, um_per_px)
-    if head is None:
-        flags.append(Flag.NO_HEAD.value)
-    elif head.is_degenerate:
-        flags.append(Flag.DEGENERATE_HEAD.value)
-    else:
-        columns |= {"head_x_px": head.centre.real, "head_y_px": head.centre.imag}
-        columns |= head_columns(head, um_per_px, settings)
-    return Measurements(**columns, flags=tuple(flags))
+    columns, flags = parts.head(head)
+    flagellum = parts.trace(head)
+    whole_head = head if "head_length_um" in columns else None
+    for more_columns, more_flags in (parts.midpiece(flagellum, whole_head), parts.tail(flagellum)):
+        columns |= more_columns
+        flags += more_flags
+    return Measurements(**columns, flags=tuple(dict.fromkeys([*sperm.flags, *map(str, flags)])))
+
+
+class _Parts:
+    """Decides for each part of one sperm what may be measured, and says why the rest is null."""
+
+    def __init__(
+        self, sperm: Sperm, field_shape: Shape, um_per_px: float, settings: MeasureSettings
+    ) -> None:
+        self.sperm, self.field_shape = sperm, field_shape
+        self.um_per_px, self.settings = um_per_px, settings
+        self.midpiece_mask = self._mask(Part.MIDPIECE)
+        self.tail_mask = self._mask(Part.TAIL)
+        self.tail_is_clump = bool(self.tail_mask.any()) and is_clump(self.tail_mask, um_per_px)
+
+    def trace(self, head: Head | None) -> Flagellum | None:
+        mask = self.midpiece_mask if self.tail_is_clump else self.midpiece_mask | self.tail_mask
+        if not mask.any():
+            return None
+        return trace_flagellum(
+            self.sperm, mask, head, self.field_shape, self.um_per_px, self.settings
+        )
+
+    def head(self, head: Head | None) -> _Result:
+        if head is None:
+            return {}, [Flag.NO_HEAD]
+        place = {"head_x_px": head.centre.real, "head_y_px": head.centre.imag}
+        clearance_um = self._clearance_um(self._mask(*HEAD))
+        if clearance_um <= self.settings.border_margin_um:
+            return place, [Flag.HEAD_AT_BORDER]
+        if head.is_degenerate:
+            return place, [Flag.DEGENERATE_HEAD]
+        flags = [Flag.HEAD_NEAR_BORDER] if clearance_um <= _NEAR_BORDER_UM else []
+        if head.in_pieces:
+            flags.append(Flag.HEAD_IN_PIECES)
+        return place | head_columns(head, self.um_per_px, self.settings), flags
+
+    def midpiece(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
+        area_px = cv2.countNonZero(self.midpiece_mask)
+        if not area_px:
+            return {}, [Flag.NO_MIDPIECE]
+        if self._clearance_um(self.midpiece_mask) <= self.settings.border_margin_um:
+            return {}, [Flag.MIDPIECE_AT_BORDER]
+        columns = flagellum and midpiece_columns(
+            flagellum, area_px, head, self.um_per_px, self.settings
+        )
+        return (columns, []) if columns else ({}, [Flag.DEGENERATE_MIDPIECE])
+
+    def tail(self, flagellum: Flagellum | None) -> _Result:
+        if not self.tail_mask.any():
+            return {}, [Flag.NO_TAIL]
+        flags = []
+        if self._clearance_um(self.tail_mask) <= self.settings.border_margin_um:
+            flags.append(Flag.TAIL_LEAVES_FIELD)
+        if self.tail_is_clump:
+            return {}, [*flags, Flag.TAIL_CLUMPED]
+        columns = flagellum and tail_columns(flagellum, self.um_per_px, self.settings)
+        if not flagellum or not columns:
+            return {}, [*flags, Flag.DEGENERATE_TAIL]
+        if columns["tail_untraced_length_um"] > _MAX_UNTRACED_UM:
+            flags.append(Flag.TAIL_PARTLY_TRACED)
+        if not flags:
+            columns["tail_length_um"] = columns["tail_visible_length_um"]
+        if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:
+            flags.append(Flag.TAIL_GAP_BRIDGED)
+        return columns, flags
+
+    def _mask(self, *parts: Part) -> np.ndarray:
+        return cv2.inRange(self.sperm.parts, int(min(parts)), int(max(parts))) & 1
+
+    def _clearance_um(self, mask: np.ndarray) -> float:
+        left, top, width, height = cv2.boundingRect(mask)
+        first = complex(self.sperm.left + left, self.sperm.top + top)
+        corners = np.array([first, first + complex(width - 1, height - 1)])
+        return float(border_distance_px(corners, self.field_shape).min()) * self.um_per_px

@@ -1,0 +1,76 @@
+"""The tail's length, width and curvature, read from its centreline."""
+
+from typing import Any
+
+import numpy as np
+
+from sperm_core.measure.bends import is_in_view, max_angle_deg
+from sperm_core.measure.curves import even_steps
+from sperm_core.measure.flagellum import Flagellum
+from sperm_core.measure.settings import MeasureSettings
+
+_STEP_UM = 0.5
+_MIN_SECTIONS = 3
+_MIN_LENGTH_WIDTHS = 2
+
+
+def tail_columns(
+    flagellum: Flagellum, um_per_px: float, settings: MeasureSettings
+) -> dict[str, Any]:
+    """What is seen of the tail, by Chen et al. (2024), section III-B. Empty if that is no line."""
+    line, start, stop = flagellum.line, flagellum.junction_px, flagellum.length_px
+    sections = (line.section_arc_px > start) & is_in_view(flagellum, line.section_arc_px)
+    if sections.sum() < _MIN_SECTIONS or stop - start < _MIN_LENGTH_WIDTHS * flagellum.width_px:
+        return {}
+    section_arc = line.section_arc_px[sections]
+    widths_um = line.section_width_px[sections] * um_per_px
+
+    arc = even_steps(start, stop, min(_STEP_UM / um_per_px, (stop - start) / 2))
+    points = line.at(arc)
+    chords = np.diff(points)
+    turns = np.angle(chords[1:] * np.conj(chords[:-1]))
+    curvature = turns / ((arc[1] - arc[0]) * um_per_px)
+    in_view = is_in_view(flagellum, arc)
+    turn_in_view = in_view[:-2] & in_view[1:-1] & in_view[2:]
+    columns = {
+        "tail_visible_length_um": (stop - start - _outside_px(flagellum)) * um_per_px,
+        "tail_untraced_length_um": flagellum.untraced_tail_px * um_per_px,
+        "tail_width_um": float(widths_um.mean()),
+        "tail_width_variation": _variation_about_taper(section_arc, widths_um),
+        "tail_max_angle_deg": max_angle_deg(
+            flagellum, start, stop, settings.bend_chord_um / um_per_px
+        ),
+        "centreline_x_px": tuple(points.real.tolist()),
+        "centreline_y_px": tuple(points.imag.tolist()),
+        "centreline_width_um": tuple(np.interp(arc, section_arc, widths_um).tolist()),
+        "centreline_curvature_per_um": tuple(np.pad(curvature, 1, "edge").tolist()),
+    }
+    if turn_in_view.any():
+        heading = np.append(0, np.cumsum(turns[turn_in_view]))
+        columns["tail_mean_curvature_per_um"] = float(abs(curvature[turn_in_view]).mean())
+        columns["tail_winding_deg"] = float(np.degrees(np.ptp(heading)))
+    return columns
+
+
+def bridged_px(flagellum: Flagellum) -> float:
+    """The length of the tail's gaps inside the field."""
+    return flagellum.length_where(_in_gap(flagellum)) - _outside_px(flagellum)
+
+
+def _in_gap(flagellum: Flagellum) -> np.ndarray:
+    in_gap = (flagellum.parts == 0) & (flagellum.arc_px > flagellum.junction_px)
+    in_gap[-1] = False
+    return in_gap
+
+
+def _outside_px(flagellum: Flagellum) -> float:
+    """The length of the links between where a tail leaves the field and where it comes back."""
+    at_border = flagellum.border_distance_px <= flagellum.width_px
+    return flagellum.length_where(_in_gap(flagellum) & at_border)
+
+
+def _variation_about_taper(arc: np.ndarray, widths: np.ndarray) -> float:
+    """Every tail narrows towards its tip, and that is not unevenness."""
+    along, excess = arc - arc.mean(), widths - widths.mean()
+    residuals = excess - along * (along @ excess) / (along @ along)
+    return float(residuals.std() / widths.mean())
