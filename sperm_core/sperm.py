@@ -10,6 +10,9 @@ import numpy as np
 Shape = tuple[int, int]
 """Height and width of a field, in pixels."""
 
+ENGINE, LABELS = "engine", "labels"
+"""Where a mask came from."""
+
 
 class Part(IntEnum):
     """The value of each part in a mask. Background is 0."""
@@ -36,6 +39,7 @@ class Sperm:
     confidence: float = 1.0
     flags: tuple[str, ...] = ()
     """Doubts about the mask. They reach the `flags` column."""
+    source: str = ENGINE
 
     @classmethod
     def cropped(

@@ -1,23 +1,29 @@
 """Parsing folders, the label format of Chen et al. (2024).
 
 One 8-bit PNG per sperm, the size of its field, named `<field>-<k>.png`, whose pixels are `Part`
-values. An optional `scores.json` maps each file's name to a confidence.
+values. An optional `scores.json` maps each file's name to a confidence. Our own exports add
+a `Receipt` for each field, all in one file.
 """
 
 import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from pydantic import TypeAdapter
 
 from sperm_core.errors import InputError
-from sperm_core.sperm import Part, Shape, Sperm
+from sperm_core.formats.labels import Receipt
+from sperm_core.sperm import LABELS, Part, Shape, Sperm
 
 SCORES_FILE = "scores.json"
+RECEIPTS_FILE = "spermflow-export.json"
 _MASK_NAME = re.compile(r"(?!\.)(?P<field>.+)-(?P<number>\d+)\.png", re.IGNORECASE)
+_RECEIPTS = TypeAdapter(dict[str, Receipt])
 
 
 def mask_name(field_id: str, number: int) -> str:
@@ -53,7 +59,7 @@ def decode_mask(data: bytes, name: str, shape: Shape) -> Sperm | None:
         mask = mask[..., 0]
     if mask.max() > max(Part):
         raise InputError(f"{name} holds the value {mask.max()}, which is no part. Use 0 to 5.")
-    return Sperm.cropped(mask) if mask.any() else None
+    return replace(Sperm.cropped(mask), source=LABELS) if mask.any() else None
 
 
 def read_masks(files: list[Path], shape: Shape) -> list[Sperm]:
@@ -65,3 +71,18 @@ def encode_mask(sperm: Sperm, shape: Shape) -> bytes:
     png = io.BytesIO()
     Image.fromarray(sperm.in_field(shape)).save(png, "PNG")
     return png.getvalue()
+
+
+def read_receipts(folder: Path) -> dict[str, Receipt]:
+    """By field. Empty for a folder that is not our export."""
+    file = folder / RECEIPTS_FILE
+    try:
+        return _RECEIPTS.validate_json(file.read_bytes()) if file.exists() else {}
+    except ValueError as error:
+        raise InputError(
+            f"{file} is damaged. Delete it, and every mask beside it counts as a person's work."
+        ) from error
+
+
+def encode_receipts(receipts: dict[str, Receipt]) -> bytes:
+    return _RECEIPTS.dump_json(receipts)

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from sperm_core.errors import InputError
@@ -22,6 +23,8 @@ class Model:
 
 def choose_device(name: str) -> torch.device:
     """`auto` is CUDA where there is one."""
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"'{name}' is not a device. Use auto, cpu or cuda.")
     has_cuda = name != "cpu" and torch.cuda.is_available()
     if name == "cuda" and not has_cuda:
         raise InputError("PyTorch finds no CUDA GPU here. Use --device cpu or --device auto.")
@@ -41,10 +44,25 @@ def save_model(
 
 def load_model(path: Path, device: str = "auto") -> Model:
     network = PartsNetwork()
-    with safe_open(path, "pt") as file:
-        um_per_px = json.loads(file.metadata()["spermflow"])["um_per_px"]
-        network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    try:
+        with safe_open(path, "pt") as file:
+            um_per_px = json.loads((file.metadata() or {})["spermflow"])["um_per_px"]
+            network.load_state_dict({name: file.get_tensor(name) for name in network.state_dict()})
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is not a weights file. Use the parts.safetensors that `spermflow train` wrote."
+        ) from error
     where = choose_device(device)
     network.eval().requires_grad_(False)
     network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Model(network, um_per_px, where)
+
+
+def cached_model(path: Path, device: str) -> Model:
+    """Load once per process, and again when the file changes."""
+    return _load_version(path, device, path.stat().st_ctime_ns)
+
+
+@lru_cache(maxsize=2)
+def _load_version(path: Path, device: str, _version: int) -> Model:
+    return load_model(path, device)

@@ -12,13 +12,12 @@ from sperm_core.segment.maps import N_CHANNELS, PartMaps
 from sperm_core.segment.model import Model
 from sperm_core.segment.network import STRIDE, to_maps
 
-TILE_PX = 1024
 _MARGIN_PX = 10 * STRIDE
 """More than the network sees to one side, so that tiles give the same maps as the whole."""
 
 
 def predict_maps(
-    model: Model, image: np.ndarray, glass: np.ndarray, um_per_px: float, tile_px: int = TILE_PX
+    model: Model, image: np.ndarray, glass: np.ndarray, um_per_px: float, tile_px: int = 1024
 ) -> PartMaps:
     """`tile_px` bounds memory, and is a multiple of the network's stride."""
     field_shape = image.shape[:2]

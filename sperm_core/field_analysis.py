@@ -1,0 +1,63 @@
+"""Every stage for one field, in this process."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sperm_core.formats.images import as_rgb, decode_image
+from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.results import Grade, SlideSummary
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.measurements import Measurements
+from sperm_core.pixel_size import checked_um_per_px
+from sperm_core.preprocess.preprocess import preprocess
+from sperm_core.segment.model import cached_model
+from sperm_core.segment.predict import predict_maps
+from sperm_core.settings import make_settings
+from sperm_core.sperm import Sperm
+from sperm_core.untangle.untangle import untangle
+
+
+@dataclass(frozen=True)
+class FieldAnalysis:
+    """`sperm`, `measurements` and `grades` are in the same order."""
+
+    sperm: list[Sperm]
+    measurements: list[Measurements]
+    grades: list[Grade]
+    summary: SlideSummary
+    flags: tuple[str, ...]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One dictionary per sperm, with the columns of the `sperm` table, for a data frame."""
+        each = zip(self.sperm, self.measurements, self.grades, strict=True)
+        return [
+            {"sperm_id": number, "confidence": one.confidence, **asdict(measured), **asdict(grade)}
+            for number, (one, measured, grade) in enumerate(each, 1)
+        ]
+
+
+def analyse(
+    image: np.ndarray | str | PathLike[str],
+    um_per_px: float,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+) -> FieldAnalysis:
+    """Find, measure and grade the sperm in one field: a file, or a grey or RGB array.
+
+    `settings` is like `{"untangle.method": "con2dis"}`. The results are those of `spermflow run`.
+    """
+    um_per_px, chosen = checked_um_per_px(um_per_px), make_settings(settings or {})
+    is_file = isinstance(image, str | PathLike)
+    rgb = decode_image(Path(image).read_bytes()) if is_file else as_rgb(np.asarray(image))  # type: ignore[arg-type]
+    field = preprocess(rgb, um_per_px, chosen.preprocess)
+    model = cached_model(chosen.segment.weights_file, device)
+    maps = predict_maps(model, rgb, field.glass, um_per_px, chosen.segment.tile_px)
+    sperm = untangle(maps, chosen.untangle)
+    measurements = [measure_sperm(one, field.shape, um_per_px, chosen.measure) for one in sperm]
+    grades, summary = grade_slide(measurements, chosen.grade)
+    return FieldAnalysis(sperm, measurements, grades, summary, field.flags)

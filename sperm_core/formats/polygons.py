@@ -1,0 +1,68 @@
+"""Between part masks and the polygons that people draw."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw
+from scipy.ndimage import binary_fill_holes
+
+from sperm_core.sperm import LABELS, Part, Shape, Sperm
+
+PAINT_ORDER = (Part.TAIL, Part.ACROSOME, Part.NUCLEUS, Part.MIDPIECE, Part.VACUOLE)
+"""Where polygons of one sperm overlap, the later part wins, as in the published labels."""
+
+_TOLERANCE_PX = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Polygon:
+    part: Part
+    points: np.ndarray
+    """x and y in the field."""
+
+
+def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
+    """One sperm from its polygons, edges included as in LabelMe. None if all lie off the field."""
+    if not polygons:
+        return None
+    points = np.concatenate([polygon.points for polygon in polygons])
+    left, top = np.clip(np.floor(points.min(axis=0)), 0, shape[::-1]).astype(int).tolist()
+    right, bottom = np.clip(points.max(axis=0) + 2, 0, shape[::-1]).astype(int).tolist()
+    canvas = Image.new("L", (right - left, bottom - top))
+    for polygon in sorted(polygons, key=lambda polygon: PAINT_ORDER.index(polygon.part)):
+        corners = (np.floor(polygon.points) - (left, top)).ravel().tolist()
+        ImageDraw.Draw(canvas).polygon(corners, fill=int(polygon.part), outline=int(polygon.part))
+    parts = np.asarray(canvas)
+    return replace(Sperm.cropped(parts, top, left), source=LABELS) if parts.any() else None
+
+
+def outline(sperm: Sperm) -> list[Polygon]:
+    """Polygons with few enough corners to edit by hand, within a pixel of the mask."""
+    polygons = []
+    for part in PAINT_ORDER:
+        mask = sperm.mask(part)
+        if part in (Part.ACROSOME, Part.NUCLEUS):
+            # Vacuoles are painted on top, so the head needs no holes for them.
+            mask |= binary_fill_holes(mask) & sperm.mask(Part.VACUOLE)
+        for contour in _without_holes(mask):
+            points = cv2.approxPolyDP(contour, _TOLERANCE_PX, closed=True)[:, 0]
+            points = np.resize(points, (max(3, len(points)), 2))
+            polygons.append(Polygon(part, points + np.array([sperm.left, sperm.top], float)))
+    return polygons
+
+
+def _without_holes(mask: np.ndarray) -> Iterator[np.ndarray]:
+    """A polygon cannot have a hole, so a tail's loop is cut in two."""
+    contours, hierarchy = cv2.findContours(
+        mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE
+    )
+    holes = [contour for i, contour in enumerate(contours) if hierarchy[0, i, 3] >= 0]
+    if not holes:
+        yield from contours
+        return
+    cut = (holes[0][:, 0, 1].min() + holes[0][:, 0, 1].max()) // 2
+    rows = np.arange(len(mask))[:, None]
+    yield from _without_holes(mask & (rows <= cut))
+    yield from _without_holes(mask & (rows > cut))

@@ -1,0 +1,103 @@
+"""All settings of an analysis: one section per stage, addressed as `stage.key`."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sperm_core.errors import InputError
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.measure.settings import MeasureSettings
+from sperm_core.preprocess.settings import PreprocessSettings
+from sperm_core.section import Section
+from sperm_core.segment.settings import SegmentSettings
+from sperm_core.untangle.settings import UntangleSettings
+
+_WEIGHTS = "segment.weights"
+
+
+class Settings(Section):
+    preprocess: PreprocessSettings = PreprocessSettings()
+    segment: SegmentSettings = SegmentSettings()
+    untangle: UntangleSettings = UntangleSettings()
+    measure: MeasureSettings = MeasureSettings()
+    grade: GradeSettings = GradeSettings()
+
+    def flat(self) -> dict[str, Any]:
+        return _flattened(self.model_dump(mode="json"))
+
+
+def make_settings(given: Mapping[str, Any]) -> Settings:
+    """The defaults, overridden by `{"stage.key": value}`."""
+    defaults = Settings().flat()
+    sections: dict[str, dict[str, Any]] = {}
+    for name, value in _flattened(given).items():
+        if name not in defaults:
+            raise InputError(
+                f"'{name}' is not a setting. Did you mean '{_nearest(name, defaults)}'?"
+            )
+        if isinstance(value, bool) and not isinstance(defaults[name], bool):
+            raise InputError(f"Bad setting: {name} cannot be true or false.")
+        stage, key = name.split(".")
+        sections.setdefault(stage, {})[key] = value
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as error:
+        raise InputError(f"Bad setting: {'; '.join(map(_describe, error.errors()))}.") from error
+
+
+def read_given(config: Path | None, assignments: Iterable[str]) -> dict[str, Any]:
+    """What the user gave in a TOML file and then as `stage.key=value`, not yet checked."""
+    given: dict[str, Any] = {}
+    if config:
+        try:
+            given = _flattened(tomllib.loads(config.read_text("utf-8-sig")))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the settings file {config}: {error.strerror}."
+            ) from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{config} is not in UTF-8. Save it as UTF-8.") from error
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{config} is not valid TOML: {error}.") from error
+        given = _anchored(given, config.parent)
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes stage.key=value, and '{assignment}' has no '='.")
+        given |= _anchored({name.strip(): value.strip().strip("\"'")}, Path.cwd())
+    return given
+
+
+def _anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Later runs inherit a path, and may start in another folder."""
+    if given.get(_WEIGHTS) and isinstance(given[_WEIGHTS], str):
+        return given | {_WEIGHTS: str((folder / Path(given[_WEIGHTS]).expanduser()).resolve())}
+    return given
+
+
+def _flattened(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in nested.items():
+        is_table = isinstance(value, Mapping)
+        flat |= _flattened(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+    return flat
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    """The key counts for more than the stage, which is easily left out or mistaken."""
+
+    def likeness(real: str) -> float:
+        pairs = [(name, real), (name.rpartition(".")[2], real.rpartition(".")[2])]
+        return sum(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
+
+    return max(known, key=likeness)
+
+
+def _describe(problem: Any) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    value = "" if isinstance(problem["input"], dict) else f" = {problem['input']!r}"
+    return f"{name}{value}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}"

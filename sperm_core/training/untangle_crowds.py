@@ -1,0 +1,53 @@
+"""Crowded fields, made by laying the labelled sperm of some fields over another."""
+
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+
+from sperm_core.preprocess.illumination import estimate_glass, optical_density
+from sperm_core.sperm import HEAD, Sperm
+
+Field = tuple[np.ndarray, list[Sperm]]
+
+_HALO_UM = 0.45
+_MAX_HEAD_OVERLAP = 0.05
+
+
+def crowd(
+    field: Field, donors: Iterator[Field], n_sperm: int, um_per_px: float, rng: np.random.Generator
+) -> Field:
+    """`field` with sperm added until it holds `n_sperm`, or the donors run out.
+
+    Donors are mirrored but never moved, so a tail that left its own field leaves this one.
+    """
+    image, sperm = field[0], list(field[1])
+    shape = image.shape[:2]
+    heads = np.zeros(shape, bool)
+    for one in sperm:
+        heads[one.box] |= one.mask(*HEAD)
+    added = np.zeros(image.shape, np.float32)
+    while len(sperm) < n_sperm and (donor := next(donors, None)):
+        if donor[0].shape != image.shape:
+            continue
+        mirror = tuple(slice(None, None, step) for step in rng.choice([1, -1], 2))
+        taken, left_out = np.zeros(shape, np.uint8), np.zeros(shape, bool)
+        arrivals = []
+        for original in donor[1]:
+            one = Sperm.cropped(original.in_field(shape)[mirror])
+            head = one.mask(*HEAD)
+            collides = (heads[one.box] & head).sum() > _MAX_HEAD_OVERLAP * head.sum()
+            if collides or len(sperm) + len(arrivals) == n_sperm:
+                left_out[one.box] |= head
+            else:
+                arrivals.append(one)
+                taken[one.box] |= one.parts > 0
+        for one in arrivals:
+            heads[one.box] |= one.mask(*HEAD)
+        sperm += arrivals
+        size = (2 * round(_HALO_UM / 2 / um_per_px) + 1,) * 2
+        halo = (cv2.dilate(taken, np.ones(size)) > 0) & ~left_out
+        source = np.ascontiguousarray(donor[0][mirror])
+        density = optical_density(source, estimate_glass(source, um_per_px))
+        added += density * cv2.blur(halo.astype(np.float32), size)[..., None]
+    return np.clip(image * np.exp(-added), 0, 255).round().astype(np.uint8), sperm
