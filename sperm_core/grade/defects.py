@@ -74,7 +74,7 @@ def _tail_is_assessable(sperm: Measurements) -> bool:
 def _check_tail(sperm: Measurements, limits: GradeSettings) -> dict[str, bool]:
     return {
         "short_tail": _below(sperm.tail_length_um, limits.tail_min_length_um),
-        "multiple_tails": _above(sperm.tail_untraced_length_um, limits.tail_max_untraced_um),
+        "multiple_tails": _above(sperm.tail_branch_length_um, limits.tail_max_branch_um),
         "bent_tail": _above(sperm.tail_max_angle_deg, limits.tail_max_angle_deg),
         "coiled_tail": _above(sperm.tail_winding_deg, limits.tail_max_winding_deg)
         or Flag.TAIL_CLUMPED in sperm.flags,

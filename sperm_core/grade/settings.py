@@ -57,8 +57,8 @@ class GradeSettings(Section):
     """A tail that winds further is coiled. The manual's."""
     tail_max_width_variation: float = Field(0.3, ge=0, le=5)
     """A tail whose width varies more is uneven. Ours."""
-    tail_max_untraced_um: float = Field(10.0, ge=0, le=100)
-    """More tail than this beside the centreline is a second tail. Ours."""
+    tail_max_branch_um: float = Field(10.0, ge=0, le=100)
+    """Side branches longer than this are a second tail. Ours."""
     min_sperm: int = Field(200, ge=1)
     """A summary that rests on fewer sperm is flagged `too_few_sperm`. The manual's."""
     max_free_heads_per_100: float = Field(20.0, ge=0)

@@ -12,6 +12,8 @@ from sperm_core.measure.steger import centre_points, cross_sections, line_sigma_
 # Where Steger's point is rejected, at a kink or a crossing, the route's own stands in.
 _ROUTE_WEIGHT = 0.2
 _BRIDGE_WEIGHT = 0.02
+_NECK_WEIGHT = 10
+_NECK_WIDTHS = 1.5
 _MAX_NORMAL_TILT = np.radians(25)
 _MAX_WIDTH_RATIO = 1.7
 _MAX_TRIM_WIDTHS = 1.5
@@ -23,6 +25,8 @@ class Centreline:
     points: np.ndarray
     arc_px: np.ndarray
     """The distance along the line to each point."""
+    core_px: tuple[float, float]
+    """The same for the first and last point that was not rebuilt."""
     section_arc_px: np.ndarray
     """The same for each point that passed the outlier filter."""
     section_width_px: np.ndarray
@@ -34,11 +38,19 @@ class Centreline:
 def refine_route(
     image: np.ndarray,
     route: np.ndarray,
+    neck: complex | None,
     width_px: float,
     um_per_px: float,
     settings: MeasureSettings,
 ) -> Centreline:
-    """Steger's points near the route, filtered (Eq. 5), smoothed, with both ends rebuilt."""
+    """Steger's points near the route, filtered (Eq. 5), smoothed, with the ends rebuilt.
+
+    A `neck`, where the line is known to start, takes the place of the first end.
+    """
+    if neck is not None:
+        # The midpiece cups the head, and a skeleton runs out into one of the cup's horns.
+        is_clear = abs(route - neck) > _NECK_WIDTHS * width_px
+        route = np.append(neck, route[is_clear.argmax() if is_clear.any() else -1 :])
     step_px = max(1.0, width_px / 4)
     arc = arc_lengths(route)
     guide = np.interp(even_steps(0, arc[-1], step_px), arc, route)
@@ -48,20 +60,28 @@ def refine_route(
     on_line = sample(image, guide[None])[0] >= 0.5
     weights = np.where(is_good, 1, np.where(on_line, _ROUTE_WEIGHT, _BRIDGE_WEIGHT))
     core = _without_stray_ends(is_good, round(_MAX_TRIM_WIDTHS * width_px / step_px))
+    if neck is not None:
+        core, weights[0], is_good[0] = slice(0, core.stop), _NECK_WEIGHT, False
     scale_px = max(settings.smoothing_um / um_per_px, _MIN_SMOOTHING_PX)
     points = smooth(np.where(is_good, points, guide)[core], weights[core], scale_px / step_px)
 
-    chord = max(2, round(width_px / step_px))
-    before, after = (
-        rebuild_end(
-            image, end[0], complex(unit(end[0] - end[-1])), width_px, settings.endpoint_momentum
-        )
-        for end in (points[:chord], points[::-1][:chord])
-    )
+    def beyond(inwards: np.ndarray) -> np.ndarray:
+        last_width = inwards[: max(2, round(width_px / step_px))]
+        direction = complex(unit(last_width[0] - last_width[-1]))
+        return rebuild_end(image, inwards[0], direction, width_px, settings.endpoint_momentum)
+
+    before = beyond(points) if neck is None else points[:0]
+    after = beyond(points[::-1])
     whole = np.concatenate([before[::-1], points, after])
     arc = arc_lengths(whole)
     core_arc = arc[len(before) : len(before) + len(points)]
-    return Centreline(whole, arc, core_arc[is_good[core]], widths[core][is_good[core]])
+    return Centreline(
+        points=whole,
+        arc_px=arc,
+        core_px=(core_arc[0], core_arc[-1]),
+        section_arc_px=core_arc[is_good[core]],
+        section_width_px=widths[core][is_good[core]],
+    )
 
 
 def _filtered_points(

@@ -5,6 +5,7 @@ import numpy as np
 from scipy.linalg import solveh_banded
 
 _THIRD_DIFFERENCE = (-1.0, 3.0, -3.0, 1.0)
+_MAX_SCALE_STEPS = 40
 
 
 def arc_lengths(points: np.ndarray) -> np.ndarray:
@@ -37,10 +38,12 @@ def smooth(points: np.ndarray, weights: np.ndarray, scale_steps: float) -> np.nd
     count = len(points)
     if count < len(_THIRD_DIFFERENCE):
         return points
+    # Any stiffer, and the equations lose their precision.
+    stiffness = min(scale_steps, _MAX_SCALE_STEPS) ** 6
     bands = np.zeros((4, count))
     for i, first in enumerate(_THIRD_DIFFERENCE):
         for band, second in enumerate(_THIRD_DIFFERENCE[i:]):
-            bands[band, i : count - 3 + i] += first * second * scale_steps**6
+            bands[band, i : count - 3 + i] += first * second * stiffness
     bands[0] += weights
     centred = (points - points[0]) * weights
     xy = solveh_banded(bands, centred.view(float).reshape(-1, 2), lower=True, check_finite=False)

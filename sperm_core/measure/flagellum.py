@@ -1,12 +1,12 @@
 """Tracing midpiece and tail as one line, so that either may cross the other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
 from sperm_core.measure.centreline import Centreline, refine_route
-from sperm_core.measure.curves import even_steps
+from sperm_core.measure.curves import even_steps, unit
 from sperm_core.measure.head import Head
 from sperm_core.measure.route import Terrain, find_route
 from sperm_core.measure.settings import MeasureSettings
@@ -19,6 +19,7 @@ _PINHOLE_SQUARE_WIDTHS = 0.1
 # Enough that a route starts at the neck even if the tail's tip lies against the head.
 _TAIL_START_COST_UM = 5.0
 _HEAD_DISTANCE_COST = 5.0
+_NECK_REACH_WIDTHS = 3
 # A skeleton has 0.9 pixels per pixel of length, on average over directions.
 _LENGTH_PER_SKELETON_PX = 1.11
 
@@ -36,7 +37,10 @@ class Flagellum:
     parts: np.ndarray
     """The part under the line; 0 in a gap."""
     border_distance_px: np.ndarray
-    untraced_tail_px: float
+    untraced_px: np.ndarray
+    """For each `Part`, the length of skeleton that the line does not follow."""
+    side_branches_px: float
+    """The part of that which forks off, as opposed to loose pieces."""
 
     @property
     def length_px(self) -> float:
@@ -91,15 +95,18 @@ def trace_flagellum(
     route = find_route(mask, width_px, terrain)
     if route is None:
         return None
-    line = refine_route(mask.astype(np.float32), route.points, width_px, um_per_px, settings)
-    line = Centreline(line.points + corner, line.arc_px, line.section_arc_px, line.section_width_px)
+    neck = _find_neck(sperm, head, route.points[0] + corner, width_px) if head else None
+    start = None if neck is None else neck - corner
+    line = refine_route(mask.astype(np.float32), route.points, start, width_px, um_per_px, settings)
+    line = replace(line, points=line.points + corner)
     if line.arc_px[-1] < 2:
         return None
 
     arc = even_steps(0, line.arc_px[-1], 1.0)
     points = line.at(arc)
     parts = _parts_at(sperm, points)
-    untraced = np.count_nonzero(_parts_at(sperm, route.unused + corner) == Part.TAIL)
+    untraced = _parts_at(sperm, np.concatenate([[], *(b.points for b in route.unused)]) + corner)
+    side_branches = [branch for branch in route.unused if any(branch.at_junction)]
     return Flagellum(
         line=line,
         width_px=width_px,
@@ -107,7 +114,8 @@ def trace_flagellum(
         arc_px=arc,
         parts=parts,
         border_distance_px=border_distance_px(points, field_shape),
-        untraced_tail_px=untraced * _LENGTH_PER_SKELETON_PX,
+        untraced_px=np.bincount(untraced, minlength=len(Part) + 1) * _LENGTH_PER_SKELETON_PX,
+        side_branches_px=sum(len(one.points) for one in side_branches) * _LENGTH_PER_SKELETON_PX,
     )
 
 
@@ -131,6 +139,18 @@ def _start_costs_px(
 ) -> np.ndarray:
     costs = (_parts_at(sperm, ends) != Part.MIDPIECE) * _TAIL_START_COST_UM / um_per_px
     return costs + _HEAD_DISTANCE_COST * head.distance_px(ends) if head else costs
+
+
+def _find_neck(sperm: Sperm, head: Head, near: complex, width_px: float) -> complex | None:
+    """The middle of where the flagellum touches the head, if it does so near this point."""
+    rim = head.rim()
+    rim = rim[abs(rim - near) <= _NECK_REACH_WIDTHS * width_px]
+    contact = rim[_parts_at(sperm, rim) >= Part.MIDPIECE]
+    if not len(contact):
+        return None
+    # The rim lies a pixel outside the head, on average.
+    middle = contact.mean()
+    return complex(middle + unit(head.centre - middle))
 
 
 def _junction_px(parts: np.ndarray, arc_px: np.ndarray) -> float:

@@ -42,6 +42,12 @@ class Head:
         ellipse_area = np.pi / 4 * self.length_px * self.width_px
         return self.width_px < _MIN_WIDTH_PX or self.solid.sum() < _MIN_ELLIPSE_FILL * ellipse_area
 
+    def rim(self) -> np.ndarray:
+        """The pixels of the field just outside the head."""
+        cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+        rows, columns = np.nonzero(cv2.dilate(self.solid, cross, iterations=2) > self.solid)
+        return self.corner + columns + 1j * rows
+
     def distance_px(self, points: np.ndarray) -> np.ndarray:
         """How far outside the ellipse points are, along the line from its centre."""
         local = (points - self.centre) / self.axis

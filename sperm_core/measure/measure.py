@@ -84,21 +84,25 @@ class _Parts:
     def tail(self, flagellum: Flagellum | None) -> _Result:
         if not self.tail_mask.any():
             return {}, [Flag.NO_TAIL]
-        flags = []
-        if self._clearance_um(self.tail_mask) <= self.settings.border_margin_um:
-            flags.append(Flag.TAIL_LEAVES_FIELD)
+        flags = [Flag.TAIL_LEAVES_FIELD] if self._tail_may_leave(flagellum) else []
         if self.tail_is_clump:
             return {}, [*flags, Flag.TAIL_CLUMPED]
         columns = flagellum and tail_columns(flagellum, self.um_per_px, self.settings)
         if not flagellum or not columns:
             return {}, [*flags, Flag.DEGENERATE_TAIL]
-        if columns["tail_untraced_length_um"] > _MAX_UNTRACED_UM:
+        if flagellum.untraced_px.sum() * self.um_per_px > _MAX_UNTRACED_UM:
             flags.append(Flag.TAIL_PARTLY_TRACED)
         if not flags:
             columns["tail_length_um"] = columns["tail_visible_length_um"]
         if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:
             flags.append(Flag.TAIL_GAP_BRIDGED)
         return columns, flags
+
+    def _tail_may_leave(self, flagellum: Flagellum | None) -> bool:
+        if self._clearance_um(self.tail_mask) <= self.settings.border_margin_um:
+            return True
+        tip_margin_px = self.settings.tip_margin_um / self.um_per_px
+        return flagellum is not None and flagellum.border_distance_px[-1] <= tip_margin_px
 
     def _mask(self, *parts: Part) -> np.ndarray:
         return cv2.inRange(self.sperm.parts, int(min(parts)), int(max(parts))) & 1

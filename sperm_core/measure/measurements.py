@@ -102,8 +102,8 @@ class Measurements:
     tail_visible_length_um: float | None = column(
         "Length of the centreline that was traced inside the field.", _NO_TAIL
     )
-    tail_untraced_length_um: float | None = column(
-        "Length of the tail's branches and pieces that the centreline does not follow.", _NO_TAIL
+    tail_branch_length_um: float | None = column(
+        "Length of the side branches that the centreline does not follow; 0 if none.", _NO_TAIL
     )
     tail_width_um: float | None = column(
         "Mean width along the normal, away from ends, gaps and crossings.", _NO_TAIL

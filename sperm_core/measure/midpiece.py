@@ -11,6 +11,7 @@ from sperm_core.measure.settings import MeasureSettings
 from sperm_core.sperm import Part
 
 _MIN_LENGTH_PX = 3
+_MAX_UNTRACED_SHARE = 0.15
 _MIN_AXIS_ELLIPTICITY = 1.1
 
 
@@ -28,7 +29,8 @@ def midpiece_columns(
     """
     length_px = flagellum.junction_px
     seen_px = flagellum.length_where(flagellum.parts == Part.MIDPIECE)
-    if min(length_px, seen_px) < _MIN_LENGTH_PX:
+    untraced_px = flagellum.untraced_px[Part.MIDPIECE]
+    if min(length_px, seen_px) < _MIN_LENGTH_PX or untraced_px > _MAX_UNTRACED_SHARE * seen_px:
         return {}
     columns = {
         "midpiece_length_um": length_px * um_per_px,

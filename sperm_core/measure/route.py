@@ -17,18 +17,18 @@ _MAX_BRANCHES = 40
 _BEAM = 24
 # Lengths below are in line widths.
 _SPUR = 1.2
+_MAX_BUMP = 2.5
 _JUNCTION_REACH = 3.5
 _TURN_COST = 1.5
-_DOUBLE_WIDTH = 1.45
+_DOUBLE_WIDTH = 1.25
 _MAX_GAP_TURN = np.radians(130)
-_MAX_JUNCTION_TURN = np.radians(150)
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
     points: np.ndarray
-    unused: np.ndarray
-    """The skeleton pixels of branches that the route leaves out."""
+    unused: list[Branch]
+    """The branches left out, except the stubs that bumps in the outline cause."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,13 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
         pieces += [_bridge(ends[left], outward[left], ends[entry], -outward[entry])]
         pieces += [entering[entry]]
     used = {entry // 2 for entry in entries}
-    unused = [branch.points for index, branch in enumerate(branches) if index not in used]
-    return Route(np.concatenate(pieces), np.concatenate([np.empty(0, complex), *unused]))
+    unused = [
+        branch
+        for index, branch in enumerate(branches)
+        if index not in used
+        and (not any(branch.at_junction) or len(branch.points) > _MAX_BUMP * width_px)
+    ]
+    return Route(np.concatenate(pieces), unused)
 
 
 def _both_ways(branch: Branch, width_px: float) -> tuple[np.ndarray, np.ndarray]:
@@ -93,8 +98,8 @@ def _holds_two_lines(mask: np.ndarray, branches: list[Branch], width_px: float) 
         depth = cv2.distanceTransform(mask, cv2.DIST_L2, 5)
         for index in dead_ends:
             points = branches[index].points
-            width = 2 * np.median(depth[points.imag.astype(int), points.real.astype(int)]) - 1
-            is_double[index] = width > _DOUBLE_WIDTH * width_px
+            widths = 2 * depth[points.imag.astype(int), points.real.astype(int)] - 0.5
+            is_double[index] = np.median(widths) > _DOUBLE_WIDTH * width_px
     return is_double
 
 
@@ -112,14 +117,10 @@ def _link_costs(
     link = behind - behind[:, None]
     turn = abs(np.angle(link / outward[:, None])) + abs(np.angle(-link / outward))
     is_near = gap <= _JUNCTION_REACH * width_px
-    both_at_junction = at_junction & at_junction[:, None]
     costs = np.where(is_near, 0.1, 0.3 + 0.5 * turn) * gap + _TURN_COST * width_px * turn**2
-    allowed = np.where(
-        both_at_junction,
-        is_near & (turn <= _MAX_JUNCTION_TURN),
-        (gap <= terrain.max_gap_px + 2 * width_px) & (turn <= _MAX_GAP_TURN),
-    )
-    costs[~allowed] = np.inf
+    crosses_junction = at_junction & at_junction[:, None] & is_near
+    bridges_gap = (gap <= terrain.max_gap_px + 2 * width_px) & (turn <= _MAX_GAP_TURN)
+    costs[~(crosses_junction | bridges_gap)] = np.inf
     # A tail may leave the field and come back anywhere.
     exits = (terrain.border_distance_px(ends) <= 1.5 * width_px) & ~at_junction
     costs = np.where(exits & exits[:, None], np.minimum(costs, 3 * width_px), costs)

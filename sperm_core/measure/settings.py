@@ -10,10 +10,14 @@ from sperm_core.section import Section
 class MeasureSettings(Section):
     border_margin_um: float = Field(0.15, ge=0, le=5)
     """A part this close to the edge of the field may go on outside it."""
+    tip_margin_um: float = Field(0.6, ge=0, le=10)
+    """So may a tail whose tip is this close, since masks often stop short of the edge."""
     max_gap_um: float = Field(8.0, ge=0, le=30)
     """The longest gap in a tail that is bridged, as where it passes under a head."""
     smoothing_um: float = Field(0.2, ge=0.05, le=2)
     """Wiggles of the centreline shorter than about six times this are taken for noise."""
+    curvature_smoothing_um: float = Field(0.5, ge=0, le=5)
+    """The same for curvature, which is more sensitive to noise."""
     bend_chord_um: float = Field(1.0, ge=0.25, le=5)
     """The length of the two chords between which a bend's angle is measured."""
     edge_min_cosine: float = Field(0.9, ge=0, le=1)

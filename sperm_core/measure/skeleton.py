@@ -8,6 +8,7 @@ import numpy as np
 # Row and column steps to the eight neighbours, anticlockwise from the east.
 _NEIGHBOURS = np.array([(0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1), (1, 0), (1, 1)])
 _BITS = (1 << np.arange(8)).astype(np.uint8)
+_PRUNING_ROUNDS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,15 +35,16 @@ _PASSES = (_removable(0), _removable(4))
 def find_branches(mask: np.ndarray, spur_px: float) -> list[Branch]:
     """The branches of a uint8 mask with an empty margin, without spurs shorter than `spur_px`."""
     skeleton = mask.copy()
-    pixels = _thin(skeleton, np.flatnonzero(skeleton.view(bool)))
-    branches = _split_at_junctions(skeleton, pixels)
-    spurs = [b.points for b in branches if sum(b.at_junction) == 1 and len(b.points) < spur_px]
-    if not spurs:
-        return branches
-    points = np.concatenate(spurs)
-    skeleton[points.imag.astype(int), points.real.astype(int)] = 0
-    pixels = _thin(skeleton, pixels[skeleton.ravel()[pixels] > 0])
-    return _split_at_junctions(skeleton, pixels)
+    pixels = np.flatnonzero(skeleton.view(bool))
+    for _ in range(_PRUNING_ROUNDS + 1):
+        pixels = _thin(skeleton, pixels[skeleton.ravel()[pixels] > 0])
+        branches = _split_at_junctions(skeleton, pixels)
+        spurs = [b.points for b in branches if sum(b.at_junction) == 1 and len(b.points) < spur_px]
+        if not spurs:
+            break
+        points = np.concatenate(spurs)
+        skeleton[points.imag.astype(int), points.real.astype(int)] = 0
+    return branches
 
 
 def _offsets(image: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sperm_core.measure.bends import is_in_view, max_angle_deg
-from sperm_core.measure.curves import even_steps
+from sperm_core.measure.curves import even_steps, smooth
 from sperm_core.measure.flagellum import Flagellum
 from sperm_core.measure.settings import MeasureSettings
 
@@ -25,16 +25,14 @@ def tail_columns(
     section_arc = line.section_arc_px[sections]
     widths_um = line.section_width_px[sections] * um_per_px
 
-    arc = even_steps(start, stop, min(_STEP_UM / um_per_px, (stop - start) / 2))
+    arc = even_steps(start, stop, _STEP_UM / um_per_px)
     points = line.at(arc)
-    chords = np.diff(points)
-    turns = np.angle(chords[1:] * np.conj(chords[:-1]))
-    curvature = turns / ((arc[1] - arc[0]) * um_per_px)
-    in_view = is_in_view(flagellum, arc)
-    turn_in_view = in_view[:-2] & in_view[1:-1] & in_view[2:]
+    turn_arc, turns, step_px = _turns(flagellum, um_per_px, settings)
+    curvature = turns / (step_px * um_per_px)
+    turn_in_view = is_in_view(flagellum, turn_arc)
     columns = {
         "tail_visible_length_um": (stop - start - _outside_px(flagellum)) * um_per_px,
-        "tail_untraced_length_um": flagellum.untraced_tail_px * um_per_px,
+        "tail_branch_length_um": flagellum.side_branches_px * um_per_px,
         "tail_width_um": float(widths_um.mean()),
         "tail_width_variation": _variation_about_taper(section_arc, widths_um),
         "tail_max_angle_deg": max_angle_deg(
@@ -43,13 +41,29 @@ def tail_columns(
         "centreline_x_px": tuple(points.real.tolist()),
         "centreline_y_px": tuple(points.imag.tolist()),
         "centreline_width_um": tuple(np.interp(arc, section_arc, widths_um).tolist()),
-        "centreline_curvature_per_um": tuple(np.pad(curvature, 1, "edge").tolist()),
+        "centreline_curvature_per_um": tuple(np.interp(arc, turn_arc, curvature).tolist()),
     }
     if turn_in_view.any():
         heading = np.append(0, np.cumsum(turns[turn_in_view]))
         columns["tail_mean_curvature_per_um"] = float(abs(curvature[turn_in_view]).mean())
         columns["tail_winding_deg"] = float(np.degrees(np.ptp(heading)))
     return columns
+
+
+def _turns(
+    flagellum: Flagellum, um_per_px: float, settings: MeasureSettings
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Evenly spaced places on the tail, the turn in radians at each, and their spacing.
+
+    Rebuilt ends are left out: they say where a line stops, but not how it bends.
+    """
+    first, stop = flagellum.line.core_px
+    start = max(first, flagellum.junction_px)
+    arc = even_steps(start, stop, min(_STEP_UM / 2 / um_per_px, (stop - start) / 2))
+    step_px = arc[1] - arc[0]
+    scale_steps = settings.curvature_smoothing_um / um_per_px / step_px
+    chords = np.diff(smooth(flagellum.line.at(arc), np.ones(len(arc)), scale_steps))
+    return arc[1:-1], np.angle(chords[1:] * np.conj(chords[:-1])), step_px
 
 
 def bridged_px(flagellum: Flagellum) -> float:
