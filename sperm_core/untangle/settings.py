@@ -20,3 +20,6 @@ class UntangleSettings(Section):
 
     min_head_area_um2: float = Field(2.0, gt=0, le=20)
     """Smaller heads are taken for dirt."""
+
+    min_tail_certainty: float = Field(0.7, ge=0, le=1)
+    """A tail that is less likely than this to be traced right is flagged `uncertain_tail`."""

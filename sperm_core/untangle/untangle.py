@@ -1,29 +1,66 @@
-"""The untangle stage."""
+"""The untangle stage: find the heads, trace a tail from each, draw the masks and judge them."""
 
-import cv2
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
 import numpy as np
-from scipy import ndimage
-from skimage.segmentation import watershed
+from safetensors.numpy import load_file
 
-from sperm_core.resample import resize
 from sperm_core.segment.maps import PartMaps
-from sperm_core.sperm import Part, Sperm
+from sperm_core.sperm import Sperm
+from sperm_core.untangle.assemble import assemble, number_heads
+from sperm_core.untangle.confidence import confidence, mask_features
+from sperm_core.untangle.flagellum import fit_tube
+from sperm_core.untangle.heads import find_heads
+from sperm_core.untangle.joins.costs import Weights
+from sperm_core.untangle.joins.trace import trace_tails
+from sperm_core.untangle.sampling import flagellum_map
 from sperm_core.untangle.settings import UntangleSettings
+
+WEIGHTS_FILE = Path(__file__).parent / "weights" / "untangle.safetensors"
+UNCERTAIN_TAIL = "uncertain_tail"
 
 
 def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
-    """The sperm of one field, from top to bottom."""
-    parts = maps.parts()
-    head = parts[1 : Part.MIDPIECE].sum(axis=0)
-    cores = ndimage.label((maps.head_core() > 0.5) & (head > 0.5))[0]
-    owners = watershed(parts[0], cores, mask=parts[0] < 0.6).astype(np.float32)
-    owners = cv2.resize(owners, maps.field_shape[::-1], interpolation=cv2.INTER_NEAREST)
-    fine = np.argmax([resize(part, maps.field_shape) for part in parts], axis=0)
-    found = []
-    for label in range(1, cores.max() + 1):
-        mask = np.where(owners == label, fine, 0)
-        area_um2 = ((mask > 0) & (mask < Part.MIDPIECE)).sum() * maps.field_um_per_px**2
-        confidence = float(np.clip(head[cores == label].mean(), 0, 1))
-        if area_um2 >= settings.min_head_area_um2 and confidence >= settings.min_confidence:
-            found.append(Sperm.cropped(mask, confidence=confidence))
-    return found
+    """The sperm of one field, in the order of their heads from top to bottom."""
+    weights = shipped_weights()
+    found = [
+        replace(sperm, confidence=confidence(weights, features))
+        for sperm, features in candidates(maps, settings, weights)
+    ]
+    return [sperm for sperm in found if sperm.confidence >= settings.min_confidence]
+
+
+def candidates(
+    maps: PartMaps, settings: UntangleSettings, weights: Weights
+) -> Iterator[tuple[Sperm, np.ndarray]]:
+    """A mask for every head, with the features that its confidence rests on."""
+    heads = find_heads(maps, settings.min_head_area_um2)
+    if not heads:
+        return
+    flagellum = flagellum_map(maps)
+    by_con2dis = settings.method == "con2dis"
+    if by_con2dis:
+        # Importing scikit-learn takes as long as untangling several fields.
+        from sperm_core.untangle.con2dis.cluster import cluster_tails
+        from sperm_core.untangle.con2dis.splice import splice
+
+        pieces = cluster_tails(flagellum > 0.5, maps.um_per_px)
+        traces = splice(heads, pieces, settings.splice_distance_um)
+    else:
+        traces = trace_tails(maps, heads, settings.splice_distance_um, weights)
+
+    head_numbers = number_heads(maps, heads)
+    for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
+        tube = fit_tube(maps, flagellum, head, trace.points) if len(trace.points) else None
+        if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
+            if trace.certainty < settings.min_tail_certainty:
+                sperm = replace(sperm, flags=(UNCERTAIN_TAIL,))
+            yield sperm, mask_features(maps, head, tube, trace.certainty, sperm)
+
+
+@cache
+def shipped_weights() -> Weights:
+    return load_file(WEIGHTS_FILE)

@@ -1,0 +1,105 @@
+"""Fitting the costs of joins to the steps that labelled tails take."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sperm_core.training.untangle_lessons import Lesson
+from sperm_core.untangle.joins.costs import ROUNDS, embed, step_logits
+
+_WIDTH = 32
+_EPOCHS = 14
+_LESSONS_PER_BATCH = 2
+_RATE = 4e-3
+_WEIGHT_DECAY = 0.1
+_FEATURE_NOISE = 0.15
+"""In standard deviations, so that the costs outlast small changes in the parts network."""
+_INPUTS = {"node": "node_features", "join": "join_features", "walker": "option_features"}
+
+
+def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> dict[str, np.ndarray]:
+    torch.manual_seed(seed)
+    scales = {
+        layer: _scale([getattr(one, name) for one in lessons]) for layer, name in _INPUTS.items()
+    }
+    parameters = dict(_initial({layer: len(mean) for layer, (mean, _) in scales.items()}))
+    optimiser = torch.optim.AdamW(
+        parameters.values(), _RATE, weight_decay=_WEIGHT_DECAY, fused=True
+    )
+    n_batches = -(-len(lessons) // _LESSONS_PER_BATCH)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, _RATE, epochs * n_batches, pct_start=0.1
+    )
+    rng = np.random.default_rng(seed)
+    for _ in range(epochs):
+        for batch in np.array_split(rng.permutation(len(lessons)), n_batches):
+            optimiser.zero_grad()
+            weights = _unscaled(parameters, scales)
+            spreads = {layer: _FEATURE_NOISE * spread for layer, (_, spread) in scales.items()}
+            torch.stack([lesson_loss(weights, lessons[i], spreads) for i in batch]).sum().backward()
+            torch.nn.utils.clip_grad_norm_(parameters.values(), 30.0, foreach=True)
+            optimiser.step()
+            schedule.step()
+    weights = _unscaled(parameters, scales)
+    return {name: weight.detach().contiguous().numpy() for name, weight in weights.items()}
+
+
+def lesson_loss(weights: dict[str, Tensor], lesson: Lesson, noise: dict[str, Tensor]) -> Tensor:
+    """The surprise of every labelled step, and of how many tails each labelled piece holds."""
+    one = {name: torch.from_numpy(array) for name, array in vars(lesson).items()}
+    # The same offset for a whole field, as another stain or network would give.
+    nodes = one["node_features"] + noise["node"] * torch.randn(len(noise["node"]))
+    joins, shared = embed(
+        weights,
+        nodes,
+        one["join_features"],
+        (one["source"], one["target"]),
+        one["reverse"],
+        _add_up,
+    )
+    logits = step_logits(weights, joins[one["option_join"]], one["option_features"])
+    step = one["option_step"]
+    slot = torch.arange(len(step)) - torch.searchsorted(step, step)
+    table = torch.full((int(step[-1]) + 1, int(slot.max()) + 1), -1e4).index_put(
+        (step, slot), logits
+    )
+    steps = functional.cross_entropy(table, slot[one["option_is_right"]], reduction="sum")
+    used = one["n_tails"] > 0
+    sharing = functional.binary_cross_entropy_with_logits(
+        shared[used], (one["n_tails"][used] > 1).float(), reduction="sum"
+    )
+    return steps + 0.25 * sharing
+
+
+def _add_up(rows: Tensor, group: Tensor, n_groups: int) -> Tensor:
+    return torch.zeros(n_groups, rows.shape[1]).scatter_add(0, group[:, None].expand_as(rows), rows)
+
+
+def _scale(features: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+    rows = torch.from_numpy(np.concatenate(features))
+    return rows.mean(dim=0), rows.std(dim=0) + 0.05
+
+
+def _unscaled(
+    parameters: dict[str, Tensor], scales: dict[str, tuple[Tensor, Tensor]]
+) -> dict[str, Tensor]:
+    """Weights for raw features. The parameters are those for standardised ones."""
+    weights = dict(parameters)
+    for layer, (mean, spread) in scales.items():
+        weights[f"{layer}.weight"] = parameters[f"{layer}.weight"] / spread[:, None]
+        weights[f"{layer}.bias"] = parameters[f"{layer}.bias"] - mean @ weights[f"{layer}.weight"]
+    return weights
+
+
+def _initial(n_inputs: dict[str, int]) -> Iterator[tuple[str, Tensor]]:
+    in_each_round = ("keep", "source", "target", "out", "in", "twin")
+    square = [f"{name}{turn}" for turn in range(ROUNDS) for name in in_each_round]
+    shapes = {name: (size, _WIDTH) for name, size in n_inputs.items()}
+    shapes |= dict.fromkeys([*square, "keep", "source", "target", "judge"], (_WIDTH, _WIDTH))
+    shapes |= dict.fromkeys(["shared", "logit"], (_WIDTH, 1))
+    for name, (before, after) in shapes.items():
+        yield f"{name}.weight", (torch.randn(before, after) * 0.7 / before**0.5).requires_grad_()
+        yield f"{name}.bias", torch.zeros(after, requires_grad=True)

@@ -1,0 +1,31 @@
+"""How likely two skeleton points are to lie on one tail: Shi et al. (2025), Eq. 1 to 6."""
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+from sklearn.cluster import DBSCAN
+
+from sperm_core.untangle.curves import xy
+
+_NEIGHBOURHOOD_UM = 3.0
+"""K is the number of points in this length of skeleton, so that it reaches across a crossing."""
+_CONFORMITY_POWER = 24
+"""The o of Eq. 3."""
+_BREAK_UM = 0.8
+"""DBSCAN's radius: a shorter break leaves a tail connected."""
+
+
+def affinity_matrix(points: np.ndarray, tangents: np.ndarray, um_per_px: float) -> sparse.csr_array:
+    """W of Eq. 6: symmetric, and with ones on its diagonal, as a point is its own neighbour."""
+    n_points = len(points)
+    n_near = min(n_points, max(3, round(_NEIGHBOURHOOD_UM / um_per_px)))
+    # Distance, Eq. 1: only these pairs get an entry.
+    second = KDTree(xy(points)).query(xy(points), k=n_near)[1].ravel()
+    first = np.repeat(np.arange(n_points), n_near)
+    # Connectivity, Eq. 2. Every point is a core point, or the tips of tails would be noise.
+    component = DBSCAN(max(_BREAK_UM, 1.5 * um_per_px), min_samples=1).fit_predict(xy(points))
+    connectivity = component[first] == component[second]
+    # Conformity, Eq. 3. Two lines have a single principal angle.
+    conformity = abs((tangents[first] / tangents[second]).real) ** _CONFORMITY_POWER
+    one_way = sparse.csr_array((conformity * connectivity, (first, second)), (n_points, n_points))
+    return one_way.maximum(one_way.T)

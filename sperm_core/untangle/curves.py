@@ -1,0 +1,55 @@
+"""Curves as arrays of complex points, x + iy in µm. The first pixel's centre is the origin."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The centreline of one head's midpiece and tail."""
+
+    points: np.ndarray
+    """From neck to tip. Empty if the head has no tail."""
+    certainty: float
+    """How likely it is that this is the head's own tail, from 0 to 1."""
+
+
+def xy(points: np.ndarray) -> np.ndarray:
+    return np.stack([points.real, points.imag], axis=-1)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """Zero, which has no direction, becomes 1."""
+    return np.exp(1j * np.angle(vectors))
+
+
+def arc_lengths(curve: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(abs(np.diff(curve)))])
+
+
+def evenly_spaced(curve: np.ndarray, step_um: float) -> np.ndarray:
+    """At least two points, which include both ends."""
+    arc = arc_lengths(curve)
+    return np.interp(np.linspace(0, arc[-1], max(2, round(arc[-1] / step_um) + 1)), arc, curve)
+
+
+def smoothed(curve: np.ndarray, sigma_points: float) -> np.ndarray:
+    """Gaussian smoothing that leaves both ends in place."""
+    reach = min(int(3 * sigma_points) + 1, len(curve) - 1)
+    before, after = 2 * curve[0] - curve[reach:0:-1], 2 * curve[-1] - curve[-2 : -reach - 2 : -1]
+    padded = np.concatenate([before, curve, after])
+    return ndimage.gaussian_filter1d(padded, sigma_points, radius=reach)[reach:-reach]
+
+
+def bridges(
+    start: np.ndarray, leaving: np.ndarray, end: np.ndarray, arriving: np.ndarray, n_points: int
+) -> np.ndarray:
+    """Cubic Hermite curves between points with unit directions: `n_points` on each, ends aside."""
+    t = (np.arange(n_points) + 0.5) / n_points
+    start, leaving, end, arriving = (
+        np.asarray(column)[..., None] for column in (start, leaving, end, arriving)
+    )
+    bulge = abs(end - start) * t * (1 - t) * ((1 - t) * leaving - t * arriving)
+    return start + (end - start) * t**2 * (3 - 2 * t) + bulge

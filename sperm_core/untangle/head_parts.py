@@ -1,0 +1,53 @@
+"""A head's vacuoles, acrosome and nucleus at full resolution."""
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+from sperm_core.segment.maps import LEVELS
+from sperm_core.sperm import HEAD, Part
+from sperm_core.untangle.canvas import Canvas
+
+_HEAD_LEVEL = 0.5
+_VACUOLE_LEVEL = 0.4
+_SURE_VACUOLE_LEVEL = 0.6
+_MIN_VACUOLE_UM2 = 0.1
+_MIN_PART_UM2 = 0.5
+
+
+def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarray:
+    """`head_numbers` holds the number of the head at each pixel of the maps, or 0."""
+    rows, columns = canvas.map_box()
+    vacuole, acrosome, nucleus = (
+        canvas.upsample(canvas.maps.channels[part, rows, columns]) / LEVELS for part in HEAD
+    )
+    numbers = head_numbers[rows, columns]
+    own, others = (
+        canvas.upsample(cv2.GaussianBlur(mask.astype(np.float32), (0, 0), 1))
+        for mask in (numbers == number, (numbers > 0) & (numbers != number))
+    )
+    head = ((vacuole + acrosome + nucleus > _HEAD_LEVEL) & (own > others + 0.02)) | (own > 0.9)
+    head = _largest(head)
+
+    px_um2 = canvas.maps.field_um_per_px**2
+    cap = _largest(head & (acrosome > nucleus))
+    if cap.sum() * px_um2 < _MIN_PART_UM2:
+        cap[:] = False
+    rest = head & ~cap
+    parts = np.where(head, Part.ACROSOME, 0).astype(np.uint8)
+    parts[_large(rest, min(_MIN_PART_UM2 / px_um2, _largest(rest).sum()))] = Part.NUCLEUS
+
+    spots = _large(head & (vacuole > _VACUOLE_LEVEL), _MIN_VACUOLE_UM2 / px_um2)
+    labels = ndimage.label(spots)[0]
+    parts[np.isin(labels, labels[spots & (vacuole > _SURE_VACUOLE_LEVEL)])] = Part.VACUOLE
+    return parts
+
+
+def _largest(mask: np.ndarray) -> np.ndarray:
+    labels = ndimage.label(mask)[0]
+    return mask & (labels == np.bincount(labels[mask], minlength=1).argmax())
+
+
+def _large(mask: np.ndarray, min_area_px: float) -> np.ndarray:
+    labels = ndimage.label(mask)[0]
+    return mask & (np.bincount(labels.ravel()) >= min_area_px)[labels]
