@@ -80,7 +80,7 @@ def _anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _flattened(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         is_table = isinstance(value, Mapping)
         flat |= _flattened(value, f"{prefix}{key}.") if is_table else {prefix + key: value}

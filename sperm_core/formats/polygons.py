@@ -13,7 +13,7 @@ from sperm_core.sperm import LABELS, Part, Shape, Sperm
 PAINT_ORDER = (Part.TAIL, Part.ACROSOME, Part.NUCLEUS, Part.MIDPIECE, Part.VACUOLE)
 """Where polygons of one sperm overlap, the later part wins, as in the published labels."""
 
-_TOLERANCE_PX = 0.75
+_TOLERANCES_PX = (1.0, 0.8, 0.6, 0.45)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +47,24 @@ def outline(sperm: Sperm) -> list[Polygon]:
             # Vacuoles are painted on top, so the head needs no holes for them.
             mask |= binary_fill_holes(mask) & sperm.mask(Part.VACUOLE)
         for contour in _without_holes(mask):
-            points = cv2.approxPolyDP(contour, _TOLERANCE_PX, closed=True)[:, 0]
-            points = np.resize(points, (max(3, len(points)), 2))
-            polygons.append(Polygon(part, points + np.array([sperm.left, sperm.top], float)))
+            points = _simplified(contour, part, mask.shape).points
+            polygons.append(Polygon(part, points + np.array([sperm.left, sperm.top])))
     return polygons
+
+
+def _simplified(contour: np.ndarray, part: Part, shape: Shape) -> Polygon:
+    """Cutting corners shrinks a part, so cut only as many as keep its area."""
+
+    def polygon(corners: np.ndarray) -> Polygon:
+        return Polygon(part, np.resize(corners, (max(3, len(corners)), 2)).astype(float))
+
+    def area(corners: np.ndarray) -> int:
+        painted = paint([polygon(corners)], shape)
+        return int(np.count_nonzero(painted.parts)) if painted else 0
+
+    exact = area(contour)
+    simpler = (cv2.approxPolyDP(contour, tolerance, closed=True) for tolerance in _TOLERANCES_PX)
+    return polygon(next((one for one in simpler if abs(area(one) / exact - 1) <= 0.01), contour))
 
 
 def _without_holes(mask: np.ndarray) -> Iterator[np.ndarray]:

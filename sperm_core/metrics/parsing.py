@@ -5,10 +5,12 @@ In Chen et al.'s protocol background is a class, also in the mean IoU of a singl
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from sperm_core.errors import InputError
 from sperm_core.sperm import Part, Shape, Sperm, flatten
 
 _N_CLASSES = len(Part) + 1
@@ -34,7 +36,7 @@ class _Claim:
 
 
 def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
-    """Every measure in percent, and the two counts. The fields need at least one true sperm."""
+    """Every measure in percent, and the two counts."""
     pixels = np.zeros((_N_CLASSES, _N_CLASSES), np.int64)
     claims: list[_Claim] = []
     whole_ious: list[float] = []
@@ -52,6 +54,8 @@ def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
             claims += _claims(field, number, tables)
             whole_ious += _paired_whole_ious(tables)
 
+    if not n_truth:
+        raise InputError("The labels hold no sperm, so there is nothing to score.")
     claims.sort(key=lambda claim: claim.confidence, reverse=True)
     by_threshold = {limit: _ap_and_pcp(claims, n_truth, limit) for limit in _AP_THRESHOLDS}
     class_ious, paired = _class_ious(pixels), np.array(whole_ious or [0.0])
@@ -124,7 +128,7 @@ def _ap_and_pcp(claims: list[_Claim], n_truth: int, threshold: float) -> tuple[f
             winners.setdefault(claim.target, rank)
     ranks = sorted(winners.values())
     precisions = [found / (rank + 1) for found, rank in enumerate(ranks, 1)]
-    interpolated = np.maximum.accumulate(precisions[::-1]) if precisions else []
+    interpolated = list(accumulate(reversed(precisions), max))
     parsed = [
         (claims[rank].part_ious > threshold).sum() / claims[rank].n_true_parts for rank in ranks
     ]

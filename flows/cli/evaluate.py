@@ -1,0 +1,25 @@
+import json
+from pathlib import Path
+
+from flows.terminal import warn
+
+
+def evaluate(store: Path, /, *, labels: Path) -> None:
+    """Score a store's masks against labels. Prints JSON, in percent.
+
+    Example: `spermflow evaluate results --labels val/parsing`
+
+    Parameters
+    ----------
+    store
+        The folder that `--out` named.
+    labels
+        LabelMe files or parsing masks, in a folder per slide unless the store has only one.
+    """
+    from tasks.evaluate import evaluate
+    from tasks.store.store import open_store
+
+    scores, notes = evaluate(open_store(store), labels)
+    print(json.dumps(scores))
+    for note in notes:
+        warn(note)

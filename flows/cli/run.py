@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+Device = Literal["auto", "cpu", "cuda"]
+
+
+def run(
+    input: Path,
+    /,
+    *,
+    out: Path,
+    um_per_px: float | None = None,
+    engine: Literal["parts"] | None = None,
+    labels: Path | None = None,
+    drop_labels: bool = False,
+    config: Path | None = None,
+    assignments: Annotated[list[str] | None, Parameter(name="--set")] = None,
+    prefix: str = "",
+    replace: bool = False,
+    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
+    device: Device = "auto",
+    scheduler: str | None = None,
+) -> int:
+    """Analyse slides into a store. Only what is new or has changed is computed.
+
+    Example: `spermflow run archive/ --out results --um-per-px 0.053`
+
+    Parameters
+    ----------
+    input
+        An image, or a folder. Each folder that holds images is one slide.
+    out
+        The store: a new folder, or one from an earlier run.
+    um_per_px
+        The size of a pixel in µm. Required, since it is never guessed.
+    engine
+        What finds the sperm. By default the store's, or `parts`.
+    labels
+        A folder of LabelMe files or parsing masks, used in place of the engine's masks.
+    drop_labels
+        Stop using the labels that earlier runs imported for these slides.
+    config
+        A TOML file of settings.
+    assignments
+        One setting, as `stage.key=value`. May be repeated, and overrides the file.
+    prefix
+        Put before each slide_id, to keep sites apart.
+    replace
+        Allow other settings, a newer spermflow or other images to replace published results.
+    workers
+        Worker processes. By default one per core, up to 8.
+    device
+        Where the network runs.
+    scheduler
+        The address of a Dask cluster to use in place of a local one.
+    """
+    from flows import run as runner
+    from flows.summary import print_summary
+    from sperm_core.settings import read_given
+
+    store, tally = runner.run(
+        runner.Request(
+            input=input,
+            out=out,
+            um_per_px=um_per_px,
+            engine=engine,
+            given=read_given(config, assignments or []),
+            labels=labels,
+            drop_labels=drop_labels,
+            prefix=prefix,
+            replace=replace,
+            workers=workers,
+            device=device,
+            scheduler=scheduler,
+        )
+    )
+    print_summary(store, tally.record, tally.published)
+    return tally.exit_status

@@ -1,0 +1,92 @@
+"""The demo: draw slides, analyse them as any others, and set the results against the truth."""
+
+import io
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+from flows import run as runner
+from flows.exit_status import DONE
+from flows.summary import print_summary
+from flows.terminal import say
+from sperm_core.overlay import draw_overlay
+from sperm_core.synthetic import Smear, random_smear
+from tasks.published import published_fields
+from tasks.store.parquet import Row, decode_rows
+from tasks.store.slides import all_slides, read_slide
+from tasks.store.store import STORAGE_ERRORS, Store, create_store, find_store, unwritable
+from tasks.store.tables import table_path
+
+_UM_PER_PX = 0.053
+_SLIDES = {"sparse": 4, "crowded": 9}
+"""Sperm in each field."""
+_FIELDS = 3
+_COMPARED = ("head_length_um", "head_width_um", "tail_length_um")
+
+
+def run_demo(out: Path) -> int:
+    store = find_store(out) or create_store(out)
+    smears = {
+        (f"demo/{slide}", f"field-{number}"): random_smear(10 * n_sperm + number, n_sperm)
+        for slide, n_sperm in _SLIDES.items()
+        for number in range(1, _FIELDS + 1)
+    }
+    try:
+        for (slide_id, field_id), smear in smears.items():
+            store.create(f"demo-input/{slide_id}/{field_id}.png", _png(smear.image))
+    except STORAGE_ERRORS as error:
+        raise unwritable(out, error) from error
+
+    # After an upgrade the demo replaces its own rows, but never a lab's analysis.
+    only_demo = all(slide.slide_id.startswith("demo/") for slide in all_slides(store))
+    request = runner.Request(
+        input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=only_demo
+    )
+    _, tally = runner.run(request)
+    print_summary(store, tally.record, tally.published)
+    if tally.exit_status == DONE:
+        _compare(store, smears)
+        _draw(store, smears)
+        say(f"Overlays: {store.root / 'report'}")
+    return tally.exit_status
+
+
+def _compare(store: Store, smears: dict[tuple[str, str], Smear]) -> None:
+    rows = [
+        row
+        for slide in _SLIDES
+        for row in decode_rows(store.read(table_path("sperm", store.key(f"demo/{slide}"))))
+    ]
+    n_drawn = sum(len(smear.sperm) for smear in smears.values())
+    say(f"Drew {n_drawn} sperm, and found {len(rows)}. Median errors against the drawing:")
+    for name in _COMPARED:
+        errors = [
+            _error(row, smears[row["slide_id"], row["field_id"]], name) for row in rows if row[name]
+        ]
+        if errors:
+            say(f"  {name}: {median(errors):.1%} over {len(errors)} sperm")
+
+
+def _error(row: Row, smear: Smear, name: str) -> float:
+    x_um, y_um = row["head_x_px"] * _UM_PER_PX, row["head_y_px"] * _UM_PER_PX
+    truth = min(
+        smear.geometry, key=lambda one: np.hypot(one.head_x_um - x_um, one.head_y_um - y_um)
+    )
+    return abs(row[name] / getattr(truth, name) - 1)
+
+
+def _draw(store: Store, smears: dict[tuple[str, str], Smear]) -> None:
+    for slide in _SLIDES:
+        record = read_slide(store, store.key(f"demo/{slide}"))
+        assert record is not None
+        for field, sperm, _ in published_fields(store, record):
+            overlay = draw_overlay(smears[record.slide_id, field.field_id].image, sperm)
+            store.write(f"report/{slide}-{field.field_id}.png", _png(overlay))
+
+
+def _png(image: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "PNG", compress_level=1)
+    return file.getvalue()

@@ -1,0 +1,132 @@
+"""Exporting masks as label files, without ever overwriting a person's work."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sperm_core.errors import InputError
+from sperm_core.formats import parsing
+from sperm_core.formats.labelme import encode_labelme
+from sperm_core.formats.labels import PackedSperm, Receipt, fingerprint
+from sperm_core.sperm import Shape, Sperm
+from tasks.label_files import read_labels
+from tasks.published import published_fields, published_slides
+from tasks.store.slides import FieldRecord, SlideRecord
+from tasks.store.store import Store
+
+MaskFormat = Literal["parsing", "labelme"]
+
+
+@dataclass
+class Exported:
+    n_fields: int = 0
+    skipped: list[str] = field(default_factory=list)
+    """A message for each field or slide that was not written."""
+
+
+def export_masks(store: Store, form: MaskFormat, root: Path) -> Exported:
+    done = Exported()
+    for slide in published_slides(store):
+        folder = root / slide.slide_id
+        try:
+            if not Path(os.path.normpath(folder.absolute())).is_relative_to(
+                os.path.normpath(root.absolute())
+            ):
+                raise InputError(f"The slide {slide.slide_id} would be written outside {root}.")
+            target = _ParsingFolder(folder, slide) if form == "parsing" else _LabelMeFolder(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            for record, sperm, shape in published_fields(store, slide):
+                state = _state(target.files_of(record), record, sperm, shape)
+                if state == "free":
+                    target.write(record, sperm, shape)
+                if state == "edited":
+                    done.skipped.append(
+                        f"{slide.slide_id}, field {record.field_id}: its files in {folder} were "
+                        "edited, so they were left. Import them with --labels, or export elsewhere."
+                    )
+                else:
+                    done.n_fields += 1
+        except InputError as error:
+            done.skipped.append(str(error))
+    return done
+
+
+def _state(
+    files: Sequence[Path], record: FieldRecord, sperm: list[Sperm], shape: Shape
+) -> Literal["free", "same", "edited"]:
+    """Whether the files may be overwritten, or hold a person's work: these masks, or others."""
+    if not files:
+        return "free"
+    try:
+        labels = read_labels(files, record.field_id, shape)
+    except InputError:
+        return "edited"
+    if not labels.by_person:
+        return "free"
+    if list(map(fingerprint, labels.sperm)) == list(map(fingerprint, sperm)):
+        return "same"
+    # An untouched export of a correction gives way to a newer correction, but not to the engine.
+    return "free" if record.corrected and not labels.edited else "edited"
+
+
+class _LabelMeFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def files_of(self, record: FieldRecord) -> list[Path]:
+        file = self._folder / f"{record.field_id}.json"
+        return [file] if file.exists() else []
+
+    def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
+        image = os.path.relpath(record.file, self._folder.resolve())
+        data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected)
+        _replace(self._folder / f"{record.field_id}.json", data)
+
+
+class _ParsingFolder:
+    def __init__(self, folder: Path, slide: SlideRecord) -> None:
+        if any(Path(one.file).parent.resolve() == folder.resolve() for one in slide.fields):
+            raise InputError(f"{folder} holds the slide's images. Export masks to another folder.")
+        self._folder = folder
+        self._masks = parsing.group_masks(folder.glob("*"))
+        self._receipts = parsing.read_receipts(folder)
+
+    def files_of(self, record: FieldRecord) -> list[Path]:
+        receipt = [self._folder / parsing.RECEIPTS_FILE] * (record.field_id in self._receipts)
+        return self._masks.get(record.field_id, []) + receipt
+
+    def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
+        masks = {
+            self._folder / parsing.mask_name(record.field_id, number): parsing.encode_mask(
+                one, shape
+            )
+            for number, one in enumerate(sperm, 1)
+        }
+        self._receipts[record.field_id] = Receipt(
+            image_digest=record.digest or "",
+            corrected=record.corrected,
+            sperm={fingerprint(one): PackedSperm.of(one) for one in sperm},
+        )
+        scores = {
+            parsing.mask_name(field_id, number): one.confidence
+            for field_id, receipt in self._receipts.items()
+            for number, one in enumerate(receipt.sperm.values(), 1)
+        }
+        # All is encoded first, so that the field's files disagree for as short a time as can be.
+        files = masks | {
+            self._folder / parsing.RECEIPTS_FILE: parsing.encode_receipts(self._receipts),
+            self._folder / parsing.SCORES_FILE: json.dumps(scores, indent=1).encode(),
+        }
+        for stale in set(self._masks.get(record.field_id, [])) - set(masks):
+            stale.unlink()
+        for file, data in files.items():
+            _replace(file, data)
+
+
+def _replace(file: Path, data: bytes) -> None:
+    partial = file.with_name(f".{os.getpid()}.partial")
+    partial.write_bytes(data)
+    partial.replace(file)

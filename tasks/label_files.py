@@ -1,0 +1,112 @@
+"""Matching the files in a labels folder to fields, and reading them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from sperm_core.errors import InputError
+from sperm_core.formats.labelme import decode_labelme
+from sperm_core.formats.labels import FieldLabels, reconcile
+from sperm_core.formats.parsing import (
+    RECEIPTS_FILE,
+    SCORES_FILE,
+    group_masks,
+    read_masks,
+    read_receipts,
+)
+from sperm_core.sperm import Shape
+from tasks.sources import Sources, as_text, listed
+
+LabelFiles = dict[str, tuple[Path, ...]]
+"""By field."""
+
+
+def match_labels(
+    root: Path, field_ids: Mapping[str, Collection[str]], images: Collection[Path] = ()
+) -> tuple[dict[str, LabelFiles], list[str]]:
+    """The label files of each slide, and a note on any that match no field.
+
+    `field_ids` is by slide. `images` may lie among the labels, and are not taken for masks.
+    """
+    if not root.is_dir():
+        raise InputError(f"The labels folder {root} does not exist. Check --labels.")
+    root = root.resolve()
+    matched: dict[str, LabelFiles] = {}
+    for slide_id, wanted in field_ids.items():
+        folders = [root, root / slide_id] if len(field_ids) == 1 else [root / slide_id]
+        matched[slide_id] = {}
+        for folder in folders:
+            for field_id, files in files_by_field(folder, images).items():
+                if field_id in wanted:
+                    matched[slide_id][field_id] = matched[slide_id].get(field_id, ()) + files
+
+    used = {file for slide in matched.values() for files in slide.values() for file in files}
+    unmatched = [
+        str(file.relative_to(root))
+        for file in sorted(root.rglob("*"))
+        if file.suffix.lower() in (".json", ".png") and file not in used and file not in images
+        if not file.name.startswith(".") and file.name not in (RECEIPTS_FILE, SCORES_FILE)
+    ]
+    if not used:
+        slide_id = next(iter(field_ids))
+        found = f" It holds {listed(unmatched)}." if unmatched else ""
+        raise InputError(
+            f"No file in {root} matches a field.{found} Labels belong in a folder per slide, such "
+            f"as {root / slide_id}, and are named <field_id>.json or <field_id>-<k>.png."
+        )
+    return matched, [f"These label files match no field: {listed(unmatched, 20)}."] * bool(
+        unmatched
+    )
+
+
+def attach_labels(sources: Sources, root: Path) -> Sources:
+    field_ids = {slide.slide_id: {one.field_id for one in slide.fields} for slide in sources.slides}
+    images = {
+        slide.location / one.image.name if slide.location.is_dir() else slide.location
+        for slide in sources.slides
+        for one in slide.fields
+    }
+    matched, notes = match_labels(root, field_ids, images)
+    slides = [
+        replace(
+            slide,
+            fields=tuple(
+                replace(one, labels=matched[slide.slide_id].get(one.field_id, ()))
+                for one in slide.fields
+            ),
+        )
+        for slide in sources.slides
+    ]
+    return Sources(slides, sources.notes + notes)
+
+
+def files_by_field(folder: Path, images: Collection[Path] = ()) -> LabelFiles:
+    files = [file for file in sorted(folder.glob("[!.]*")) if file not in images]
+    by_field = defaultdict(list, {as_text(k): v for k, v in group_masks(files).items()})
+    for file in files:
+        if file.suffix.lower() == ".json" and file.name not in (RECEIPTS_FILE, SCORES_FILE):
+            by_field[as_text(file.stem)].append(file)
+    # A field of our export whose masks were all deleted has been emptied, not left unlabelled.
+    for field_id in read_receipts(folder):
+        by_field[field_id].append(folder / RECEIPTS_FILE)
+    return {field_id: tuple(files) for field_id, files in by_field.items()}
+
+
+def read_labels(files: Sequence[Path], field_id: str, shape: Shape) -> FieldLabels:
+    """A field may have been exported in several forms, but only one may hold a person's work."""
+    forms: dict[Path, FieldLabels] = {}
+    parsing: dict[Path, list[Path]] = defaultdict(list)
+    for file in files:
+        if file.suffix.lower() == ".json" and file.name != RECEIPTS_FILE:
+            forms[file] = decode_labelme(file.read_bytes(), as_text(file.name), shape)
+        else:
+            parsing[file.parent].append(file)
+    for folder, members in parsing.items():
+        masks = read_masks([file for file in members if file.name != RECEIPTS_FILE], shape)
+        forms[members[0]] = reconcile(masks, read_receipts(folder).get(field_id))
+
+    edited = [as_text(file.name) for file, labels in forms.items() if labels.edited]
+    if len(edited) > 1:
+        raise InputError(f"{' and '.join(edited)} both label this field. Remove one.")
+    return max(forms.values(), key=lambda labels: (labels.edited, labels.by_person))

@@ -1,0 +1,124 @@
+"""Publish: attach the names to a slide's results, and write its three tables."""
+
+import secrets
+from collections import defaultdict
+
+from tasks.admission import HeldBackError
+from tasks.grade import read_graded
+from tasks.measure import read_measured
+from tasks.preprocess import read_preprocessed
+from tasks.result import describe_result
+from tasks.store.parquet import Row, encode_rows, schema_of
+from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
+from tasks.store.tables import TABLES, table_path
+from tasks.work import Slide
+
+_NOT_COUNTED: Row = {
+    "graded": False,
+    "ungraded_reason": "duplicate",
+    "fully_assessed": False,
+    "is_normal": None,
+    "defects": [],
+}
+
+
+def publish(slide: Slide) -> tuple[SlideRecord, bool]:
+    """The slide's record, and whether its tables had to be written."""
+    store, record = slide.job.store, describe_result(slide)
+    stored = read_slide(store, slide.key)
+    if stored and stored.result_id == record.result_id and is_published(store, stored):
+        record.table_sizes = stored.table_sizes
+        if record != stored:
+            save_slide(store, record)
+        return record, False
+    if stored:
+        _protect_good_fields(stored, record)
+
+    files = {
+        table: encode_rows(rows, schema_of(*TABLES[table]))
+        for table, rows in _rows(slide, record).items()
+    }
+    # Without its sizes the record says "not published", however the next lines end.
+    save_slide(store, record)
+    for table in TABLES:
+        # Readers take every file in a table's folder, so none may be half-written there.
+        staged = f"staging/{secrets.token_hex(8)}"
+        store.write(staged, files[table])
+        store.objects.rename(staged, table_path(table, slide.key))
+    record.table_sizes = {table: len(data) for table, data in files.items()}
+    save_slide(store, record)
+    return record, True
+
+
+def _protect_good_fields(stored: SlideRecord, record: SlideRecord) -> None:
+    good = {field.field_id for field in stored.fields if not field.failure}
+    for field in record.fields:
+        if field.failure and field.failure.passing and field.field_id in good:
+            raise HeldBackError(
+                f"Field {field.field_id} failed: {field.failure.message} The slide's earlier "
+                "result stays published.",
+                retry_helps=True,
+            )
+
+
+def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
+    grades, summary = read_graded(slide)
+    by_image = defaultdict(list)
+    for measured, grade in zip(read_measured(slide), grades, strict=True):
+        by_image[measured["index"]].append(measured | grade)
+
+    sperm: list[Row] = []
+    fields: list[Row] = []
+    counted_in: dict[int | None, str] = {}
+    for field in record.fields:
+        row: Row = {"field_id": field.field_id, "file_name": field.file_name}
+        row["image_sha256"] = field.digest
+        if field.failure:
+            fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
+            continue
+        first = counted_in.setdefault(field.index, field.field_id)
+        found = [one | {"field_id": field.field_id} for one in by_image[field.index]]
+        if first != field.field_id:
+            found = [
+                one | _NOT_COUNTED | {"duplicate_of": f"{first}/{one['sperm_id']}"} for one in found
+            ]
+        sperm += found
+        fields.append(
+            row | _describe(slide, field, first != field.field_id) | {"n_sperm": len(found)}
+        )
+
+    n_failed = sum(field.failure is not None for field in record.fields)
+    doubts = {
+        "duplicate_slide": slide.is_duplicate,
+        "failed_fields": n_failed > 0,
+        "flagged_fields": any(row["flags"] for row in fields),
+    }
+    summary |= {
+        "engine": slide.job.analysis.engine,
+        "um_per_px": record.um_per_px,
+        "n_fields": len(fields),
+        "n_fields_failed": n_failed,
+        "flags": summary["flags"] + [flag for flag in doubts if doubts[flag]],
+    }
+    shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
+    tables = {"sperm": sperm, "fields": fields, "slides": [summary]}
+    return {table: [row | shared for row in rows] for table, rows in tables.items()}
+
+
+def _describe(slide: Slide, field: FieldRecord, is_copy: bool) -> Row:
+    assert field.index is not None
+    image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], field.index)
+    correction = slide.corrections.get(field.digest or "")
+    once_labelled = any(one.field_id == field.field_id for one in slide.corrections.values())
+    doubts = {
+        "duplicate_field": is_copy,
+        "ungrouped_polygon": correction and correction.warnings,
+        "labels_outdated": once_labelled and not correction,
+    }
+    return {
+        "status": "ok",
+        "mask_source": "labels" if correction else "engine",
+        "height_px": image.shape[0],
+        "width_px": image.shape[1],
+        "flags": [*image.flags, *(flag for flag in doubts if doubts[flag])],
+    }

@@ -1,0 +1,53 @@
+"""A slide's result, named but not yet written: enough to tell whether the store has it."""
+
+from tasks.code_digest import code_digest
+from tasks.stages import find_cached
+from tasks.store.analysis import CACHED_STAGES
+from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide
+from tasks.store.store import digest_of
+from tasks.work import Slide
+
+
+def describe_result(slide: Slide) -> SlideRecord:
+    """For a slide that has all its artifacts."""
+    fields = [_with_outcome(slide, field) for field in slide.fields]
+    content = [field.model_dump(exclude={"file"}) | {"name": field.file_name} for field in fields]
+    result_id = digest_of(
+        slide.slide_id,
+        content,
+        [(one.field_id, bool(one.warnings)) for _, one in sorted(slide.corrections.items())],
+        slide.is_duplicate,
+        slide.artifacts["grade"].key,
+        [code_digest(module) for module in ("tasks.publish", "tasks.store.tables")],
+    )
+    return SlideRecord(
+        slide_id=slide.slide_id,
+        location=str(slide.location),
+        um_per_px=slide.job.um_per_px,
+        analysis_id=slide.job.analysis.id,
+        result_id=result_id[:16],
+        fields=fields,
+        artifacts={stage: artifact.key for stage, artifact in slide.artifacts.items()},
+        table_sizes={},
+    )
+
+
+def finished_result(slide: Slide) -> SlideRecord | None:
+    """The stored record, if a run would neither compute nor write anything for this slide."""
+    for stage in CACHED_STAGES:
+        if not (artifact := find_cached(slide, stage)):
+            return None
+        slide.artifacts[stage] = artifact
+    store = slide.job.store
+    stored = read_slide(store, slide.key)
+    if stored and stored.model_copy(update={"table_sizes": {}}) == describe_result(slide):
+        return stored if is_published(store, stored) else None
+    return None
+
+
+def _with_outcome(slide: Slide, field: FieldRecord) -> FieldRecord:
+    if field.index is None:
+        return field
+    is_image = field.index not in slide.artifacts["preprocess"].failures
+    failure = field.failure or slide.artifacts["grade"].failures.get(field.index)
+    return field.model_copy(update={"is_image": is_image, "failure": failure})

@@ -1,0 +1,129 @@
+"""Finding the slides and fields in INPUT, without opening any file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sperm_core.errors import InputError
+from sperm_core.formats.images import IMAGE_SUFFIXES
+from sperm_core.formats.parsing import RECEIPTS_FILE
+from tasks.store.store import MARKER
+
+_UNREAD_SUFFIXES = frozenset(
+    {".czi", ".nd2", ".svs", ".ndpi", ".lif", ".vsi", ".mrxs", ".dcm", ".jp2", ".webp", ".heic"}
+)
+_FORMATS = "JPEG, PNG, BMP or TIFF"
+
+
+@dataclass(frozen=True)
+class FieldSource:
+    field_id: str
+    image: Path
+    labels: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class SlideSource:
+    slide_id: str
+    location: Path
+    """The folder, or the one image, with links resolved."""
+    fields: tuple[FieldSource, ...]
+    error: str | None = None
+
+
+@dataclass
+class Sources:
+    slides: list[SlideSource] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def as_text(name: str) -> str:
+    """A file name that is not valid UTF-8 still gives an id, and its own."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sources:
+    """Each folder that holds images is a slide. `skip` is a folder to pass over."""
+    prefix = prefix.strip("/")
+    if prefix and {"", ".", ".."} & set(prefix.split("/")):
+        raise InputError(f"'{prefix}' is not a usable prefix. Give a name, such as --prefix lab-a.")
+    root = Path(os.path.abspath(given))  # noqa: PTH100 (a link keeps the name that was typed)
+    try:
+        root.stat()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the input {given}: {error.strerror}. Check the path."
+        ) from error
+
+    def named(name: str) -> str:
+        return as_text(f"{prefix}/{name}" if prefix else name)
+
+    found = Sources()
+    if not root.is_dir():
+        if root.suffix.lower() not in IMAGE_SUFFIXES:
+            raise InputError(f"{given} is not an image. Give a {_FORMATS} file, or a folder.")
+        found.slides.append(_slide(named(root.stem), root, [root]))
+        return found
+
+    for folder, files in _walk(root, skip):
+        slide_id = named(folder.relative_to(root).as_posix() if folder != root else root.name)
+        if isinstance(files, OSError):
+            error_text = f"Cannot list {folder}: {files.strerror}."
+            found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
+            continue
+        if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
+            found.slides.append(_slide(slide_id, folder, images))
+        if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
+            found.notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {folder}.")
+    if not any(slide.fields for slide in found.slides):
+        causes = [slide.error or "" for slide in found.slides] + found.notes
+        raise InputError(
+            " ".join([f"{given} holds no images. Give a folder with {_FORMATS} files.", *causes])
+        )
+    first, *others = found.slides
+    for position, other in enumerate(others, 1):
+        # Only INPUT itself, which is named rather than given a path, can clash with a subfolder.
+        if other.slide_id == first.slide_id:
+            clash = f"{first.location} and {other.location} would have one slide_id. Rename one."
+            found.slides[position] = SlideSource(other.slide_id, other.location, (), clash)
+    return found
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _slide(slide_id: str, location: Path, images: list[Path]) -> SlideSource:
+    by_id = defaultdict(list)
+    for image in images:
+        by_id[as_text(image.stem)].append(image)
+    clashes = [" and ".join(one.name for one in same) for same in by_id.values() if len(same) > 1]
+    error = f"{listed(clashes)} would have one field_id. Rename or move one." if clashes else None
+    fields = tuple(FieldSource(field_id, same[0]) for field_id, same in sorted(by_id.items()))
+    return SlideSource(slide_id, location.resolve(), fields, error)
+
+
+def _walk(root: Path, skip: Path | None) -> Iterator[tuple[Path, list[Path] | OSError]]:
+    """Each folder once, in order, with its files. A folder's own name wins over a link to it."""
+    seen = {skip.resolve()} - {root.resolve()} if skip else set()
+    waiting = [root]
+    while waiting:
+        folder = waiting.pop()
+        if folder.resolve() in seen:
+            continue
+        seen.add(folder.resolve())
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            entries = [entry for entry in entries if not entry.name.startswith(".")]
+            folders = [Path(entry) for entry in entries if os.path.isdir(entry)]  # noqa: PTH112
+        except OSError as error:
+            yield folder, error
+            continue
+        # Our own output holds pictures too.
+        if not {MARKER, RECEIPTS_FILE} & {entry.name for entry in entries}:
+            yield folder, sorted({Path(entry) for entry in entries} - set(folders))
+            links = [one for one in reversed(folders) if one.is_symlink()]
+            waiting = links + waiting + [one for one in reversed(folders) if one not in links]

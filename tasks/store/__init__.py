@@ -1,0 +1,1 @@
+"""Everything that spermflow keeps. docs/store.md describes the layout."""

@@ -1,0 +1,100 @@
+"""The one analysis that a store holds: engine, settings, weights and science code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+import sperm_core
+from sperm_core.errors import InputError
+from sperm_core.settings import Settings, make_settings
+from tasks.code_digest import code_digest, file_digest
+from tasks.store.store import Store, digest_of, encode
+
+CACHED_STAGES = ("preprocess", "segment", "untangle", "measure", "grade")
+"""Each has a module in `tasks`, a section of settings, and an artifact per slide."""
+STAGES = ("ingest", *CACHED_STAGES, "publish")
+DEFAULT_ENGINE = "parts"
+_PATH = "analysis.json"
+
+
+class Analysis(BaseModel):
+    engine: str
+    given: dict[str, Any]
+    """The settings that a user chose, which later runs inherit."""
+    settings: dict[str, Any]
+    weights: dict[str, str]
+    code: dict[str, str]
+
+    @property
+    def id(self) -> str:
+        return digest_of([self.stage_digest(stage) for stage in CACHED_STAGES])[:16]
+
+    def stage_digest(self, stage: str) -> str:
+        """Of what this stage, and no other, adds to its input."""
+        engine = self.engine if stage == "segment" else None
+        own = [
+            {name: value for name, value in table.items() if name.startswith(f"{stage}.")}
+            for table in (self.settings, self.weights)
+        ]
+        return digest_of(engine, own, self.code[stage])
+
+    def differences(self, other: "Analysis") -> list[str]:
+        found = [f"engine: {self.engine} -> {other.engine}"] if self.engine != other.engine else []
+        found += [
+            f"{name}: {self.settings.get(name)!r} -> {other.settings.get(name)!r}"
+            for name in _differing(self.settings, other.settings)
+        ]
+        found += [f"the content of {name}" for name in _differing(self.weights, other.weights)]
+        return found + [f"the code of {stage}" for stage in _differing(self.code, other.code)]
+
+
+def read_analysis(store: Store) -> Analysis | None:
+    return store.load(_PATH, Analysis)
+
+
+def describe_analysis(
+    stored: Analysis | None, engine: str | None, given: Mapping[str, Any]
+) -> Analysis:
+    """What this run would do: the stored choices, overridden by the new ones."""
+    known = Settings().flat()
+    inherited = {k: v for k, v in stored.given.items() if k in known} if stored else {}
+    merged = {**inherited, **given}
+    settings = make_settings(merged)
+    flat = settings.flat()
+    try:
+        weights = {"segment.weights": file_digest(settings.segment.weights_file)}
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the weights {error.filename}: {error.strerror}. Check segment.weights."
+        ) from error
+    learned = (Path(sperm_core.__file__).parent / "untangle").glob("weights/*.safetensors")
+    weights |= {f"untangle.{file.name}": file_digest(file) for file in learned}
+    return Analysis(
+        engine=engine or (stored.engine if stored else DEFAULT_ENGINE),
+        given={name: flat[name] for name in merged},
+        settings=flat,
+        weights=weights,
+        code={stage: code_digest(f"tasks.{stage}") for stage in CACHED_STAGES},
+    )
+
+
+def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:
+    """Make this the store's analysis, unless it has another and the user did not say so."""
+    stored = read_analysis(store)
+    if stored is None:
+        if not store.create(_PATH, encode(analysis)):
+            adopt_analysis(store, analysis, replace)
+    elif (differences := stored.differences(analysis)) and not replace:
+        raise InputError(
+            "This run differs from the analysis that the store holds:\n"
+            + "".join(f"  {difference}\n" for difference in differences)
+            + "Pass --replace to analyse these slides again, or give --out a new store."
+        )
+    elif stored != analysis:
+        store.save(_PATH, analysis)
+
+
+def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**first, **second} if first.get(name) != second.get(name)]

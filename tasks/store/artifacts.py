@@ -1,0 +1,71 @@
+"""Artifacts: what one stage made of one slide, kept under a digest of all that went into it."""
+
+import secrets
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from tasks.store.store import DamagedRecordError, Store, encode
+
+Files = Mapping[str, bytes]
+
+
+class Failure(BaseModel):
+    """Why a field has no result."""
+
+    message: str
+    passing: bool = False
+    """It may not happen again: a lost worker or a storage fault, rather than a corrupt file."""
+
+
+class Artifact(BaseModel):
+    """The manifest. An artifact exists once this does, and only while its files are whole."""
+
+    stage: str
+    key: str
+    attempt: str
+    sizes: dict[str, int]
+    failures: dict[int, Failure]
+    """By the field's place among the slide's images, from this stage and all before it."""
+
+    @property
+    def folder(self) -> str:
+        return f"artifacts/{self.stage}/{self.key}/{self.attempt}"
+
+    def read(self, store: Store, name: str) -> bytes:
+        return store.read(f"{self.folder}/{name}")
+
+
+def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
+    try:
+        artifact = store.load(manifest_path(stage, key), Artifact)
+    except DamagedRecordError:
+        return None
+    # Zarr reads a missing chunk as zeros, which would look like a field with no sperm.
+    if artifact and all(
+        store.size(f"{artifact.folder}/{name}") == size for name, size in artifact.sizes.items()
+    ):
+        return artifact
+    return None
+
+
+def commit_artifact(
+    store: Store, stage: str, key: str, files: Files, failures: dict[int, Failure]
+) -> Artifact:
+    """If another run got there first, its artifact is the one returned."""
+    sizes = {name: len(data) for name, data in files.items()}
+    ours = Artifact(
+        stage=stage, key=key, attempt=secrets.token_hex(6), sizes=sizes, failures=failures
+    )
+    for name, data in files.items():
+        store.write(f"{ours.folder}/{name}", data)
+    manifest = manifest_path(stage, key)
+    while not store.create(manifest, encode(ours)):
+        if theirs := find_artifact(store, stage, key):
+            return theirs
+        store.delete(manifest)
+    return ours
+
+
+def manifest_path(stage: str, key: str) -> str:
+    return f"artifacts/{stage}/{key}/manifest.json"

@@ -1,0 +1,62 @@
+"""People's labels. They are kept for good, and apply to their image until they are dropped."""
+
+from pydantic import BaseModel
+
+from sperm_core.errors import InputError
+from sperm_core.formats.labels import PackedSperm
+from sperm_core.sperm import Sperm
+from tasks.store.store import Store, digest_of
+
+
+class Correction(BaseModel):
+    field_id: str
+    masks: str
+    """The key under which they are kept."""
+    warnings: list[str] = []
+
+
+class Corrections(BaseModel):
+    """Of one slide."""
+
+    current: dict[str, Correction] = {}
+    """By the image's digest."""
+    earlier: list[Correction] = []
+
+
+class _Masks(BaseModel):
+    sperm: list[PackedSperm]
+
+
+def keep_masks(store: Store, sperm: list[Sperm]) -> str:
+    masks = _Masks(sperm=[PackedSperm.of(one) for one in sperm])
+    key = digest_of(masks.model_dump())
+    store.save(masks_path(key), masks)
+    return key
+
+
+def kept_masks(store: Store, key: str) -> list[Sperm]:
+    try:
+        masks = store.load(masks_path(key), _Masks)
+    except InputError:
+        masks = None
+    if masks is None:
+        # Not an InputError, which would be cached: importing them again must be enough.
+        raise FileNotFoundError("its labels are gone from the store. Give --labels again")
+    return [one.unpack() for one in masks.sperm]
+
+
+def masks_path(key: str) -> str:
+    return f"labels/masks/{key}.json"
+
+
+def read_corrections(store: Store, slide_key: str) -> Corrections:
+    return store.load(f"labels/slides/{slide_key}.json", Corrections) or Corrections()
+
+
+def save_corrections(store: Store, slide_key: str, current: dict[str, Correction]) -> None:
+    """What no longer applies moves to the history."""
+    before = read_corrections(store, slide_key)
+    if before.current != current:
+        retired = [one for digest, one in before.current.items() if current.get(digest) != one]
+        after = Corrections(current=current, earlier=before.earlier + retired)
+        store.save(f"labels/slides/{slide_key}.json", after)

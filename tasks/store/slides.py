@@ -1,0 +1,76 @@
+"""What the store knows about each slide. Unlike artifacts, these records hold names."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tasks.sources import as_text
+from tasks.store.artifacts import Artifact, Failure, find_artifact
+from tasks.store.store import Store, digest_of
+from tasks.store.tables import TABLES, table_path
+
+
+class FieldRecord(BaseModel):
+    field_id: str
+    file: str
+    digest: str | None = None
+    index: int | None = None
+    """Its place in the slide's artifacts."""
+    corrected: bool = False
+    is_image: bool = False
+    """It was decoded, whatever went wrong later."""
+    failure: Failure | None = None
+
+    @property
+    def file_name(self) -> str:
+        return as_text(Path(self.file).name)
+
+
+class SlideRecord(BaseModel):
+    slide_id: str
+    location: str
+    um_per_px: float
+    analysis_id: str
+    result_id: str
+    fields: list[FieldRecord]
+    artifacts: dict[str, str]
+    """Keys, by stage."""
+    table_sizes: dict[str, int]
+    """Empty while the tables are being written."""
+
+    @property
+    def content(self) -> str:
+        return content_digest([field.digest for field in self.fields])
+
+
+def content_digest(image_digests: list[str | None]) -> str:
+    return digest_of(sorted({digest for digest in image_digests if digest}))
+
+
+def read_slide(store: Store, key: str) -> SlideRecord | None:
+    return store.load(f"slides/{key}.json", SlideRecord)
+
+
+def save_slide(store: Store, record: SlideRecord) -> None:
+    store.save(f"slides/{store.key(record.slide_id)}.json", record)
+
+
+def all_slides(store: Store) -> list[SlideRecord]:
+    records = (
+        store.load(path, SlideRecord) for path in store.sizes("slides") if path.endswith(".json")
+    )
+    return sorted(filter(None, records), key=lambda record: record.slide_id)
+
+
+def is_published(store: Store, record: SlideRecord) -> bool:
+    key = store.key(record.slide_id)
+    return all(
+        store.size(table_path(table, key)) == record.table_sizes.get(table, -1) for table in TABLES
+    )
+
+
+def published_masks(store: Store, record: SlideRecord) -> Artifact | None:
+    """The masks behind a slide's rows. None if they were deleted, or the rows are half replaced."""
+    if not is_published(store, record):
+        return None
+    return find_artifact(store, "untangle", record.artifacts["untangle"])

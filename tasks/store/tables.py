@@ -1,0 +1,73 @@
+"""The three published tables. Their other columns are declared where they are computed."""
+
+from dataclasses import dataclass
+
+from sperm_core.columns import column
+from sperm_core.grade.results import Grade, SlideSummary
+from sperm_core.measure.measurements import Measurements
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfSlide:
+    slide_id: str = column("The slide's folder below INPUT, or INPUT's name, after any prefix.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfField:
+    field_id: str = column("The image file's name without its suffix.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpermRow:
+    sperm_id: int = column("Counts from 1 in each field.")
+    mask_source: str = column("`engine`, or `labels` if a person drew or edited the mask.")
+    confidence: float | None = column(
+        "From 0 to 1. It ranks the engine's masks, and is not a probability.",
+        "the mask is a person's",
+    )
+    duplicate_of: str | None = column(
+        "`<field_id>/<sperm_id>` of the same sperm in an identical image. Only that one is "
+        "graded and counted in `slides`.",
+        "this is the view that counts",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldRow:
+    status: str = column("`ok` or `failed`.")
+    error: str | None = column("Why the field failed.", "it did not")
+    n_sperm: int | None = column("Its rows in `sperm`.", "the field failed")
+    mask_source: str | None = column(
+        "`labels` if a person supplied or corrected the field, else `engine`.", "the field failed"
+    )
+    width_px: int | None = column("As a viewer shows the image.", "the field failed")
+    height_px: int | None = column("As a viewer shows the image.", "the field failed")
+    file_name: str = column("The image file's name.")
+    image_sha256: str | None = column("The digest of that file.", "it could not be read")
+    flags: tuple[str, ...] = column("Doubts about the field.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideRow:
+    engine: str = column("What made the masks that no person supplied.")
+    um_per_px: float = column("The pixel size that the run was given.")
+    n_fields: int = column("Its rows in `fields`, failed ones included.")
+    n_fields_failed: int = column("Fields that add nothing to the counts.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    analysis_id: str = column("Stands for the engine, settings, weights and science code.")
+    result_id: str = column("The same in all three tables for one version of one slide.")
+
+
+TABLES: dict[str, tuple[type, ...]] = {
+    # In the order of writing: a slide's row appears last.
+    "sperm": (OfSlide, OfField, SpermRow, Grade, Measurements, Provenance),
+    "fields": (OfSlide, OfField, FieldRow, Provenance),
+    "slides": (OfSlide, SlideRow, SlideSummary, Provenance),
+}
+
+
+def table_path(table: str, slide_key: str) -> str:
+    return f"tables/{table}/{slide_key}.parquet"

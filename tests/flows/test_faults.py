@@ -1,0 +1,89 @@
+"""Failures that may pass are retried, never cached, and never replace a good result."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import all_rows, rows, write_slide
+
+
+@pytest.fixture
+def on_workers(servers):
+    """Make preprocessing call `fault` first, on every worker, also those that restart."""
+    from distributed import WorkerPlugin
+
+    def install(fault):
+        class Fault(WorkerPlugin):
+            def setup(self, worker):
+                from tasks import preprocess
+
+                self.real = real = preprocess._preprocess
+                preprocess._preprocess = lambda work: fault(work) or real(work)
+
+            def teardown(self, worker):
+                from tasks import preprocess
+
+                preprocess._preprocess = self.real
+
+        servers.register_plugin(Fault(), name="fault")
+
+    yield install
+    servers.wait_for_workers(2)
+    servers.unregister_worker_plugin("fault")
+
+
+def test_a_killed_worker_costs_no_row(first_run, tmp_path, run, store, on_workers):
+    deaths = tmp_path / "deaths"
+    deaths.mkdir()
+
+    def die_twice(work):
+        # Dask takes the first death itself. The second needs Prefect's retry.
+        if work.file.name == "f2.png" and len(os.listdir(deaths)) < 2:  # noqa: PTH208
+            Path(deaths, str(os.getpid())).touch()
+            os._exit(1)
+
+    on_workers(die_twice)
+    run(first_run / "archive")
+    assert len(list(deaths.iterdir())) == 2
+    assert all_rows(store) == all_rows(first_run / "store")
+
+
+def test_a_field_that_keeps_failing_does_so_alone_until_it_passes(tmp_path, run, store, on_workers):
+    slide, broken = write_slide(tmp_path / "slide", 1, 2), tmp_path / "broken"
+
+    def fail(work):
+        if work.file.name == "f2.png" and broken.exists():
+            raise MemoryError
+
+    on_workers(fail)
+    broken.touch()
+    assert "MemoryError. Running again may help." in run(slide, expect=3).err
+    assert [row["status"] for row in rows(store, "fields")] == ["ok", "failed"]
+
+    broken.unlink()
+    run(slide)
+    good = all_rows(store)
+    assert [row["status"] for row in good["fields"]] == ["ok", "ok"]
+
+    broken.touch()
+    write_slide(slide, 1, 2, 3)
+    assert "earlier result stays published" in run(slide, expect=3).err
+    assert all_rows(store) == good
+
+
+def test_a_storage_fault_aborts_and_the_same_command_finishes(first_run, run, store, monkeypatch):
+    from tasks.store.store import Store
+
+    real = Store.write
+
+    def full_disk(self, path, data):
+        if path.startswith("staging"):
+            raise OSError(28, "No space left on device")
+        real(self, path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "write", full_disk)
+        assert "No space left" in run(first_run / "archive", expect=1).err
+    run(first_run / "archive")
+    assert all_rows(store) == all_rows(first_run / "store")

@@ -1,0 +1,137 @@
+"""Export, correct, run again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from sperm_core.formats.parsing import encode_mask
+from tests.support import SHAPE, all_rows, rows, small_smear, snapshot, write_field
+
+
+@pytest.fixture
+def export(cli, store, tmp_path):
+    def call(form, to="labels", expect=0):
+        outcome = cli("export", store, "--format", form, "--to", tmp_path / to)
+        assert outcome.exit_status == expect, outcome
+        return tmp_path / to
+
+    return call
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    content["shapes"] = change(content["shapes"])
+    file.write_text(json.dumps(content, indent=2))
+
+
+def without_second_tail(shapes):
+    return [one for one in shapes if (one["group_id"], one["label"]) != (2, "Tail")]
+
+
+def sources(store):
+    return [row["mask_source"] for row in rows(store, "sperm")]
+
+
+@pytest.mark.parametrize("form", ["parsing", "labelme"])
+def test_an_unedited_export_is_still_the_engines(archive, run, store, export, computed, form):
+    before = all_rows(store)
+    run(archive, "--labels", export(form))
+    assert computed() == {"ingest": 2}
+    assert all_rows(store) == before
+
+
+def test_a_correction_is_measured_and_outlives_everything(
+    archive, run, store, export, cli, computed
+):
+    before, labels = rows(store, "sperm"), export("labelme")
+    stale = export("labelme", "stale")
+    edit(labels / "b" / "f1.json", without_second_tail)
+    run(archive, "--labels", labels)
+
+    assert computed() == {"ingest": 2, "untangle": 1, "measure": 1, "grade": 1, "publish": 1}
+    assert sources(store) == ["engine"] * 5 + ["labels"]
+    *_, untouched, corrected = rows(store, "sperm")
+    assert untouched | {"result_id": ""} == before[4] | {"result_id": ""}
+    assert (corrected["tail_length_um"], corrected["confidence"]) == (None, None)
+    assert [row["mask_source"] for row in rows(store, "fields")] == ["engine", "engine", "labels"]
+
+    shutil.rmtree(labels)
+    run(archive, "--labels", stale, "--set", "untangle.min_confidence=0.01", "--replace")
+    assert cli("prune", store, "--yes").exit_status == 0
+    shutil.rmtree(store / "artifacts" / "untangle")
+    run(archive)
+    assert sources(store) == ["engine"] * 5 + ["labels"]
+
+    run(archive, "--drop-labels")
+    assert sources(store) == ["engine"] * 6
+
+
+@pytest.mark.parametrize("form", ["parsing", "labelme"])
+def test_an_emptied_field_stays_empty(archive, run, store, export, tmp_path, form):
+    labels = export(form)
+    if form == "labelme":
+        edit(labels / "b" / "f1.json", lambda shapes: [])
+    for mask in labels.glob("b/*.png"):
+        mask.unlink()
+    run(archive, "--labels", labels)
+    run(archive)
+    assert [row["n_sperm"] for row in rows(store, "fields")] == [2, 2, 0]
+    run(archive, "--labels", export(form, "again"), out=tmp_path / "new")
+    assert [row["n_sperm"] for row in rows(tmp_path / "new", "fields")] == [2, 2, 0]
+
+
+@pytest.mark.parametrize("form", ["parsing", "labelme"])
+def test_an_export_never_overwrites_an_edit(archive, run, export, form):
+    labels = export(form)
+    if form == "labelme":
+        edit(labels / "b" / "f1.json", without_second_tail)
+    else:
+        mask = np.array(Image.open(labels / "b" / "f1-2.png"))
+        Image.fromarray(np.where(mask == 5, 0, mask)).save(labels / "b" / "f1-2.png")
+    edited = snapshot(labels / "b")
+    export(form, expect=3)
+    run(archive, "--labels", labels)
+    export(form)
+    assert snapshot(labels / "b") == edited
+
+
+def test_a_labs_own_masks_are_measured_and_scored(archive, run, store, cli, tmp_path):
+    labels = tmp_path / "labels"
+    labels.mkdir()
+    for number, one in enumerate(small_smear(3).sperm, 1):
+        (labels / f"f1-{number}.png").write_bytes(encode_mask(one, SHAPE))
+    (labels / "typo-1.png").touch()
+    assert "match no field: typo-1.png" in run(archive / "b", "--labels", labels).err
+    assert rows(store, "sperm")[-1]["tail_length_um"] == pytest.approx(27, rel=0.02)
+
+    shutil.copytree(labels, tmp_path / "truth" / "b")
+    outcome = cli("evaluate", store, "--labels", tmp_path / "truth")
+    assert json.loads(outcome.out)["whole_iou"] == 100
+    assert "a person's, not the engine's" in outcome.err
+
+
+def test_a_bad_label_file_fails_its_field_and_keeps_the_correction(archive, run, store, export):
+    labels = export("labelme")
+    edit(labels / "a" / "f1.json", without_second_tail)
+    run(archive, "--labels", labels)
+    edit(labels / "a" / "f1.json", lambda shapes: [shapes[0] | {"label": "neck"}])
+    run(archive, "--labels", labels, expect=3)
+    first, second, _ = rows(store, "fields")
+    assert (first["status"], second["status"]) == ("failed", "ok")
+    assert "f1.json: 'neck' is not a part" in first["error"]
+    run(archive)
+    assert sources(store)[:2] == ["engine", "labels"]
+
+
+def test_labels_never_move_to_another_image(archive, run, store, export):
+    labels = export("labelme")
+    edit(labels / "a" / "f1.json", without_second_tail)
+    run(archive, "--labels", labels)
+    write_field(archive / "a" / "f1.png", 11)
+    assert "exported for another image" in run(archive, "--labels", labels, expect=3).err
+    run(archive)
+    assert rows(store, "fields")[0]["flags"] == ["labels_outdated"]
+    assert sources(store) == ["engine"] * 6

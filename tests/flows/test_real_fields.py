@@ -1,0 +1,31 @@
+"""The shipped weights on real micrographs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import rows
+
+
+def test_val_beats_the_published_table(data, run, cli, store, tmp_path):
+    val = data / "parsing" / "val"
+    run(val / "images", um_per_px=0.053)
+    scores = json.loads(cli("evaluate", store, "--labels", val / "parsing").out)
+    floors = {"miou": 69.5, "ap_vol": 60, "ap_50": 85, "pcp_50": 70, "whole_iou": 57}
+    assert all(scores[name] >= floor for name, floor in floors.items()), scores
+
+    scorer = data.parent / "tools" / "score.py"
+    if not scorer.exists():
+        pytest.skip(f"the floors hold, but there is no independent scorer at {scorer}")
+    cli("export", store, "--format", "parsing", "--to", tmp_path / "masks")
+    command = [sys.executable, scorer, val / "parsing", tmp_path / "masks" / "images"]
+    assert scores == pytest.approx(json.loads(subprocess.check_output(command)), abs=0.1)
+
+
+def test_the_cameras_own_tiff_runs(data, run, store):
+    run(data / "camera", um_per_px=0.053)
+    (tiff,) = (data / "camera").glob("*.tiff")
+    n_labelled = len(list(data.glob(f"parsing/train/parsing/{tiff.stem}-*.png")))
+    assert rows(store, "slides")[0]["n_sperm"] == pytest.approx(n_labelled, abs=1)

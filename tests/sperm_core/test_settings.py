@@ -1,0 +1,33 @@
+import pytest
+
+from sperm_core.errors import InputError
+from sperm_core.settings import make_settings, read_given
+
+TOML = '[grade]\nstain = "papanicolaou" # µm\nmin_sperm = 100\n'
+
+
+@pytest.mark.parametrize("saved", [TOML, "\ufeff" + TOML.replace("\n", "\r\n")])
+def test_set_overrides_the_file_and_both_are_typed(tmp_path, saved):
+    (tmp_path / "lab.toml").write_bytes(saved.encode())
+    given = read_given(tmp_path / "lab.toml", ["grade.min_sperm = 50", "untangle.method='con2dis'"])
+    settings = make_settings(given)
+    assert (settings.grade.stain, settings.grade.min_sperm) == ("papanicolaou", 50)
+    assert settings.untangle.method == "con2dis"
+
+
+def test_weights_are_found_beside_the_file_that_names_them(tmp_path):
+    (tmp_path / "lab.toml").write_text('segment.weights = "ours.safetensors"')
+    settings = make_settings(read_given(tmp_path / "lab.toml", []))
+    assert settings.segment.weights_file == tmp_path / "ours.safetensors"
+
+
+@pytest.mark.parametrize("typed", ["min_sperm", "measure.min_sperm", "Grade.MinSperm"])
+def test_the_nearest_real_key_is_offered(typed):
+    with pytest.raises(InputError, match=r"Did you mean 'grade\.min_sperm'"):
+        make_settings({typed: 1})
+
+
+@pytest.mark.parametrize("value", ["0,4", "40%", "nan", 40, True, [0.4], ""])
+def test_a_value_that_is_not_a_fraction_is_refused_by_name(value):
+    with pytest.raises(InputError, match=r"grade\.acrosome_min_fraction"):
+        make_settings({"grade": {"acrosome_min_fraction": value}})

@@ -1,0 +1,50 @@
+"""Small slides, and reading a store as its users do."""
+
+from functools import cache
+
+import duckdb
+from PIL import Image
+
+from sperm_core.synthetic import SpermGeometry, draw_smear
+
+UM_PER_PX = 0.106
+SHAPE = (288, 384)
+STAGES = ["ingest", "preprocess", "segment", "untangle", "measure", "grade", "publish"]
+
+
+@cache
+def small_smear(seed):
+    """Two whole sperm whose tails cross."""
+    geometry = [
+        SpermGeometry(5, 5 + seed % 3, 0.55, tail_length_um=27),
+        SpermGeometry(5, 25, -0.5, head_length_um=5, tail_length_um=27),
+    ]
+    return draw_smear(geometry, SHAPE, UM_PER_PX, seed=seed)
+
+
+def write_field(file, seed):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(small_smear(seed).image).save(file)
+    return file
+
+
+def write_slide(folder, *seeds):
+    for number, seed in enumerate(seeds, 1):
+        write_field(folder / f"f{number}.png", seed)
+    return folder
+
+
+def rows(store, table):
+    order = {"slides": "slide_id", "fields": "slide_id, field_id"}
+    query = f"from read_parquet(?) order by {order.get(table, 'slide_id, field_id, sperm_id')}"
+    result = duckdb.connect().execute(query, [f"{store}/tables/{table}/*.parquet"])
+    names = [column[0] for column in result.description]
+    return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+
+
+def all_rows(store):
+    return {table: rows(store, table) for table in ("slides", "fields", "sperm")}
+
+
+def snapshot(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if file.is_file()}
