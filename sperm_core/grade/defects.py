@@ -34,14 +34,9 @@ def find_defects(sperm: Measurements, settings: GradeSettings) -> dict[str, list
 
 
 def _check_head(sperm: Measurements, area_um2: float, limits: GradeSettings) -> dict[str, bool]:
-    length, width = sperm.head_length_um, sperm.head_width_um
-    too_long = _above(length, limits.head_max_length_um)
-    too_wide = _above(width, limits.head_max_width_um)
-    too_short = _below(length, limits.head_min_length_um)
-    too_narrow = _below(width, limits.head_min_width_um)
     return {
-        "large_head": too_long or too_wide,
-        "small_head": too_short or too_narrow,
+        "large_head": area_um2 > limits.head_max_area_um2,
+        "small_head": area_um2 < limits.head_min_area_um2,
         "tapered_head": sperm.head_shape == "tapered",
         "pyriform_head": sperm.head_shape == "pyriform",
         "round_head": sperm.head_shape == "round",

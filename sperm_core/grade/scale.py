@@ -1,18 +1,53 @@
-"""Whether the sperm that were found fit the stated pixel size."""
+"""Whether the sperm that were found fit the stated pixel size.
+
+A median would do for labels, whose sizes all move together. But the engine resamples by the stated
+size, and at a wrong one it breaks heads into fragments whose median looks right. What gives them
+away is their spread, and that few have a midpiece and a tail to match.
+"""
 
 from collections.abc import Sequence
-from statistics import median
 
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.measure.measurements import Measurements
+from sperm_core.measure.measurements import Flag, Measurements
+
+# Wide enough for abnormal sperm: each holds for over 99% of the labelled training sperm.
+_MIDPIECE_LENGTH_UM = (2.0, 8.0)
+_TAIL_WIDTH_UM = (0.2, 0.85)
+_TAIL_VISIBLE_LENGTH_UM = (0.0, 70.0)
+_MIN_LONE_TAIL_UM = 5.0
 
 
 def scale_is_implausible(sperm: Sequence[Measurements], settings: GradeSettings) -> bool:
-    sizes = [
-        (one.head_length_um * one.head_width_um) ** 0.5
-        for one in sperm
-        if one.head_length_um and one.head_width_um
-    ]
-    if not sizes:
+    """Most heads must be of human size, and most sperm with a flagellum so in every part."""
+    heads = [one for one in sperm if one.head_area_um2 is not None]
+    with_flagellum = [one for one in heads if _flagellum_is_in_view(one)]
+    n_heads_fit = sum(_head_fits(one, settings) for one in heads)
+    n_sperm_fit = sum(_head_fits(one, settings) and _flagellum_fits(one) for one in with_flagellum)
+    return n_heads_fit < settings.scale_min_head_share * len(
+        heads
+    ) or n_sperm_fit < settings.scale_min_sperm_share * len(with_flagellum)
+
+
+def _flagellum_is_in_view(sperm: Measurements) -> bool:
+    is_missing = Flag.NO_MIDPIECE in sperm.flags and Flag.NO_TAIL in sperm.flags
+    return not is_missing and Flag.MIDPIECE_AT_BORDER not in sperm.flags
+
+
+def _head_fits(sperm: Measurements, settings: GradeSettings) -> bool:
+    size_um = ((sperm.head_length_um or 0) * (sperm.head_width_um or 0)) ** 0.5
+    return settings.scale_min_head_size_um <= size_um <= settings.scale_max_head_size_um
+
+
+def _flagellum_fits(sperm: Measurements) -> bool:
+    is_scrap = (sperm.tail_visible_length_um or 0) < _MIN_LONE_TAIL_UM
+    if sperm.midpiece_length_um is None and is_scrap:
         return False
-    return not settings.scale_min_head_size_um <= median(sizes) <= settings.scale_max_head_size_um
+    return all(
+        low <= value <= high
+        for value, (low, high) in (
+            (sperm.midpiece_length_um, _MIDPIECE_LENGTH_UM),
+            (sperm.tail_width_um, _TAIL_WIDTH_UM),
+            (sperm.tail_visible_length_um, _TAIL_VISIBLE_LENGTH_UM),
+        )
+        if value is not None
+    )

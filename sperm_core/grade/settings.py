@@ -9,26 +9,17 @@ from sperm_core.section import Section
 # What each stain changes from the defaults below. docs/grading.md says what the profiles rest on.
 STAIN_PROFILES: dict[str, dict[str, float]] = {
     "diff-quik": {},
-    "papanicolaou": {
-        "head_min_length_um": 3.3,
-        "head_max_length_um": 5.1,
-        "head_min_width_um": 2.2,
-        "head_max_width_um": 3.5,
-    },
+    "papanicolaou": {"head_min_area_um2": 6.5, "head_max_area_um2": 13.0},
 }
 
 
 class GradeSettings(Section):
     stain: Literal["diff-quik", "papanicolaou"] = "diff-quik"
-    """The profile that sets the four head size limits, unless they are given."""
-    head_min_length_um: float = Field(3.7, gt=0, le=20)
-    """A shorter head is small. Ours; set by the stain."""
-    head_max_length_um: float = Field(5.7, gt=0, le=20)
-    """A longer head is large. Ours; set by the stain."""
-    head_min_width_um: float = Field(2.2, gt=0, le=20)
-    """A narrower head is small. Ours; set by the stain."""
-    head_max_width_um: float = Field(3.5, gt=0, le=20)
-    """A wider head is large. Ours; set by the stain."""
+    """The profile that sets the two limits of head area, unless they are given."""
+    head_min_area_um2: float = Field(7.8, ge=0, le=100)
+    """A smaller head is small. Ours; 6.5 for `papanicolaou`."""
+    head_max_area_um2: float = Field(15.6, ge=0, le=100)
+    """A larger head is large. Ours; 13.0 for `papanicolaou`."""
     acrosome_min_fraction: float = Field(0.4, ge=0, le=1)
     """An acrosome that covers less of the head is small. The manual's."""
     acrosome_max_fraction: float = Field(0.7, ge=0, le=1)
@@ -64,9 +55,13 @@ class GradeSettings(Section):
     max_free_heads_per_100: float = Field(20.0, ge=0)
     """A slide with more free heads per 100 sperm is flagged `many_free_heads`. The manual's."""
     scale_min_head_size_um: float = Field(2.6, gt=0, le=20)
-    """A median √(length × width) of the heads below this contradicts the pixel size. Ours."""
+    """A head whose √(length × width) is below this speaks against the pixel size. Ours."""
     scale_max_head_size_um: float = Field(4.8, gt=0, le=20)
     """So does one above this. Ours."""
+    scale_min_head_share: float = Field(0.65, ge=0, le=1)
+    """If a smaller share of the heads is within those limits, the scale is implausible. Ours."""
+    scale_min_sperm_share: float = Field(0.5, ge=0, le=1)
+    """So it is if a smaller share of the sperm has every part of a human size. Ours."""
 
     @model_validator(mode="before")
     @classmethod

@@ -20,6 +20,7 @@ _PINHOLE_SQUARE_WIDTHS = 0.1
 _TAIL_START_COST_UM = 5.0
 _HEAD_DISTANCE_COST = 5.0
 _NECK_REACH_WIDTHS = 3
+_MIN_LENGTH_PX = 5
 # A skeleton has 0.9 pixels per pixel of length, on average over directions.
 _LENGTH_PER_SKELETON_PX = 1.11
 
@@ -99,7 +100,7 @@ def trace_flagellum(
     start = None if neck is None else neck - corner
     line = refine_route(mask.astype(np.float32), route.points, start, width_px, um_per_px, settings)
     line = replace(line, points=line.points + corner)
-    if line.arc_px[-1] < 2:
+    if line.arc_px[-1] < max(2 * width_px, _MIN_LENGTH_PX):
         return None
 
     arc = even_steps(0, line.arc_px[-1], 1.0)

@@ -1,6 +1,6 @@
 """The head: its ellipse, its outline, and the parts inside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -14,6 +14,7 @@ from sperm_core.sperm import HEAD, Part, Sperm
 _SLIVER_UM = 0.1
 _MIN_WIDTH_PX = 4
 _MIN_PIECE_FRACTION = 0.3
+_MIN_CAP_FRACTION = 0.1
 # Two ellipses that touch fill at most 0.88 of their hull, and an oval cut by a tail about 0.9.
 _MIN_CUT_HEAD_SOLIDITY = 0.85
 # An outline that fills less of its own ellipse is a scribble, not a head.
@@ -101,17 +102,28 @@ def _largest_solid(parts: np.ndarray, reach: int) -> tuple[np.ndarray, int, bool
     return solid, count, len(pieces) > 1
 
 
-def head_outline(head: Head, um_per_px: float) -> Outline:
-    return measure_outline(
-        head.solid, head.centre - head.corner, head.axis, head.length_px, um_per_px
-    )
+def _outline(head: Head, neck: complex | None, um_per_px: float) -> Outline:
+    """The rear is the pole away from the acrosome, else that at the neck, else the narrower."""
+    centre = head.centre - head.corner
+    outline = measure_outline(head.solid, centre, head.axis, head.length_px, um_per_px)
+    rows, columns = np.nonzero(head.parts == int(Part.ACROSOME))
+    if _MIN_CAP_FRACTION < len(rows) / head.solid.sum() < 1 - _MIN_CAP_FRACTION:
+        backwards = centre - complex(columns.mean(), rows.mean())
+    elif neck is not None:
+        backwards = neck - head.centre
+    else:
+        backwards = outline.taper * head.axis
+    is_reversed = (backwards / head.axis).real < 0
+    return replace(outline, taper=-outline.taper) if is_reversed else outline
 
 
-def head_columns(head: Head, um_per_px: float, settings: MeasureSettings) -> dict[str, Any]:
+def head_columns(
+    head: Head, neck: complex | None, um_per_px: float, settings: MeasureSettings
+) -> dict[str, Any]:
     """The head's columns of Chen et al. (2024), Table II, and the indices of CASA programs."""
     length, width = head.length_px * um_per_px, head.width_px * um_per_px
     area = int(head.solid.sum()) * um_per_px**2
-    outline = head_outline(head, um_per_px)
+    outline = _outline(head, neck, um_per_px)
     inside = _inner_columns(head.parts, um_per_px, settings)
     return inside | {
         "head_count": head.count,

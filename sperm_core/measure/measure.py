@@ -10,13 +10,15 @@ from sperm_core.measure.head import Head, find_head, head_columns
 from sperm_core.measure.measurements import Flag, Measurements
 from sperm_core.measure.midpiece import midpiece_columns
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.measure.tail import bridged_px, tail_columns
+from sperm_core.measure.tail import bridged_px, tail_columns, unexplained_area_px
 from sperm_core.sperm import HEAD, Part, Shape, Sperm
 
 # Nearer than this to the border, a head's midpiece may be outside the field or too short to see.
 _NEAR_BORDER_UM = 2.0
 _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
+_MIN_CLUMP_UM2 = 2.5
+_MIN_CLUMP_SHARE = 0.15
 
 _Result = tuple[dict[str, Any], list[Flag]]
 
@@ -27,8 +29,8 @@ def measure_sperm(
     """Every column of Chen et al. (2024), Table II. What cannot be measured is null and flagged."""
     parts = _Parts(sperm, field_shape, um_per_px, settings)
     head = find_head(sperm, um_per_px)
-    columns, flags = parts.head(head)
     flagellum = parts.trace(head)
+    columns, flags = parts.head(head, flagellum)
     whole_head = head if "head_length_um" in columns else None
     for more_columns, more_flags in (parts.midpiece(flagellum, whole_head), parts.tail(flagellum)):
         columns |= more_columns
@@ -56,7 +58,7 @@ class _Parts:
             self.sperm, mask, head, self.field_shape, self.um_per_px, self.settings
         )
 
-    def head(self, head: Head | None) -> _Result:
+    def head(self, head: Head | None, flagellum: Flagellum | None) -> _Result:
         if head is None:
             return {}, [Flag.NO_HEAD]
         place = {"head_x_px": head.centre.real, "head_y_px": head.centre.imag}
@@ -68,7 +70,8 @@ class _Parts:
         flags = [Flag.HEAD_NEAR_BORDER] if clearance_um <= _NEAR_BORDER_UM else []
         if head.in_pieces:
             flags.append(Flag.HEAD_IN_PIECES)
-        return place | head_columns(head, self.um_per_px, self.settings), flags
+        neck = complex(flagellum.line.points[0]) if flagellum else None
+        return place | head_columns(head, neck, self.um_per_px, self.settings), flags
 
     def midpiece(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
         area_px = cv2.countNonZero(self.midpiece_mask)
@@ -92,6 +95,13 @@ class _Parts:
             return {}, [*flags, Flag.DEGENERATE_TAIL]
         if flagellum.untraced_px.sum() * self.um_per_px > _MAX_UNTRACED_UM:
             flags.append(Flag.TAIL_PARTLY_TRACED)
+        area_px, width_px = (
+            cv2.countNonZero(self.tail_mask),
+            columns["tail_width_um"] / self.um_per_px,
+        )
+        excess_px = unexplained_area_px(flagellum, area_px, width_px)
+        if excess_px > max(_MIN_CLUMP_UM2 / self.um_per_px**2, _MIN_CLUMP_SHARE * area_px):
+            flags.append(Flag.TAIL_CLUMPED)
         if not flags:
             columns["tail_length_um"] = columns["tail_visible_length_um"]
         if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:

@@ -29,7 +29,7 @@ class Flag(StrEnum):
 _NO_HEAD = "the head is missing, degenerate or cut by the border"
 _NO_MIDPIECE = "the midpiece is missing, degenerate or cut by the border"
 _NO_AXES = "the head or midpiece was not measured, or the head is too round to have a long axis"
-_NO_TAIL = "the tail is missing or degenerate"
+_NO_TAIL = "the tail is missing, degenerate or nothing but a clump"
 _NO_BEND = f"{_NO_TAIL}, or too little of it is seen"
 
 
@@ -57,7 +57,7 @@ class Measurements:
     head_roughness: float | None = column("4πA / P²; 1 for a circle.", _NO_HEAD)
     head_regularity: float | None = column("πLW / 4A; 1 for an ellipse.", _NO_HEAD)
     head_taper: float | None = column(
-        "1 - narrower / wider of the two widths L/4 from the centre; 0 for an ellipse.", _NO_HEAD
+        "(front - rear) / wider of the widths L/4 from the centre; 0 for an ellipse.", _NO_HEAD
     )
     head_asymmetry: float | None = column(
         "Share of the head that its mirror image in the long axis does not cover.", _NO_HEAD

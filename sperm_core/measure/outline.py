@@ -21,15 +21,15 @@ class Outline:
 def measure_outline(
     solid: np.ndarray, centre: complex, axis: complex, length_px: float, um_per_px: float
 ) -> Outline:
-    """`solid` is 1 in the head and has a margin of 0. `centre` and `axis` are its ellipse's."""
+    """`solid` is 1 in the head and has a margin of 0. Taper counts along `axis`."""
     sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
     steps = np.linspace(-0.75, 0.75, 121)
     grid = centre + axis * length_px * (steps[:, None] + 1j * steps)
     upright = sample(cv2.GaussianBlur(solid.astype(np.float32), (0, 0), sigma_px), grid)
-    widths = np.interp([-0.25, 0.25], steps, upright.sum(axis=1))
+    front, rear = np.interp([-0.25, 0.25], steps, upright.sum(axis=1))
     return Outline(
         perimeter_um=_perimeter_px(solid, sigma_px) * um_per_px,
-        taper=float(1 - widths.min() / widths.max()) if widths.any() else 0.0,
+        taper=float((front - rear) / max(front, rear, 1)),
         asymmetry=float(abs(upright - upright[:, ::-1]).sum() / (2 * upright.sum())),
     )
 
@@ -46,9 +46,10 @@ def _perimeter_px(solid: np.ndarray, sigma_px: float) -> float:
 
 
 def classify_shape(ellipticity: float, outline: Outline, settings: MeasureSettings) -> str:
+    """The first rule that applies names the shape. A head that widens backwards is no oval."""
     if outline.taper > settings.head_max_taper:
         return "pyriform"
-    if outline.asymmetry > settings.head_max_asymmetry:
+    if outline.asymmetry > settings.head_max_asymmetry or outline.taper < settings.head_min_taper:
         return "amorphous"
     if ellipticity > settings.head_max_ellipticity:
         return "tapered"

@@ -14,7 +14,7 @@ from sperm_core.measure.curves import arc_lengths, unit
 from sperm_core.measure.skeleton import Branch, find_branches
 
 _MAX_BRANCHES = 40
-_BEAM = 24
+_BEAM = 64
 # Lengths below are in line widths.
 _SPUR = 1.2
 _MAX_BUMP = 2.5
@@ -52,7 +52,7 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     if not branches:
         return None
     branches.sort(key=lambda branch: -len(branch.points))
-    candidates = branches[:_MAX_BRANCHES]
+    candidates = _with_true_junctions(branches[:_MAX_BRANCHES], width_px)
     entering = [path for branch in candidates for path in _both_ways(branch, width_px)]
     ends = np.array([path[0] for path in entering])
     reach = max(2, round(1.5 * width_px))
@@ -75,11 +75,23 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     used = {entry // 2 for entry in entries}
     unused = [
         branch
-        for index, branch in enumerate(branches)
+        for index, branch in enumerate(candidates + branches[_MAX_BRANCHES:])
         if index not in used
         and (not any(branch.at_junction) or len(branch.points) > _MAX_BUMP * width_px)
     ]
     return Route(np.concatenate(pieces), unused)
+
+
+def _with_true_junctions(branches: list[Branch], width_px: float) -> list[Branch]:
+    """An end that met only scraps, which are gone now, is a free end."""
+    ends = np.array([branch.points[[0, -1]] for branch in branches]).ravel()
+    at_junction = np.array([branch.at_junction for branch in branches]).ravel()
+    neighbours = (abs(ends - ends[:, None]) <= _JUNCTION_REACH * width_px) & at_junction
+    at_junction &= neighbours.sum(axis=1) > 1
+    return [
+        Branch(branch.points, (first, last))
+        for branch, (first, last) in zip(branches, at_junction.reshape(-1, 2).tolist(), strict=True)
+    ]
 
 
 def _both_ways(branch: Branch, width_px: float) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +129,9 @@ def _link_costs(
     link = behind - behind[:, None]
     turn = abs(np.angle(link / outward[:, None])) + abs(np.angle(-link / outward))
     is_near = gap <= _JUNCTION_REACH * width_px
-    costs = np.where(is_near, 0.1, 0.3 + 0.5 * turn) * gap + _TURN_COST * width_px * turn**2
+    # A gap is less likely the more it bends, and if it starts or stops at a junction.
+    per_px = np.where(is_near, 0.1, 0.3 + 0.5 * turn + (at_junction | at_junction[:, None]))
+    costs = per_px * gap + _TURN_COST * width_px * turn**2
     crosses_junction = at_junction & at_junction[:, None] & is_near
     bridges_gap = (gap <= terrain.max_gap_px + 2 * width_px) & (turn <= _MAX_GAP_TURN)
     costs[~(crosses_junction | bridges_gap)] = np.inf

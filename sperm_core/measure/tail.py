@@ -8,6 +8,7 @@ from sperm_core.measure.bends import is_in_view, max_angle_deg
 from sperm_core.measure.curves import even_steps, smooth
 from sperm_core.measure.flagellum import Flagellum
 from sperm_core.measure.settings import MeasureSettings
+from sperm_core.sperm import Part
 
 _STEP_UM = 0.5
 _MIN_SECTIONS = 3
@@ -29,7 +30,9 @@ def tail_columns(
     points = line.at(arc)
     turn_arc, turns, step_px = _turns(flagellum, um_per_px, settings)
     curvature = turns / (step_px * um_per_px)
-    turn_in_view = is_in_view(flagellum, turn_arc)
+    # Smoothing spreads the border's false corner over about three times its scale.
+    spread = np.array([[-3], [0], [3]]) * settings.curvature_smoothing_um / um_per_px
+    turn_in_view = is_in_view(flagellum, turn_arc + spread).all(axis=0)
     columns = {
         "tail_visible_length_um": (stop - start - _outside_px(flagellum)) * um_per_px,
         "tail_branch_length_um": flagellum.side_branches_px * um_per_px,
@@ -69,6 +72,12 @@ def _turns(
 def bridged_px(flagellum: Flagellum) -> float:
     """The length of the tail's gaps inside the field."""
     return flagellum.length_where(_in_gap(flagellum)) - _outside_px(flagellum)
+
+
+def unexplained_area_px(flagellum: Flagellum, area_px: int, width_px: float) -> float:
+    """How much more tail there is than a line of this width accounts for."""
+    traced_px = flagellum.length_where(flagellum.parts == Part.TAIL)
+    return area_px - (traced_px + flagellum.untraced_px[Part.TAIL]) * width_px
 
 
 def _in_gap(flagellum: Flagellum) -> np.ndarray:
