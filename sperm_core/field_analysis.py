@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sperm_core.crowding import is_crowded
 from sperm_core.formats.images import as_rgb, decode_image
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade, SlideSummary
@@ -60,4 +61,5 @@ def analyse(
     sperm = untangle(maps, chosen.untangle)
     measurements = [measure_sperm(one, field.shape, um_per_px, chosen.measure) for one in sperm]
     grades, summary = grade_slide(measurements, chosen.grade)
-    return FieldAnalysis(sperm, measurements, grades, summary, field.flags)
+    flags = field.flags + ("crowded",) * is_crowded(len(sperm), field.shape, um_per_px)
+    return FieldAnalysis(sperm, measurements, grades, summary, flags)

@@ -3,6 +3,7 @@
 import secrets
 from collections import defaultdict
 
+from sperm_core.crowding import is_crowded
 from tasks.admission import HeldBackError
 from tasks.grade import read_graded
 from tasks.measure import read_measured
@@ -83,9 +84,7 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
                 one | _NOT_COUNTED | {"duplicate_of": f"{first}/{one['sperm_id']}"} for one in found
             ]
         sperm += found
-        fields.append(
-            row | _describe(slide, field, first != field.field_id) | {"n_sperm": len(found)}
-        )
+        fields.append(row | _describe(slide, field, len(found), first != field.field_id))
 
     n_failed = sum(field.failure is not None for field in record.fields)
     doubts = {
@@ -105,18 +104,20 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
     return {table: [row | shared for row in rows] for table, rows in tables.items()}
 
 
-def _describe(slide: Slide, field: FieldRecord, is_copy: bool) -> Row:
+def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> Row:
     assert field.index is not None
     image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], field.index)
     correction = slide.corrections.get(field.digest or "")
     once_labelled = any(one.field_id == field.field_id for one in slide.corrections.values())
     doubts = {
+        "crowded": not correction and is_crowded(n_sperm, image.shape, slide.job.um_per_px),
         "duplicate_field": is_copy,
         "ungrouped_polygon": correction and correction.warnings,
         "labels_outdated": once_labelled and not correction,
     }
     return {
         "status": "ok",
+        "n_sperm": n_sperm,
         "mask_source": "labels" if correction else "engine",
         "height_px": image.shape[0],
         "width_px": image.shape[1],

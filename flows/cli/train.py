@@ -8,6 +8,7 @@ from rich.progress import Progress
 from flows.cli.run import Device
 from flows.terminal import messages, say
 
+_STEPS, _FINE_TUNING_STEPS = 14_000, 1_000
 _STEPS_PER_LINE = 500
 
 
@@ -17,7 +18,8 @@ def train(
     *,
     out: Path,
     um_per_px: float | None = None,
-    steps: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 18_000,
+    start: Annotated[str | None, Parameter(name="--from")] = None,
+    steps: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     seed: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
     device: Device = "auto",
 ) -> None:
@@ -28,13 +30,15 @@ def train(
     Parameters
     ----------
     data
-        A folder with `images/`, and their masks in `parsing/`.
+        A folder of LabelMe files, or one with `images/` and their masks in `parsing/`.
     out
         A folder for the checkpoint and the weights.
     um_per_px
         The size of a pixel of those images, in µm. Required.
+    start
+        Fine-tune these weights: a file, or `shipped`.
     steps
-        How many batches to train on.
+        How many batches to train on. By default 14000, or 1000 with `--from`.
     seed
         Fixes the initial weights and every crop.
     device
@@ -44,12 +48,15 @@ def train(
 
     um_per_px = checked_um_per_px(um_per_px)
 
+    from sperm_core.segment.settings import SHIPPED_WEIGHTS
     from sperm_core.training import trainer
 
+    weights = SHIPPED_WEIGHTS if start == "shipped" else Path(start) if start else None
+    steps = steps or (_FINE_TUNING_STEPS if weights else _STEPS)
     losses = []
     with Progress(console=messages, refresh_per_second=1, redirect_stdout=False) as progress:
         bar = progress.add_task("Reading labels", total=steps)
-        for step, loss in trainer.train(data, out, um_per_px, steps, seed, device):
+        for step, loss in trainer.train(data, out, um_per_px, steps, seed, device, weights):
             losses.append(loss)
             progress.update(bar, completed=step, description="Training")
             if step % _STEPS_PER_LINE == 0:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import estimate_glass
 from sperm_core.preprocess.settings import PreprocessSettings
 from sperm_core.sperm import Shape
@@ -27,5 +28,6 @@ def preprocess(image: np.ndarray, um_per_px: float, settings: PreprocessSettings
     doubts = {
         "underexposed": colour.max() < _DARK_GLASS,
         "overexposed": colour.min() >= _CLIPPED_GLASS,
+        "out_of_focus": (edge_blur_um(image, um_per_px) or 0) > settings.max_blur_um,
     }
     return Preprocessed(image.shape[:2], glass, tuple(flag for flag in doubts if doubts[flag]))

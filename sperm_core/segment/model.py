@@ -43,6 +43,8 @@ def save_model(
 
 
 def load_model(path: Path, device: str = "auto") -> Model:
+    if not path.is_file():
+        raise InputError(f"There are no weights at {path}. Check the path.")
     network = PartsNetwork()
     try:
         with safe_open(path, "pt") as file:

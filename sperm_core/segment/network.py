@@ -1,5 +1,7 @@
 """A small U-Net (Ronneberger et al. 2015) from optical density to the channels of `PartMaps`."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -35,7 +37,7 @@ class PartsNetwork(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        steps = list(zip(WIDTHS, WIDTHS[1:], strict=False))
+        steps = list(pairwise(WIDTHS))
         self.stem = _convolution(6, WIDTHS[0])
         self.down = nn.ModuleList(
             nn.Sequential(

@@ -31,9 +31,12 @@ def _random_dyes(rng: np.random.Generator) -> np.ndarray:
 
 
 def rephotograph(density: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Blur, noise and JPEG blocks, applied to light as a camera does."""
+    """Contrast, blur, noise and JPEG blocks, applied to light as a camera does."""
     glass = rng.uniform(190, 240)
     light = glass * np.exp(-density)
+    if rng.random() < 0.15:
+        # Camera software stretches contrast, until a nucleus is plain black.
+        light = np.maximum(glass + rng.uniform(1, 1.8) * (light - glass), 4)
     if rng.random() < 0.2:
         light = cv2.GaussianBlur(light, (0, 0), rng.uniform(0.4, 1.3))
     if rng.random() < 0.2:

@@ -14,7 +14,7 @@ from sperm_core.segment.maps import (
     TIP,
 )
 from sperm_core.sperm import Part
-from sperm_core.training.appearance import restain, rephotograph
+from sperm_core.training.appearance import rephotograph, restain
 from sperm_core.training.examples import Example
 
 CROP_PX = 128
@@ -68,7 +68,7 @@ def _cut(
     for first in (0, 3):
         layers = np.ascontiguousarray(example.coverage[window][..., first : first + 3])
         target[..., 1 + first : 4 + first] = cv2.remap(layers, x, y, cv2.INTER_LINEAR) / 255
-    assert HEAD_CORE == example.coverage.shape[2]
+    assert example.coverage.shape[2] == HEAD_CORE
 
     on_sperm = cv2.dilate(target[..., 1 : PARTS.stop].sum(axis=2), np.ones((3, 3))) > 0
     for flagellum in example.flagella:

@@ -92,7 +92,7 @@ def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Exa
         parts[one.box][head] = one.parts[head]
         depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
         core[one.box] |= depth > _CORE_DEPTH * depth.max()
-        centre = np.argwhere(head).mean(axis=0) + (one.top, one.left)
+        centre = np.argwhere(head).mean(axis=0) + np.array([one.top, one.left])
         heads.append(centre * shape[0] / field_shape[0] @ [1j, 1])
         flagellum = np.zeros(field_shape, np.uint8)
         flagellum[one.box] = one.mask(*FLAGELLUM) * 255

@@ -3,7 +3,8 @@ import pytest
 
 import sperm_core
 from sperm_core.errors import InputError
-from sperm_core.synthetic import SpermGeometry, draw_smear
+from sperm_core.synthetic import SpermGeometry, draw_smear, random_smear
+from sperm_core.synthetic.clutter import CLUTTER, draw_clutter
 
 
 @pytest.mark.parametrize("um_per_px", [0.04, 0.083, 0.16])
@@ -29,3 +30,15 @@ def test_dye_is_not_sperm():
 def test_an_absurd_pixel_size_is_refused():
     with pytest.raises(InputError, match="outside"):
         sperm_core.analyse(np.zeros((9, 9), np.uint8), um_per_px=1)
+
+
+@pytest.mark.parametrize("kind", CLUTTER)
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_dust_and_text_are_not_sperm(kind, seed):
+    assert sperm_core.analyse(draw_clutter(kind, seed, (256, 320)), um_per_px=0.1).sperm == []
+
+
+@pytest.mark.parametrize(("n_sperm", "flags"), [(8, ()), (20, ("crowded",))])
+def test_a_crowded_field_is_flagged(n_sperm, flags):
+    smear = random_smear(0, n_sperm, shape=(512, 640), um_per_px=0.106)
+    assert sperm_core.analyse(smear.image, um_per_px=0.106).flags == flags

@@ -1,9 +1,12 @@
+import cv2
 import numpy as np
 import pytest
 
+from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import optical_density
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.preprocess.settings import PreprocessSettings
+from tests.support import UM_PER_PX, small_smear
 
 
 def test_uneven_light_is_removed_and_stain_is_kept():
@@ -21,3 +24,11 @@ def test_uneven_light_is_removed_and_stain_is_kept():
 def test_exposure_is_flagged(level, flags):
     image = np.full((50, 50, 3), level, np.uint8)
     assert preprocess(image, 0.1, PreprocessSettings()).flags == flags
+
+
+@pytest.mark.parametrize(("blur_um", "flags"), [(0.15, ()), (0.5, ("out_of_focus",))])
+def test_blur_is_measured_and_flagged(blur_um, flags):
+    image = cv2.GaussianBlur(small_smear(0).image, (0, 0), blur_um / UM_PER_PX)
+    # The smear was drawn with a blur of 0.09 µm.
+    assert edge_blur_um(image, UM_PER_PX) == pytest.approx(np.hypot(blur_um, 0.09), abs=0.06)
+    assert preprocess(image, UM_PER_PX, PreprocessSettings()).flags == flags

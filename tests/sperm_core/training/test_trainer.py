@@ -3,7 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+import sperm_core
+from flows.cli.main import execute
 from sperm_core.errors import InputError
+from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.parsing import encode_mask, mask_name
 from sperm_core.segment.maps import CENTRELINE, FLOW
 from sperm_core.segment.model import load_model
@@ -66,3 +69,20 @@ def test_targets_turn_and_mirror_with_the_crop(monkeypatch):
             assert abs(np.cos(angle - strongest * np.pi / 6)) > 0.94
             n_checked += 1
     assert n_checked >= 5
+
+
+def test_the_shipped_model_is_fine_tuned_on_labelme_files(labelled):
+    lab = labelled / "lab"
+    lab.mkdir()
+    file = encode_labelme(small_smear(0).sperm, SHAPE, r"..\images\f.png", "", corrected=True)
+    (lab / "f.json").write_bytes(file)
+    tuned = labelled / "tuned"
+    command = ["train", lab, "--out", tuned, "--um-per-px", UM_PER_PX, "--from", "shipped"]
+    assert execute([*map(str, command), "--steps", "3"]) == 0
+
+    before, after = (
+        sperm_core.analyse(small_smear(0).image, UM_PER_PX, {"segment.weights": weights}).sperm
+        for weights in ("", str(tuned / trainer.WEIGHTS))
+    )
+    assert len(before) == len(after) == 2
+    assert before[0].confidence != after[0].confidence
