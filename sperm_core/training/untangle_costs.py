@@ -10,13 +10,15 @@ from torch.nn import functional
 from sperm_core.training.untangle_lessons import Lesson
 from sperm_core.untangle.joins.costs import ROUNDS, embed, step_logits
 
-_WIDTH = 32
-_EPOCHS = 14
+_WIDTH = 48
+_EPOCHS = 20
 _LESSONS_PER_BATCH = 2
 _RATE = 4e-3
 _WEIGHT_DECAY = 0.1
-_FEATURE_NOISE = 0.15
-"""In standard deviations, so that the costs outlast small changes in the parts network."""
+_FIELD_NOISE = 0.15
+"""An offset of each feature for a whole field, as another stain or parts network would give."""
+_ROW_NOISE = 0.75
+"""The most that is added to each single value. Both are in the feature's standard deviations."""
 _INPUTS = {"node": "node_features", "join": "join_features", "walker": "option_features"}
 
 
@@ -33,13 +35,13 @@ def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> di
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, _RATE, epochs * n_batches, pct_start=0.1
     )
+    spreads = {layer: spread for layer, (_, spread) in scales.items()}
     rng = np.random.default_rng(seed)
     for _ in range(epochs):
         for batch in np.array_split(rng.permutation(len(lessons)), n_batches):
             optimiser.zero_grad()
             weights = _unscaled(parameters, scales)
-            spreads = {layer: _FEATURE_NOISE * spread for layer, (_, spread) in scales.items()}
-            torch.stack([lesson_loss(weights, lessons[i], spreads) for i in batch]).sum().backward()
+            torch.stack([_loss(weights, lessons[i], spreads) for i in batch]).sum().backward()
             torch.nn.utils.clip_grad_norm_(parameters.values(), 30.0, foreach=True)
             optimiser.step()
             schedule.step()
@@ -47,14 +49,16 @@ def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> di
     return {name: weight.detach().contiguous().numpy() for name, weight in weights.items()}
 
 
-def lesson_loss(weights: dict[str, Tensor], lesson: Lesson, noise: dict[str, Tensor]) -> Tensor:
+def _loss(weights: dict[str, Tensor], lesson: Lesson, spreads: dict[str, Tensor]) -> Tensor:
     """The surprise of every labelled step, and of how many tails each labelled piece holds."""
     one = {name: torch.from_numpy(array) for name, array in vars(lesson).items()}
-    # The same offset for a whole field, as another stain or network would give.
-    nodes = one["node_features"] + noise["node"] * torch.randn(len(noise["node"]))
+    for layer, spread in spreads.items():
+        rows = one[_INPUTS[layer]]
+        noise = torch.empty_like(rows).uniform_(-_ROW_NOISE, _ROW_NOISE)
+        one[_INPUTS[layer]] = rows + spread * (noise + _FIELD_NOISE * torch.randn(len(spread)))
     joins, shared = embed(
         weights,
-        nodes,
+        one["node_features"],
         one["join_features"],
         (one["source"], one["target"]),
         one["reverse"],

@@ -1,17 +1,29 @@
 """Crowded fields, made by laying the labelled sperm of some fields over another."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import cv2
 import numpy as np
 
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.sperm import HEAD, Sperm
+from sperm_core.training.examples import read_field
 
 Field = tuple[np.ndarray, list[Sperm]]
 
 _HALO_UM = 0.45
 _MAX_HEAD_OVERLAP = 0.05
+
+
+def crowded_fields(
+    files: list[tuple[Path, list[Path]]], um_per_px: float, every: int = 1
+) -> Iterator[Field]:
+    """Every so many of these images with their masks, filled to 10 to 20 sperm from the others."""
+    for number in range(0, len(files), every):
+        rng = np.random.default_rng(number)
+        others = (read_field(*files[i]) for i in rng.permutation(len(files)) if i != number)
+        yield crowd(read_field(*files[number]), others, int(rng.integers(10, 21)), um_per_px, rng)
 
 
 def crowd(
@@ -32,7 +44,7 @@ def crowd(
             continue
         mirror = tuple(slice(None, None, step) for step in rng.choice([1, -1], 2))
         taken, left_out = np.zeros(shape, np.uint8), np.zeros(shape, bool)
-        arrivals = []
+        arrivals: list[Sperm] = []
         for original in donor[1]:
             one = Sperm.cropped(original.in_field(shape)[mirror])
             head = one.mask(*HEAD)

@@ -17,11 +17,17 @@ _EDGE_LEVEL = 0.5
 _MIN_RADIUS_UM = 0.14
 _USUAL_RADIUS_UM = 0.23
 _WIDTH_WINDOW_UM = 8.0
-_WIDTH_GAIN = 1.0
-_SMOOTH_UM = 0.3
-_BORDER_REACH_UM = 1.2
-_MIDPIECE_LEVEL = 0.5
-_MIN_MIDPIECE_UM = 0.8
+_SMOOTH_UM = 0.4
+_BORDER_REACH_UM = 0.8
+_TIP_LEVEL = 0.55
+_MAX_TRIM_UM = 4.0
+_GRAZING_UM = 0.5
+_MIDPIECE_LEVEL = 0.4
+_MIN_MIDPIECE_EVIDENCE_UM = 0.05
+_USUAL_MIDPIECE_UM = 4.2
+_PULL_TO_USUAL = 0.2
+"""It moves the midpiece's end only through a stretch where the maps are undecided."""
+_MIN_TAIL_UM = 0.5
 _MAX_MIDPIECE_UM = 12.0
 
 
@@ -37,8 +43,8 @@ class Tube:
 
 def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray) -> Tube:
     """`flagellum` is the map of its probability, and `line` runs from neck to tip."""
-    points = evenly_spaced(line, _STEP_UM)
-    points = smoothed(points, _SMOOTH_UM / _STEP_UM)
+    points = smoothed(evenly_spaced(line, _STEP_UM), _SMOOTH_UM / _STEP_UM)
+    points = _without_faded_end(maps, flagellum, points)
     normal = 1j * unit(np.gradient(points))
     left, right = (_edge_um(maps, flagellum, points, side * normal) for side in (1, -1))
     n_midpiece = _midpiece_end(maps, points)
@@ -55,12 +61,24 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
     neck = evenly_spaced(np.array([head.centre, points[0]]), _STEP_UM)[:-1]
     neck = neck[-max(1, round(head.half_length_um / 2 / _STEP_UM)) :]
     way_out = _way_out(maps, points)
+    if n_midpiece and (len(points) - n_midpiece) * _STEP_UM < _MIN_TAIL_UM:
+        # What follows is too short to be called a tail.
+        n_midpiece = len(points) + len(way_out)
     return Tube(
         np.concatenate([neck, points, way_out]),
-        np.pad(radius * _WIDTH_GAIN, (len(neck), len(way_out)), mode="edge"),
+        np.pad(radius, (len(neck), len(way_out)), mode="edge"),
         n_midpiece and n_midpiece + len(neck),
         float(seen.mean()),
     )
+
+
+def _without_faded_end(maps: PartMaps, flagellum: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A route ends where a piece does, which may be well into the haze beyond the tip."""
+    if border_distance_um(maps, points[-1]) < _GRAZING_UM:
+        return points
+    last = points[::-1][: min(len(points) - 2, round(_MAX_TRIM_UM / _STEP_UM))]
+    fading = np.cumsum(_TIP_LEVEL - interpolate(flagellum, last, maps.um_per_px))
+    return points[: len(points) - np.argmax(np.append(0, fading))]
 
 
 def _edge_um(
@@ -69,7 +87,7 @@ def _edge_um(
     """How far along each normal the flagellum reaches."""
     profile = interpolate(flagellum, points + normal * _ACROSS_UM[:, None], maps.um_per_px)
     inside = np.clip(0.5 + (np.minimum.accumulate(profile) - _EDGE_LEVEL) / 0.3, 0, 1)
-    return np.trapezoid(inside, _ACROSS_UM, axis=0)
+    return np.asarray(np.trapezoid(inside, _ACROSS_UM, axis=0))
 
 
 def _steady(radius_um: np.ndarray, valid: np.ndarray, n_midpiece: int) -> np.ndarray:
@@ -89,8 +107,11 @@ def _midpiece_end(maps: PartMaps, points: np.ndarray) -> int:
     """The one cut that best parts midpiece before it from tail after it."""
     seen = channels_at(maps, points[: round(_MAX_MIDPIECE_UM / _STEP_UM)])
     lead = (1 - _MIDPIECE_LEVEL) * seen[Part.MIDPIECE] - _MIDPIECE_LEVEL * seen[Part.TAIL]
-    end = int(np.argmax(np.concatenate([[0], np.cumsum(lead)])))
-    return end if end * _STEP_UM >= _MIN_MIDPIECE_UM else 0
+    evidence = np.cumsum(lead) * _STEP_UM
+    if evidence.max() < _MIN_MIDPIECE_EVIDENCE_UM:
+        return 0
+    unusual = abs(np.arange(len(lead)) * _STEP_UM - _USUAL_MIDPIECE_UM)
+    return max(2, 1 + int(np.argmax(evidence - _PULL_TO_USUAL * unusual)))
 
 
 def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
@@ -98,7 +119,7 @@ def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
     tip = points[-1]
     heading = unit(tip - points[-min(len(points), round(1 / _STEP_UM))])
     ahead = tip + heading * np.arange(_STEP_UM, 4.0, _STEP_UM)
-    if border_distance_um(maps, tip) < _BORDER_REACH_UM / 2:
+    if border_distance_um(maps, tip) < _GRAZING_UM:
         # A tail that grazes the border is lost before its centre gets there.
         beside = tip + 0.1 * 1j ** np.arange(4)
         heading = unit(heading + 1j ** np.argmin(border_distance_um(maps, beside)))

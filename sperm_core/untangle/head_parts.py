@@ -10,8 +10,8 @@ from sperm_core.untangle.canvas import Canvas
 
 _HEAD_LEVEL = 0.5
 _VACUOLE_LEVEL = 0.4
-_SURE_VACUOLE_LEVEL = 0.6
-_MIN_VACUOLE_UM2 = 0.1
+_SURE_VACUOLE_LEVEL = 0.75
+_MIN_VACUOLE_UM2 = 0.07
 _MIN_PART_UM2 = 0.5
 
 

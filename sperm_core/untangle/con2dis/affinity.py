@@ -7,9 +7,9 @@ from sklearn.cluster import DBSCAN
 
 from sperm_core.untangle.curves import xy
 
-_NEIGHBOURHOOD_UM = 3.0
+_NEIGHBOURHOOD_UM = 7.0
 """K is the number of points in this length of skeleton, so that it reaches across a crossing."""
-_CONFORMITY_POWER = 24
+_CONFORMITY_POWER = 32
 """The o of Eq. 3."""
 _BREAK_UM = 0.8
 """DBSCAN's radius: a shorter break leaves a tail connected."""

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import eigsh
 from sklearn.cluster import KMeans
 
-_SHORTEST_CUT_UM = 14.0
+_SHORTEST_CUT_UM = 25.0
 _MAX_CLUSTERS = 24
 """A tangle that needs more is split in stages, so that its cost stays nearly linear."""
 _MIN_POINTS = 8

@@ -1,0 +1,67 @@
+"""Makes the weights of the untangle stage, from labelled fields and a parts network.
+
+python -m sperm_core.training.untangle_weights DATA --um-per-px 0.053
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from sperm_core.preprocess.illumination import estimate_glass
+from sperm_core.segment.maps import PartMaps
+from sperm_core.segment.model import Model, load_model
+from sperm_core.segment.predict import predict_maps
+from sperm_core.segment.settings import SegmentSettings
+from sperm_core.synthetic import random_smear
+from sperm_core.training.examples import is_held_out, labelled_fields, read_field
+from sperm_core.training.untangle_confidence import fit_confidence, outcomes
+from sperm_core.training.untangle_costs import fit_costs
+from sperm_core.training.untangle_crowds import Field, crowded_fields
+from sperm_core.training.untangle_lessons import make_lesson
+from sperm_core.untangle.untangle import WEIGHTS_FILE
+
+_REAL_PER_SYNTHETIC = 16
+
+
+def maps_of(model: Model, image: np.ndarray, um_per_px: float) -> PartMaps:
+    return predict_maps(model, image, estimate_glass(image, um_per_px), um_per_px)
+
+
+def fit_weights(data: Path, um_per_px: float, model: Model) -> dict[str, np.ndarray]:
+    files = [field for field in labelled_fields(data).items() if not is_held_out(field[0].stem)]
+
+    def fields() -> Iterator[Field]:
+        yield from (read_field(*field) for field in files)
+        yield from crowded_fields(files, um_per_px, every=2)
+        for number in range(len(files) // _REAL_PER_SYNTHETIC):
+            smear = random_smear(20_000 + number, n_sperm=5 + number % 8, um_per_px=um_per_px)
+            yield smear.image, smear.sperm
+
+    lessons, judged = [], []
+    for number, (image, sperm) in enumerate(fields()):
+        maps = maps_of(model, image, um_per_px)
+        if lesson := make_lesson(maps, sperm):
+            lessons.append(lesson)
+        # Confidence has few parameters, and is calibrated on real fields alone.
+        if number < len(files) and number % 2:
+            judged.append((maps, sperm))
+    costs = fit_costs(lessons)
+    return costs | fit_confidence([one for field in judged for one in outcomes(*field, costs)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder that holds images/ and parsing/")
+    parser.add_argument("--um-per-px", type=float, required=True)
+    parser.add_argument("--parts-weights", type=Path, default=SegmentSettings().weights_file)
+    parser.add_argument("--out", type=Path, default=WEIGHTS_FILE)
+    given = parser.parse_args()
+    weights = fit_weights(given.data, given.um_per_px, load_model(given.parts_weights))
+    save_file(weights, given.out)
+
+
+if __name__ == "__main__":
+    main()
