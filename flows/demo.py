@@ -9,13 +9,12 @@ from PIL import Image
 
 from flows import run as runner
 from flows.exit_status import DONE
+from flows.report.report import write_report
 from flows.summary import print_summary
 from flows.terminal import say
-from sperm_core.overlay import draw_overlay
 from sperm_core.synthetic import Smear, random_smear
-from tasks.published import published_fields
 from tasks.store.parquet import Row, decode_rows
-from tasks.store.slides import all_slides, read_slide
+from tasks.store.slides import all_slides
 from tasks.store.store import STORAGE_ERRORS, Store, create_store, find_store, unwritable
 from tasks.store.tables import table_path
 
@@ -48,8 +47,7 @@ def run_demo(out: Path) -> int:
     print_summary(store, tally.record, tally.published)
     if tally.exit_status == DONE:
         _compare(store, smears)
-        _draw(store, smears)
-        say(f"Overlays: {store.root / 'report'}")
+        say(f"Report: {write_report(store)[0]}")
     return tally.exit_status
 
 
@@ -75,15 +73,6 @@ def _error(row: Row, smear: Smear, name: str) -> float:
         smear.geometry, key=lambda one: np.hypot(one.head_x_um - x_um, one.head_y_um - y_um)
     )
     return abs(row[name] / getattr(truth, name) - 1)
-
-
-def _draw(store: Store, smears: dict[tuple[str, str], Smear]) -> None:
-    for slide in _SLIDES:
-        record = read_slide(store, store.key(f"demo/{slide}"))
-        assert record is not None
-        for field, sperm, _ in published_fields(store, record):
-            overlay = draw_overlay(smears[record.slide_id, field.field_id].image, sperm)
-            store.write(f"report/{slide}-{field.field_id}.png", _png(overlay))
 
 
 def _png(image: np.ndarray) -> bytes:

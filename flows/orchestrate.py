@@ -38,7 +38,7 @@ def orchestrate(
         RunProgress(n_fields) as progress,
         workspace() as where,
         prefect_server(where) as wait_for_server,
-        dask_cluster(where, min(workers or default_workers(), n_fields), scheduler) as connect,
+        dask_cluster(where, workers or default_workers(), scheduler) as connect,
     ):
         from flows.pipeline import SLIDES_PER_FLOW_RUN, analyse_slides
 

@@ -76,10 +76,10 @@ _TASKS = {stage: run_stage.with_options(name=stage) for stage in STAGES}
 
 def _work(session: Session, key: str, stage: str, is_last_try: bool) -> bool:
     """Whether anything had to be computed."""
-    store, source, mapper = session.job.store, session.sources[key], session.mapper(key, stage)
+    job, source, mapper = session.job, session.sources[key], session.mapper(key, stage)
     if stage == "ingest":
-        is_known = len(ingest.remembered(store, source)) == len(source.fields)
-        session.ingested[key] = ingest.ingest(store, source, mapper, is_last_try)
+        is_known = len(ingest.remembered(job, source)) == len(source.fields)
+        session.ingested[key] = ingest.ingest(job, source, mapper, is_last_try)
         return not is_known
     slide = session.slides[key]
     if stage == "publish":

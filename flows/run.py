@@ -12,6 +12,9 @@ from tasks.admission import Admission, HeldBackError
 from tasks.ingest import remembered
 from tasks.label_files import attach_labels
 from tasks.result import finished_result
+from tasks.sample_sheet import read_sheet
+from tasks.scales import with_pixel_sizes
+from tasks.sheet_cells import SHEET_SUFFIXES
 from tasks.sources import SlideSource, find_slides
 from tasks.store.analysis import STAGES, adopt_analysis, describe_analysis, read_analysis
 from tasks.store.corrections import read_corrections
@@ -60,8 +63,12 @@ def run(request: Request) -> tuple[Store, Tally]:
 
 def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     """Nothing is written until all that the user gave has been checked."""
-    um_per_px = checked_um_per_px(request.um_per_px)
-    sources = find_slides(request.input, request.prefix, skip=request.labels)
+    um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
+    if request.input.suffix.lower() in SHEET_SUFFIXES and request.input.is_file():
+        sources = read_sheet(request.input, request.prefix)
+    else:
+        sources = find_slides(request.input, request.prefix, skip=request.labels)
+    sources.slides = with_pixel_sizes(sources.slides, um_per_px)
     if request.labels:
         sources = attach_labels(sources, request.labels)
     store = find_store(request.out)
@@ -89,9 +96,7 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
         save_run(store, record)
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
-    job = Job(
-        store, analysis, settings, um_per_px, request.device, request.replace, request.drop_labels
-    )
+    job = Job(store, analysis, settings, request.device, request.replace, request.drop_labels)
     return job, sources.slides, Tally(store, record)
 
 
@@ -100,7 +105,7 @@ def _needs_work(job: Job, admission: Admission, source: SlideSource, tally: Tall
     if source.error:
         tally.slide_failed(source.slide_id, "ingest", source.error)
         return False
-    ingested = remembered(job.store, source)
+    ingested = remembered(job, source)
     if len(ingested) < len(source.fields):
         return True
     try:

@@ -57,14 +57,14 @@ def print_problems(record: RunRecord, most: int | None = None) -> None:
 def _print_slides(store: Store, slide_ids: list[str]) -> None:
     from tasks.store.parquet import decode_rows
 
-    table = _table("slide", "fields", "sperm", "graded", "normal % (95% CI)")
+    table = _table("slide", "fields", "sperm", "assessed", "normal % (95% CI)")
     table.add_column("flags", overflow="fold")
     for slide_id in slide_ids[:_MOST_SLIDES]:
         (row,) = decode_rows(store.read(table_path("slides", store.key(slide_id))))
         normal = "{percent_normal:.1f} ({percent_normal_low:.1f}-{percent_normal_high:.1f})"
         table.add_row(
             Text(printable(slide_id)),
-            *(str(row[name]) for name in ("n_fields", "n_sperm", "n_graded")),
+            *(str(row[name]) for name in ("n_fields", "n_sperm", "n_assessed")),
             "-" if row["percent_normal"] is None else normal.format(**row),
             " ".join(row["flags"]),
         )

@@ -39,6 +39,7 @@ class Tally:
                 self.record.notes.append(
                     f"The store knows {asked_id} as {result.slide_id}, and keeps it under that id."
                 )
+            self.record.notes += [f"{result.slide_id}: {note}" for note in slide.notes]
             for field in result.fields:
                 if correction := slide.corrections.get(field.digest or ""):
                     self.record.notes += [

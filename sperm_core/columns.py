@@ -9,7 +9,7 @@ from typing import Any, get_args, get_type_hints
 class Column:
     name: str
     type: Any
-    """bool, int, float, str, tuple[str, ...], tuple[float, ...] or dict[str, int]."""
+    """bool, int, float or str, or a tuple or dict of those."""
     definition: str
     null_when: str | None
 

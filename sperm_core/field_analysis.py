@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from sperm_core.crowding import is_crowded
-from sperm_core.formats.images import as_rgb, decode_image
+from sperm_core.formats.images import decode_image
+from sperm_core.formats.pixels import as_rgb
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.measure.measure import measure_sperm
@@ -53,8 +54,11 @@ def analyse(
     `settings` is like `{"untangle.method": "con2dis"}`. The results are those of `spermflow run`.
     """
     um_per_px, chosen = checked_um_per_px(um_per_px), make_settings(settings or {})
-    is_file = isinstance(image, str | PathLike)
-    rgb = decode_image(Path(image).read_bytes()) if is_file else as_rgb(np.asarray(image))  # type: ignore[arg-type]
+    rgb = (
+        decode_image(Path(image))
+        if isinstance(image, str | PathLike)
+        else as_rgb(np.asarray(image))
+    )
     field = preprocess(rgb, um_per_px, chosen.preprocess)
     model = cached_model(chosen.segment.weights_file, device)
     maps = predict_maps(model, rgb, field.glass, um_per_px, chosen.segment.tile_px)

@@ -41,8 +41,9 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
             )
         if isinstance(value, bool) and not isinstance(defaults[name], bool):
             raise InputError(f"Bad setting: {name} cannot be true or false.")
+        is_choice = isinstance(value, str) and name != _WEIGHTS
         stage, key = name.split(".")
-        sections.setdefault(stage, {})[key] = value
+        sections.setdefault(stage, {})[key] = value.lower() if is_choice else value
     try:
         return Settings.model_validate(sections)
     except ValidationError as error:

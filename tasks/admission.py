@@ -2,10 +2,11 @@
 
 from pydantic import BaseModel
 
+from tasks.assemble import field_records, notes_on, repeated_ids
 from tasks.ingest import Ingested
 from tasks.sources import SlideSource
 from tasks.store.corrections import read_corrections, save_corrections
-from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
+from tasks.store.slides import SlideRecord, content_digest, read_slide
 from tasks.work import Job, Slide
 
 
@@ -31,32 +32,37 @@ class Admission:
 
     def identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
         """Writes nothing."""
-        digests = sorted({one.digest for one in ingested.values() if one.digest})
-        slide_id = self._slide_id(source, set(digests))
+        assert source.um_per_px is not None
+        fields = field_records(source, ingested)
+        if clash := repeated_ids(fields):
+            raise HeldBackError(clash)
+        digests = [field.digest for field in fields]
+        known = self._known_as(source, set(filter(None, digests)))
+        slide_id = known.slide_id if known else source.slide_id
         key = self._store.key(slide_id)
 
         corrections = {} if self._job.drop_labels else read_corrections(self._store, key).current
+        imported = (one for _, file in sorted(ingested.items()) for one in file.fields)
         corrections |= {
-            one.digest: one.correction
-            for _, one in sorted(ingested.items())
-            if one.digest and one.correction
+            one.digest: one.correction for one in imported if one.digest and one.correction
         }
-        index_of = {digest: index for index, digest in enumerate(digests)}
-        fields = [
-            FieldRecord(
-                field_id=field.field_id,
-                file=str(field.image),
-                digest=one.digest,
-                index=index_of.get(one.digest or ""),
-                corrected=one.digest in corrections,
-                failure=one.failure,
-            )
-            for field in source.fields
-            for one in [ingested[field.field_id]]
-        ]
-        owner = self._owner(content_digest([*digests])) if digests else None
+        for field in fields:
+            field.corrected = field.digest in corrections
+        # What a sheet once said stays with the slide, but not with another that takes its name.
+        is_same = known is not None and bool(_good_digests(known) & set(digests))
+        described = known if known and is_same and source.metadata is None else source
         return Slide(
-            self._job, slide_id, source.location, fields, corrections, owner not in (None, key)
+            job=self._job,
+            slide_id=slide_id,
+            location=source.location,
+            um_per_px=source.um_per_px,
+            stain=described.stain or "",
+            metadata=described.metadata or {},
+            fields=fields,
+            stamps={str(file.image): ingested[file.field_id].stamp for file in source.fields},
+            corrections=corrections,
+            is_duplicate=any(digests) and self._owner(content_digest(digests)) not in (None, key),
+            notes=notes_on(source, ingested),
         )
 
     def admit(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
@@ -69,27 +75,26 @@ class Admission:
             self._point(f"index/contents/{content}.json", slide.key)
         return slide
 
-    def _slide_id(self, source: SlideSource, digests: set[str]) -> str:
+    def _known_as(self, source: SlideSource, digests: set[str]) -> SlideRecord | None:
+        """The stored slide that this one would replace."""
         known = read_slide(self._store, self._store.key(source.slide_id))
         if not (known and _good_digests(known) & digests):
             alias = self._follow(self._folder_path(source))
             if alias and _good_digests(alias) & digests and alias.slide_id not in self._ids_in_run:
                 known = alias
-        if known is None:
-            return source.slide_id
-        if self._job.replace or not _good_digests(known):
-            return known.slide_id
+        if known is None or self._job.replace or not _good_digests(known):
+            return known
         if not _good_digests(known) & digests:
             raise HeldBackError(
                 "The store has a slide of this name, with none of these images: it may be another "
                 "patient. Pass --replace to overwrite it, or use --prefix or another folder name."
             )
-        if known.um_per_px != self._job.um_per_px:
+        if known.um_per_px != source.um_per_px:
             raise HeldBackError(
                 f"It was analysed at {known.um_per_px:g} µm per pixel, and this run says "
-                f"{self._job.um_per_px:g}. Check --um-per-px, or pass --replace."
+                f"{source.um_per_px:g}. Check the pixel size, or pass --replace."
             )
-        return known.slide_id
+        return known
 
     def _owner(self, content: str) -> str | None:
         """The key of the slide that had these images first, and still has them."""

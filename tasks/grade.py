@@ -1,21 +1,49 @@
-"""Grade: each sperm's defects, and the slide's summary. Too quick to be worth a worker."""
+"""Grade: each sperm's defects, and the slide's summary, counting each sperm once."""
+
+from collections import defaultdict
+
+import pyarrow as pa
 
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.measure.measurements import Measurements
+from sperm_core.overlap.duplicates import find_duplicates
+from sperm_core.overlap.view import View
 from tasks.measure import read_measured
+from tasks.preprocess import read_preprocessed
 from tasks.store.artifacts import Files
 from tasks.store.parquet import Row, as_record, decode_rows, encode_rows, schema_of
 from tasks.work import Slide, StageRun
 
+NOT_COUNTED: Row = vars(
+    Grade(
+        graded=False,
+        ungraded_reason="duplicate",
+        fully_assessed=False,
+        defects=(),
+        not_assessed=("head", "midpiece", "tail", "cytoplasm"),
+    )
+)
 _GRADES, _SUMMARY = "grades.parquet", "summary.parquet"
 
 
 def run(stage: StageRun) -> Files:
-    measured = [as_record(Measurements, row) for row in read_measured(stage.slide)]
-    grades, summary = grade_slide(measured, stage.slide.job.settings.grade)
+    slide = stage.slide
+    sperm = {
+        (row["index"], row["sperm_id"]): as_record(Measurements, row)
+        for row in read_measured(slide)
+    }
+    best_views = _best_views(slide, sperm)
+    counted = [one for place, one in sperm.items() if place not in best_views]
+    grades, summary = grade_slide(counted, slide.grade_settings)
+    each_grade = map(vars, grades)
+    rows = [
+        NOT_COUNTED | {"best_view": best_views[place]} if place in best_views else next(each_grade)
+        for place in sperm
+    ]
+    schema = schema_of(Grade).append(pa.field("best_view", pa.list_(pa.int64())))
     return {
-        _GRADES: encode_rows(map(vars, grades), schema_of(Grade)),
+        _GRADES: encode_rows(rows, schema),
         _SUMMARY: encode_rows([vars(summary)], schema_of(SlideSummary)),
     }
 
@@ -23,6 +51,23 @@ def run(stage: StageRun) -> Files:
 def read_graded(slide: Slide) -> tuple[list[Row], Row]:
     """The grades, in the order of the measurements, and the summary."""
     store, artifact = slide.job.store, slide.artifacts["grade"]
-    return decode_rows(artifact.read(store, _GRADES)), decode_rows(artifact.read(store, _SUMMARY))[
-        0
-    ]
+    grades, summary = (decode_rows(artifact.read(store, name)) for name in (_GRADES, _SUMMARY))
+    return grades, summary[0]
+
+
+def _best_views(
+    slide: Slide, sperm: dict[tuple[int, int], Measurements]
+) -> dict[tuple[int, int], tuple[int, int]]:
+    """Both by image index and `sperm_id`."""
+    by_image = defaultdict(list)
+    for (index, _), one in sperm.items():
+        by_image[index].append(one)
+    views = []
+    for index, found in by_image.items():
+        image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], index)
+        views.append(View(found, image.shape, image.thumbnail))
+    indices = list(by_image)
+    return {
+        (indices[field], number + 1): (indices[best_field], best + 1)
+        for (field, number), (best_field, best) in find_duplicates(views, slide.um_per_px).items()
+    }

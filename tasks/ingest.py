@@ -1,4 +1,4 @@
-"""Ingest: the digest of each image, and a person's labels taken into the store."""
+"""Ingest: each file's fields and their digests, and a person's labels taken into the store."""
 
 import hashlib
 from functools import partial
@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from sperm_core.errors import InputError
-from sperm_core.formats.images import decode_image
+from sperm_core.formats.images import decode_image, inspect_image
 from tasks.code_digest import code_digest, file_digest
 from tasks.label_files import read_labels
 from tasks.sources import FieldSource, SlideSource
@@ -15,100 +15,129 @@ from tasks.stages import PassingFailureError
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Correction, keep_masks, masks_path
 from tasks.store.store import DamagedRecordError, Store, cause, digest_of
-from tasks.work import Mapper
+from tasks.work import Job, Mapper, stamp
+
+
+class IngestedField(BaseModel):
+    field_id: str
+    digest: str | None = None
+    plane: int | None = None
+    failure: Failure | None = None
+    correction: Correction | None = None
+    labels_failure: Failure | None = None
 
 
 class Ingested(BaseModel):
-    """One field. The stamps say which state of its files this is about."""
+    """One file. The stamps say which state of it, and of its label files, this is about."""
 
-    image_stamp: str = ""
+    stamp: str = ""
     labels_stamp: str = ""
-    digest: str | None = None
-    correction: Correction | None = None
-    failure: Failure | None = None
+    um_per_px: float | None = None
+    note: str | None = None
+    fields: list[IngestedField] = []
+
+    @property
+    def may_pass(self) -> bool:
+        failures = (one.failure or one.labels_failure for one in self.fields)
+        return any(failure and failure.passing for failure in failures)
 
 
 class _Memory(BaseModel):
-    fields: dict[str, Ingested] = {}
+    reader: str = ""
+    files: dict[str, Ingested] = {}
 
 
-def remembered(store: Store, source: SlideSource) -> dict[str, Ingested]:
-    """The fields whose files have not changed since they were last read, by id."""
+def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
+    """The files that have not changed since they were last read, by stem."""
     try:
-        memory = store.load(_memory_path(store, source), _Memory) or _Memory()
+        memory = job.store.load(_memory_path(job.store, source), _Memory) or _Memory()
     except DamagedRecordError:
         return {}
     known = {}
-    for field in source.fields:
-        old = memory.fields.get(field.field_id)
-        if old is None or old.image_stamp != _stamp(field.image):
+    for file in source.fields if memory.reader == _reader(job) else ():
+        old = memory.files.get(file.field_id)
+        if old is None or old.stamp != stamp(file.image):
             continue
-        if not field.labels:
-            known[field.field_id] = Ingested(image_stamp=old.image_stamp, digest=old.digest)
-        elif old.labels_stamp == _labels_stamp(field) and _is_kept(store, old.correction):
-            known[field.field_id] = old
+        if not file.labels:
+            old.labels_stamp = ""
+            for field in old.fields:
+                field.correction = field.labels_failure = None
+        kept = (
+            job.store.size(masks_path(one.correction.masks)) for one in old.fields if one.correction
+        )
+        if old.labels_stamp == _labels_stamp(file) and all(kept):
+            known[file.field_id] = old
     return known
 
 
-def ingest(
-    store: Store, source: SlideSource, mapper: Mapper, is_last_try: bool
-) -> dict[str, Ingested]:
-    fields = remembered(store, source)
-    todo = [field for field in source.fields if field.field_id not in fields]
-    for field, outcome in zip(todo, mapper(partial(_read, store), todo), strict=True):
-        fields[field.field_id] = (
-            Ingested(failure=outcome) if isinstance(outcome, Failure) else outcome
-        )
-    lasting = {k: one for k, one in fields.items() if not (one.failure and one.failure.passing)}
-    store.save(_memory_path(store, source), _Memory(fields=lasting))
-    if len(lasting) < len(fields) and not is_last_try:
+def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
+    files = remembered(job, source)
+    todo = [file for file in source.fields if file.field_id not in files]
+    for file, outcome in zip(todo, mapper(partial(_read, job), todo), strict=True):
+        if isinstance(outcome, Failure):
+            outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
+        files[file.field_id] = outcome
+    lasting = {stem: one for stem, one in files.items() if not one.may_pass}
+    job.store.save(_memory_path(job.store, source), _Memory(reader=_reader(job), files=lasting))
+    if len(lasting) < len(files) and not is_last_try:
         raise PassingFailureError
-    return fields
+    return files
 
 
-def _read(store: Store, field: FieldSource) -> Ingested:
-    # Stamped first: a file that changes while it is read is read again by the next run.
-    result = Ingested(image_stamp=_stamp(field.image), labels_stamp=_labels_stamp(field))
-    if not field.labels:
-        return result.model_copy(update={"digest": file_digest(field.image)})
-
-    data = field.image.read_bytes()
-    result.digest = hashlib.sha256(data).hexdigest()
-    try:
-        labels = read_labels(field.labels, field.field_id, decode_image(data).shape[:2])
-        if labels.by_person:
-            if labels.receipt and labels.receipt.image_digest != result.digest:
-                raise InputError(
-                    f"{field.labels[0].name} was exported for another image of this name. "
-                    "Remove it, or restore that image."
-                )
-            masks, warnings = keep_masks(store, labels.sperm), list(labels.warnings)
-            result.correction = Correction(field_id=field.field_id, masks=masks, warnings=warnings)
-    except InputError as error:
-        result.failure = Failure(message=str(error))
-    except OSError as error:
-        message = f"Cannot read its labels, {field.labels[0].name}: {cause(error)}."
-        result.failure = Failure(message=message, passing=True)
-    return result
-
-
-def _stamp(*files: Path) -> str:
-    """ctime cannot be set back, so this also tells a copy that kept the old size and mtime."""
-    try:
-        stats = [(file.name, file.stat()) for file in files]
-    except OSError:
-        return "missing"
-    return digest_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
-
-
-def _labels_stamp(field: FieldSource) -> str:
+def image_digest(file: Path, plane: int | None) -> str:
+    """A page is known by its pixels, so that it stays itself when others are added."""
     return (
-        digest_of(_stamp(*field.labels), code_digest("tasks.label_files")) if field.labels else ""
+        file_digest(file)
+        if plane is None
+        else hashlib.sha256(decode_image(file, plane).tobytes()).hexdigest()
     )
 
 
-def _is_kept(store: Store, correction: Correction | None) -> bool:
-    return correction is None or bool(store.size(masks_path(correction.masks)))
+def _read(job: Job, file: FieldSource) -> Ingested:
+    # Stamped first: a file that changes while it is read is read again by the next run.
+    result = Ingested(stamp=stamp(file.image), labels_stamp=_labels_stamp(file))
+    try:
+        contents = inspect_image(file.image, job.settings.preprocess.tiff_pages)
+        result.um_per_px, result.note = contents.um_per_px, contents.note
+        for number, plane in enumerate(contents.planes, 1):
+            field_id = file.field_id + f"#{number}" * (len(contents.planes) > 1)
+            digest = image_digest(file.image, plane)
+            result.fields.append(IngestedField(field_id=field_id, digest=digest, plane=plane))
+    except InputError as error:
+        result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
+        return result
+    for field in result.fields:
+        if field.field_id in file.labels:
+            _import_labels(job.store, file, field)
+    return result
+
+
+def _import_labels(store: Store, file: FieldSource, field: IngestedField) -> None:
+    files = file.labels[field.field_id]
+    try:
+        labels = read_labels(files, field.field_id, decode_image(file.image, field.plane).shape[:2])
+        if labels.by_person:
+            if labels.receipt and labels.receipt.image_digest != field.digest:
+                raise InputError(
+                    f"{files[0].name} was exported for another image of this name. Remove it, or "
+                    "restore that image."
+                )
+            masks, warnings = keep_masks(store, labels.sperm), list(labels.warnings)
+            field.correction = Correction(field_id=field.field_id, masks=masks, warnings=warnings)
+    except InputError as error:
+        field.labels_failure = Failure(message=str(error))
+    except OSError as error:
+        message = f"Cannot read its labels, {files[0].name}: {cause(error)}."
+        field.labels_failure = Failure(message=message, passing=True)
+
+
+def _labels_stamp(file: FieldSource) -> str:
+    files = [label for labels in file.labels.values() for label in labels]
+    return digest_of(stamp(*files), code_digest("tasks.label_files")) if files else ""
+
+
+def _reader(job: Job) -> str:
+    return digest_of(code_digest("tasks.ingest"), job.settings.preprocess.tiff_pages)
 
 
 def _memory_path(store: Store, source: SlideSource) -> str:

@@ -1,5 +1,6 @@
 """Matching the files in a labels folder to fields, and reading them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from sperm_core.formats.parsing import (
     read_receipts,
 )
 from sperm_core.sperm import Shape
-from tasks.sources import Sources, as_text, listed
+from tasks.sources import Sources, as_text, listed, slide_folder
 
 LabelFiles = dict[str, tuple[Path, ...]]
 """By field."""
@@ -34,11 +35,11 @@ def match_labels(
     root = root.resolve()
     matched: dict[str, LabelFiles] = {}
     for slide_id, wanted in field_ids.items():
-        folders = [root, root / slide_id] if len(field_ids) == 1 else [root / slide_id]
+        folders = [root] * (len(field_ids) == 1) + [slide_folder(root, slide_id)]
         matched[slide_id] = {}
         for folder in folders:
             for field_id, files in files_by_field(folder, images).items():
-                if field_id in wanted:
+                if _file_of(field_id, wanted):
                     matched[slide_id][field_id] = matched[slide_id].get(field_id, ()) + files
 
     used = {file for slide in matched.values() for files in slide.values() for file in files}
@@ -53,7 +54,8 @@ def match_labels(
         found = f" It holds {listed(unmatched)}." if unmatched else ""
         raise InputError(
             f"No file in {root} matches a field.{found} Labels belong in a folder per slide, such "
-            f"as {root / slide_id}, and are named <field_id>.json or <field_id>-<k>.png."
+            f"as {slide_folder(root, slide_id)}, and are named <field_id>.json or "
+            "<field_id>-<k>.png."
         )
     return matched, [f"These label files match no field: {listed(unmatched, 20)}."] * bool(
         unmatched
@@ -63,22 +65,24 @@ def match_labels(
 def attach_labels(sources: Sources, root: Path) -> Sources:
     field_ids = {slide.slide_id: {one.field_id for one in slide.fields} for slide in sources.slides}
     images = {
-        slide.location / one.image.name if slide.location.is_dir() else slide.location
+        one.image.parent.resolve() / one.image.name
         for slide in sources.slides
         for one in slide.fields
     }
     matched, notes = match_labels(root, field_ids, images)
-    slides = [
-        replace(
-            slide,
-            fields=tuple(
-                replace(one, labels=matched[slide.slide_id].get(one.field_id, ()))
-                for one in slide.fields
-            ),
-        )
-        for slide in sources.slides
-    ]
+    slides = []
+    for slide in sources.slides:
+        by_file: dict[str | None, LabelFiles] = defaultdict(dict)
+        for field_id, files in matched[slide.slide_id].items():
+            by_file[_file_of(field_id, field_ids[slide.slide_id])][field_id] = files
+        fields = tuple(replace(one, labels=by_file[one.field_id]) for one in slide.fields)
+        slides.append(replace(slide, fields=fields))
     return Sources(slides, sources.notes + notes)
+
+
+def _file_of(field_id: str, stems: Collection[str]) -> str | None:
+    """A file's pages are not known until it is read, so any `stem#<page>` may be one."""
+    return next((s for s in (field_id, re.sub(r"#\d+$", "", field_id)) if s in stems), None)
 
 
 def files_by_field(folder: Path, images: Collection[Path] = ()) -> LabelFiles:

@@ -33,7 +33,7 @@ def _measure(work: FieldWork) -> list[Row]:
             "sperm_id": sperm_id,
             "mask_source": one.source,
             "confidence": one.confidence if one.source == ENGINE else None,
-            **vars(measure_sperm(one, shape, job.um_per_px, job.settings.measure)),
+            **vars(measure_sperm(one, shape, work.um_per_px, job.settings.measure)),
         }
         for sperm_id, one in enumerate(sperm, 1)
     ]

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from sperm_core.crowding import is_crowded
 from tasks.admission import HeldBackError
-from tasks.grade import read_graded
+from tasks.grade import NOT_COUNTED, read_graded
 from tasks.measure import read_measured
 from tasks.preprocess import read_preprocessed
 from tasks.result import describe_result
@@ -13,14 +13,6 @@ from tasks.store.parquet import Row, encode_rows, schema_of
 from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
 from tasks.store.tables import TABLES, table_path
 from tasks.work import Slide
-
-_NOT_COUNTED: Row = {
-    "graded": False,
-    "ungraded_reason": "duplicate",
-    "fully_assessed": False,
-    "is_normal": None,
-    "defects": [],
-}
 
 
 def publish(slide: Slide) -> tuple[SlideRecord, bool]:
@@ -68,33 +60,39 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
     for measured, grade in zip(read_measured(slide), grades, strict=True):
         by_image[measured["index"]].append(measured | grade)
 
+    # Of identical images, the first by name is the one that counts.
+    counted_in = {
+        field.index: field.field_id for field in reversed(record.fields) if not field.failure
+    }
     sperm: list[Row] = []
     fields: list[Row] = []
-    counted_in: dict[int | None, str] = {}
     for field in record.fields:
         row: Row = {"field_id": field.field_id, "file_name": field.file_name}
         row["image_sha256"] = field.digest
         if field.failure:
             fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
             continue
-        first = counted_in.setdefault(field.index, field.field_id)
-        found = [one | {"field_id": field.field_id} for one in by_image[field.index]]
-        if first != field.field_id:
-            found = [
-                one | _NOT_COUNTED | {"duplicate_of": f"{first}/{one['sperm_id']}"} for one in found
-            ]
-        sperm += found
-        fields.append(row | _describe(slide, field, len(found), first != field.field_id))
+        is_copy = counted_in[field.index] != field.field_id
+        for one in by_image[field.index]:
+            best = one["best_view"] or ([field.index, one["sperm_id"]] if is_copy else None)
+            duplicate = (
+                NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"} if best else {}
+            )
+            sperm.append(one | duplicate | {"field_id": field.field_id})
+        fields.append(row | _describe(slide, field, len(by_image[field.index]), is_copy))
 
     n_failed = sum(field.failure is not None for field in record.fields)
     doubts = {
         "duplicate_slide": slide.is_duplicate,
+        "pixel_size_mismatch": any(field.is_size_disputed for field in record.fields),
         "failed_fields": n_failed > 0,
         "flagged_fields": any(row["flags"] for row in fields),
     }
     summary |= {
         "engine": slide.job.analysis.engine,
         "um_per_px": record.um_per_px,
+        "stain": record.thresholds["stain"],
+        "metadata": record.metadata,
         "n_fields": len(fields),
         "n_fields_failed": n_failed,
         "flags": summary["flags"] + [flag for flag in doubts if doubts[flag]],
@@ -110,7 +108,8 @@ def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> 
     correction = slide.corrections.get(field.digest or "")
     once_labelled = any(one.field_id == field.field_id for one in slide.corrections.values())
     doubts = {
-        "crowded": not correction and is_crowded(n_sperm, image.shape, slide.job.um_per_px),
+        "crowded": not correction and is_crowded(n_sperm, image.shape, slide.um_per_px),
+        "pixel_size_mismatch": field.is_size_disputed,
         "duplicate_field": is_copy,
         "ungrouped_polygon": correction and correction.warnings,
         "labels_outdated": once_labelled and not correction,

@@ -17,13 +17,17 @@ def describe_result(slide: Slide) -> SlideRecord:
         content,
         [(one.field_id, bool(one.warnings)) for _, one in sorted(slide.corrections.items())],
         slide.is_duplicate,
+        slide.metadata,
         slide.artifacts["grade"].key,
         [code_digest(module) for module in ("tasks.publish", "tasks.store.tables")],
     )
     return SlideRecord(
         slide_id=slide.slide_id,
         location=str(slide.location),
-        um_per_px=slide.job.um_per_px,
+        um_per_px=slide.um_per_px,
+        stain=slide.stain,
+        metadata=slide.metadata,
+        thresholds=slide.grade_settings.model_dump(),
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,

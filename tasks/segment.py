@@ -13,7 +13,7 @@ _MAPS = "maps"
 
 def run(stage: StageRun) -> Files:
     stack = StackWriter(_MAPS, len(stage.slide.images))
-    um_per_px = stage.slide.job.um_per_px
+    um_per_px = stage.slide.um_per_px
     for index, maps in stage.each_field(_segment):
         stack.add(index, maps.channels, field_shape=maps.field_shape)
         um_per_px = maps.um_per_px
@@ -23,7 +23,7 @@ def run(stage: StageRun) -> Files:
 def read_maps(work: FieldWork) -> PartMaps:
     channels, details = read_field(work.job.store, work.artifacts["segment"], _MAPS, work.index)
     height, width = details["field_shape"]
-    return PartMaps(channels, (height, width), work.job.um_per_px)
+    return PartMaps(channels, (height, width), work.um_per_px)
 
 
 def _segment(work: FieldWork) -> PartMaps:
@@ -38,4 +38,4 @@ def _segment(work: FieldWork) -> PartMaps:
         # The fault is this worker's, so it must not be cached as the field's.
         raise RuntimeError(error) from error
     glass = read_preprocessed(job.store, work.artifacts["preprocess"], work.index).glass
-    return predict_maps(model, decode_image(work.read()), glass, job.um_per_px, settings.tile_px)
+    return predict_maps(model, work.read(decode_image), glass, work.um_per_px, settings.tile_px)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from unicodedata import normalize
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import IMAGE_SUFFIXES
@@ -12,16 +13,33 @@ from sperm_core.formats.parsing import RECEIPTS_FILE
 from tasks.store.store import MARKER
 
 _UNREAD_SUFFIXES = frozenset(
-    {".czi", ".nd2", ".svs", ".ndpi", ".lif", ".vsi", ".mrxs", ".dcm", ".jp2", ".webp", ".heic"}
+    {
+        ".czi",
+        ".nd2",
+        ".svs",
+        ".ndpi",
+        ".lif",
+        ".vsi",
+        ".mrxs",
+        ".dcm",
+        ".jp2",
+        ".webp",
+        ".heic",
+        ".zvi",
+        ".gif",
+    }
 )
 _FORMATS = "JPEG, PNG, BMP or TIFF"
 
 
 @dataclass(frozen=True)
 class FieldSource:
+    """One image file, which is one field unless it has pages."""
+
     field_id: str
     image: Path
-    labels: tuple[Path, ...] = ()
+    labels: dict[str, tuple[Path, ...]] = field(default_factory=dict)
+    """Label files by field. The file's fields are `field_id`, or `field_id#<page>`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,11 @@ class SlideSource:
     """The folder, or the one image, with links resolved."""
     fields: tuple[FieldSource, ...]
     error: str | None = None
+    um_per_px: float | None = None
+    is_size_from_metadata: bool = False
+    stain: str | None = None
+    metadata: dict[str, str] | None = None
+    """This and `stain` come from a sample sheet. None leaves what the store knows."""
 
 
 @dataclass
@@ -40,15 +63,12 @@ class Sources:
 
 
 def as_text(name: str) -> str:
-    """A file name that is not valid UTF-8 still gives an id, and its own."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
+    """A file's name as an id: the same from a Mac as from Windows, and even if it is not UTF-8."""
+    return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 
 def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sources:
     """Each folder that holds images is a slide. `skip` is a folder to pass over."""
-    prefix = prefix.strip("/")
-    if prefix and {"", ".", ".."} & set(prefix.split("/")):
-        raise InputError(f"'{prefix}' is not a usable prefix. Give a name, such as --prefix lab-a.")
     root = Path(os.path.abspath(given))  # noqa: PTH100 (a link keeps the name that was typed)
     try:
         root.stat()
@@ -57,26 +77,25 @@ def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sour
             f"Cannot read the input {given}: {error.strerror}. Check the path."
         ) from error
 
-    def named(name: str) -> str:
-        return as_text(f"{prefix}/{name}" if prefix else name)
-
     found = Sources()
     if not root.is_dir():
         if root.suffix.lower() not in IMAGE_SUFFIXES:
-            raise InputError(f"{given} is not an image. Give a {_FORMATS} file, or a folder.")
-        found.slides.append(_slide(named(root.stem), root, [root]))
+            kind = root.suffix[1:].upper() if root.suffix.lower() in _UNREAD_SUFFIXES else None
+            what = f"is in the {kind} format, which is not read" if kind else "is not an image"
+            raise InputError(f"{given} {what}. Give a {_FORMATS} file, a folder or a sample sheet.")
+        found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
         return found
 
     for folder, files in _walk(root, skip):
-        slide_id = named(folder.relative_to(root).as_posix() if folder != root else root.name)
+        slide_id = prefixed(
+            prefix, folder.relative_to(root).as_posix() if folder != root else root.name
+        )
         if isinstance(files, OSError):
             error_text = f"Cannot list {folder}: {files.strerror}."
             found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
             continue
-        if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
-            found.slides.append(_slide(slide_id, folder, images))
-        if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
-            found.notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {folder}.")
+        if images := sort_files(files, folder, found.notes):
+            found.slides.append(slide_of(slide_id, folder, images))
     if not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
         raise InputError(
@@ -91,12 +110,32 @@ def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sour
     return found
 
 
+def prefixed(prefix: str, name: str) -> str:
+    if prefix and {"", ".", ".."} & set(prefix.strip("/").split("/")):
+        raise InputError(f"'{prefix}' is not a usable prefix. Give a name, such as --prefix lab-a.")
+    return as_text(f"{prefix.strip('/')}/{name}" if prefix else name)
+
+
+def slide_folder(root: Path, slide_id: str) -> Path:
+    """Where a slide's exports and labels lie. No id, such as `../x`, leads out of `root`."""
+    escaped = {"": "%2F", ".": "%2E", "..": "%2E%2E"}
+    parts = slide_id.replace("\0", "%00").split("/")
+    return root.joinpath(*(escaped.get(part, part) for part in parts))
+
+
+def sort_files(files: list[Path], where: Path, notes: list[str]) -> list[Path]:
+    """The images among these files. Those in a format that is not read get a note."""
+    if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
+        notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {where}.")
+    return [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
 def listed(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
-def _slide(slide_id: str, location: Path, images: list[Path]) -> SlideSource:
+def slide_of(slide_id: str, location: Path, images: list[Path]) -> SlideSource:
     by_id = defaultdict(list)
     for image in images:
         by_id[as_text(image.stem)].append(image)

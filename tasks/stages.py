@@ -39,10 +39,17 @@ def compute(slide: Slide, stage: str, mapper: Mapper, is_last_try: bool) -> Arti
 def _key(slide: Slide, stage: str) -> str:
     """Each key holds the one before it, so a change reaches all later stages and no earlier."""
     before = _previous(slide, stage)
-    inputs = before.key if before else [slide.job.um_per_px, [one.digest for one in slide.images]]
-    from_people = [(slide.labels_of(one), bool(one.failure)) for one in slide.images]
-    own = slide.job.analysis.stage_digest(stage)
-    return digest_of(stage, inputs, own, from_people if stage == "untangle" else None)
+    inputs = before.key if before else [slide.um_per_px, [one.digest for one in slide.images]]
+    return digest_of(
+        stage, inputs, slide.job.analysis.stage_digest(stage), _particular(slide, stage)
+    )
+
+
+def _particular(slide: Slide, stage: str) -> object:
+    """What this stage takes from the slide itself, besides its images."""
+    if stage == "untangle":
+        return [(slide.labels_of(image), bool(image.failure)) for image in slide.images]
+    return slide.grade_settings.model_dump() if stage == "grade" else None
 
 
 def _previous(slide: Slide, stage: str) -> Artifact | None:

@@ -18,7 +18,7 @@ def run(stage: StageRun) -> Files:
     stack = StackWriter(MASKS, len(images), is_labels=True)
     for index, (sperm, shape) in stage.each_field(_untangle):
         add_masks(stack, index, sperm, shape)
-    return stack.files(stage.slide.job.um_per_px)
+    return stack.files(stage.slide.um_per_px)
 
 
 def _untangle(work: FieldWork) -> tuple[list[Sperm], Shape]:

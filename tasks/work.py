@@ -1,18 +1,18 @@
 """What stages are given: a slide, one of its images, and a way to work on images in parallel."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from sperm_core.errors import InputError
-from sperm_core.settings import Settings
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.settings import Settings, make_settings
 from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifact, Failure
 from tasks.store.corrections import Correction
 from tasks.store.slides import FieldRecord
-from tasks.store.store import Store, cause
+from tasks.store.store import Store, cause, digest_of
 
 Result = TypeVar("Result")
 
@@ -37,6 +37,15 @@ def attempt(function: Callable[[Any], Result], item: Any) -> Result | Failure:
         return Failure(message=f"{type(error).__name__}: {cause(error)}.", passing=True)
 
 
+def stamp(*files: Path) -> str:
+    """Changes when they do. ctime cannot be set back, as size and mtime can."""
+    try:
+        stats = [(file.name, file.stat()) for file in files]
+    except OSError:
+        return "missing"
+    return digest_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+
+
 @dataclass(frozen=True, repr=False)
 class Job:
     """What is the same for all slides of a run."""
@@ -44,7 +53,6 @@ class Job:
     store: Store
     analysis: Analysis
     settings: Settings
-    um_per_px: float
     device: str = "auto"
     replace: bool = False
     drop_labels: bool = False
@@ -56,16 +64,20 @@ class FieldWork:
 
     job: Job
     index: int
+    um_per_px: float
     file: Path
-    digest: str
+    plane: int | None
+    stamp: str
     labels: str | None
     artifacts: dict[str, Artifact]
 
-    def read(self) -> bytes:
-        data = self.file.read_bytes()
-        if hashlib.sha256(data).hexdigest() != self.digest:
-            raise OSError("the file changed during the run")
-        return data
+    def read(self, decode: Callable[[Path, int | None], Result]) -> Result:
+        """What is cached under an image's digest must come from that image."""
+        try:
+            return decode(self.file, self.plane)
+        finally:
+            if stamp(self.file) != self.stamp:
+                raise OSError("the file changed during the run")
 
 
 @dataclass(repr=False)
@@ -75,9 +87,16 @@ class Slide:
     job: Job
     slide_id: str
     location: Path
+    um_per_px: float
+    stain: str
+    """Empty unless a sample sheet gave one."""
+    metadata: dict[str, str]
     fields: list[FieldRecord]
+    stamps: dict[str, str]
+    """By file, as ingest found them."""
     corrections: dict[str, Correction]
     is_duplicate: bool
+    notes: list[str]
     artifacts: dict[str, Artifact] = field(default_factory=dict)
 
     @property
@@ -90,14 +109,26 @@ class Slide:
         by_index = {one.index: one for one in reversed(self.fields) if one.index is not None}
         return [by_index[index] for index in sorted(by_index)]
 
+    @property
+    def grade_settings(self) -> GradeSettings:
+        if not self.stain:
+            return self.job.settings.grade
+        return make_settings(self.job.analysis.given | {"grade.stain": self.stain}).grade
+
     def labels_of(self, image: FieldRecord) -> str | None:
         correction = self.corrections.get(image.digest or "")
         return correction.masks if correction else None
 
     def work(self, index: int, image: FieldRecord) -> FieldWork:
-        assert image.digest is not None
         return FieldWork(
-            self.job, index, Path(image.file), image.digest, self.labels_of(image), self.artifacts
+            job=self.job,
+            index=index,
+            um_per_px=self.um_per_px,
+            file=Path(image.file),
+            plane=image.plane,
+            stamp=self.stamps[image.file],
+            labels=self.labels_of(image),
+            artifacts=self.artifacts,
         )
 
 

@@ -15,9 +15,11 @@ STAGES = ["ingest", "preprocess", "segment", "untangle", "measure", "grade", "pu
 @cache
 def small_smear(seed):
     """Two whole sperm whose tails cross."""
+    # Each seed has its own angles, or two fields would be two views of one place.
+    turn = 0.035 * (5 * seed % 12)
     geometry = [
-        SpermGeometry(5, 5 + seed % 3, 0.55, tail_length_um=27),
-        SpermGeometry(5, 25, -0.5, head_length_um=5, tail_length_um=27),
+        SpermGeometry(5, 4 + 1.5 * (seed % 3), 0.3 + turn, tail_length_um=27),
+        SpermGeometry(5, 26.5 - 2 * (seed % 2), -0.7 + turn, head_length_um=5, tail_length_um=27),
     ]
     return draw_smear(geometry, SHAPE, UM_PER_PX, seed=seed)
 

@@ -3,33 +3,30 @@ from typing import Literal
 
 from flows.exit_status import DONE, DONE_EXCEPT
 from flows.terminal import counted, say, warn
-from sperm_core.errors import InputError
+
+Format = Literal["parquet", "csv", "xlsx", "parsing", "labelme", "coco", "geojson"]
 
 
-def export(store: Path, /, *, format: Literal["parsing", "labelme"], to: Path) -> int:
-    """Write a store's masks as label files. A file that someone edited is never overwritten.
+def export(store: Path, /, *, format: Format, to: Path) -> int:
+    """Write a store's tables or masks for other tools. An edited file is never overwritten.
 
-    Example: `spermflow export results --format labelme --to corrections`
+    Example: `spermflow export results --format xlsx --to for-the-lab`
 
     Parameters
     ----------
     store
         The folder that `--out` named.
     format
-        `parsing` is one PNG per sperm. `labelme` is one file of polygons per field.
+        `parquet`, `csv` and `xlsx` are the tables. The others are masks, in a folder per slide.
     to
-        Each slide gets a folder in here.
+        The folder to write to.
     """
-    from tasks.export_masks import export_masks
-    from tasks.store.store import cause, open_store
+    from tasks.exports.export import export
+    from tasks.store.store import open_store
 
-    source = open_store(store)
-    try:
-        to.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {to}: {cause(error)}. Give --to another folder.") from error
-    done = export_masks(source, format, to)
-    say(f"{to} holds the masks of {counted(done.n_fields, 'field')}.")
-    for message in done.skipped:
+    target = export(open_store(store), format, to)
+    what = "field" if format in ("parsing", "labelme") else "file"
+    say(f"Exported {counted(target.n_written, what)} to {to}.")
+    for message in target.skipped:
         warn(f"Not done: {message}")
-    return DONE_EXCEPT if done.skipped else DONE
+    return DONE_EXCEPT if target.skipped else DONE

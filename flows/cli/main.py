@@ -13,6 +13,7 @@ from flows.cli.demo import demo
 from flows.cli.evaluate import evaluate
 from flows.cli.export import export
 from flows.cli.prune import prune
+from flows.cli.report import report
 from flows.cli.run import run
 from flows.cli.status import status
 from flows.cli.train import train
@@ -29,7 +30,16 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-_VERBS: list[Callable[..., int | None]] = [run, demo, status, export, evaluate, prune, train]
+_VERBS: list[Callable[..., int | None]] = [
+    run,
+    demo,
+    status,
+    report,
+    export,
+    evaluate,
+    prune,
+    train,
+]
 for position, verb in enumerate(_VERBS):
     app.command(verb, sort_key=position)
 

@@ -1,7 +1,10 @@
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
+
+from flows.terminal import say
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -30,11 +33,11 @@ def run(
     Parameters
     ----------
     input
-        An image, or a folder. Each folder that holds images is one slide.
+        An image, a folder or a sample sheet. Each folder that holds images is one slide.
     out
         The store: a new folder, or one from an earlier run.
     um_per_px
-        The size of a pixel in µm. Required, since it is never guessed.
+        The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
     engine
         What finds the sperm. By default the store's, or `parts`.
     labels
@@ -77,4 +80,6 @@ def run(
         )
     )
     print_summary(store, tally.record, tally.published)
+    if tally.published:
+        say(f"To check the results by eye: spermflow report {shlex.quote(str(out))}")
     return tally.exit_status

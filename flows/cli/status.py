@@ -35,8 +35,9 @@ def status(
     if as_json:
         print(json.dumps(record.model_dump(), indent=2))
         return
+    size = f" at {record.um_per_px:g} µm/px" if record.um_per_px else ""
     say(f"Run {record.run_id}: {record.state}, after {record.duration_s:.0f} s")
-    say(f"Input: {record.input}, {counted(record.n_slides, 'slide')} at {record.um_per_px:g} µm/px")
+    say(f"Input: {record.input}, {counted(record.n_slides, 'slide')}{size}")
     say(f"Analysis: {record.analysis_id}, engine {record.analysis.engine}")
     print_settings(record)
     print_stages(record)

@@ -1,57 +1,92 @@
-"""Micrographs, from the bytes of a file to RGB as a viewer shows it."""
+"""Micrographs, from a file to RGB as a viewer shows it. Its content tells the format."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
 
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sperm_core.errors import InputError
+from sperm_core.formats.focus_stacks import PagesAre, choose_planes
+from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
+from sperm_core.formats.tiff import Tiff
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"})
-MAX_MEGAPIXELS = 100
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".btf", ".tf8"})
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_DEPTH_AT = 24
+_ORIENTATION_TAG = 274
 
 # Our own limit is checked from the header, and gives a better message than Pillow's.
 Image.MAX_IMAGE_PIXELS = None
 
 
-def decode_image(data: bytes) -> np.ndarray:
-    """Height x width x 3, uint8. The format is told by content, never by the file's name."""
-    try:
-        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "BMP", "TIFF")) as image:
-            check_size(image.height, image.width)
-            if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                raise InputError("The TIFF has several pages. Save each field as its own file.")
-            upright = ImageOps.exif_transpose(image)
-            is_deep = upright.mode.startswith(("I", "F"))
-            return as_rgb(np.asarray(upright if is_deep else upright.convert("RGB")))
-    except InputError:
-        raise
-    except UnidentifiedImageError as error:
-        raise InputError("The file is not a JPEG, PNG, BMP or TIFF image.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
-        raise InputError(f"The image is damaged: {error}.") from error
+@dataclass(frozen=True)
+class Contents:
+    planes: tuple[int | None, ...] = (None,)
+    """One for each field, for `decode_image`. None if the file holds just one picture."""
+    um_per_px: float | None = None
+    note: str | None = None
 
 
-def as_rgb(pixels: np.ndarray) -> np.ndarray:
-    """Grey, RGB or RGBA of any depth as uint8 RGB."""
-    if pixels.ndim == 2:
-        pixels = np.stack([pixels] * 3, axis=-1)
-    if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.size == 0:
-        raise InputError(f"An image is height x width, or x 3 for RGB, not {pixels.shape}.")
-    pixels = pixels[..., :3]
-    if pixels.dtype != np.uint8:
-        if not np.isfinite(pixels).all():
-            raise InputError("The image holds values that are not finite numbers.")
-        # Only brightness relative to the glass matters, so 12 bits in 16 need no special case.
-        brightest = float(np.percentile(pixels, 99.9)) or 1.0
-        pixels = np.clip(pixels * (240 / brightest), 0, 255).round().astype(np.uint8)
-    return np.ascontiguousarray(pixels)
+def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Contents:
+    """From the header alone, unless the file has several pages."""
+    with _opened(source) as image:
+        if not isinstance(image, Tiff):
+            return Contents()
+        if len(image.planes) == 1:
+            return Contents(um_per_px=image.um_per_px())
+        planes, note = choose_planes(image, pages_are)
+        return Contents(planes, image.um_per_px(), note)
 
 
-def check_size(height: float, width: float, when: str = "") -> None:
-    megapixels = height * width / 1e6
-    if megapixels > MAX_MEGAPIXELS:
-        raise InputError(
-            f"The image has {megapixels:.0f} megapixels{when}, and the limit is "
-            f"{MAX_MEGAPIXELS}. Cut it into smaller fields."
-        )
+def metadata_um_per_px(source: Path) -> float | None:
+    with _opened(source) as image:
+        return image.um_per_px() if isinstance(image, Tiff) else None
+
+
+def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
+    """Height x width x 3, uint8. Without a plane, the file must hold one field."""
+    with _opened(source) as image:
+        if isinstance(image, Tiff):
+            if plane is None and len(image.planes) > 1:
+                (plane, *others), _ = choose_planes(image, "auto")
+                if others:
+                    raise InputError("The TIFF holds several fields. Give one page, as an array.")
+            return image.read(plane or 0)
+        data = source if isinstance(source, bytes) else source.read_bytes()
+        if image.format == "PNG" and data[_PNG_DEPTH_AT] == 16:
+            # Pillow keeps only the high byte of colour, and so 4 bits of a 12-bit camera's.
+            deep = imagecodecs.png_decode(data)
+            deep = deep[..., 0] if deep.shape[2:] == (2,) else deep
+            return as_rgb(turned_upright(deep, image.getexif().get(_ORIENTATION_TAG, 1)))
+        return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+
+
+@contextmanager
+def _opened(source: Path | bytes) -> Iterator[Tiff | Image.Image]:
+    """A fault of the file is an InputError. A fault of the disk stays an OSError."""
+    file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+    with file:
+        is_tiff = file.read(4) in _TIFF_MAGIC
+        file.seek(0)
+        try:
+            if is_tiff:
+                yield Tiff(file)
+            else:
+                image = Image.open(file, formats=("JPEG", "PNG", "BMP"))
+                check_size(image.height, image.width)
+                yield image
+        except UnidentifiedImageError as error:
+            raise InputError("The file is not a JPEG, PNG, BMP or TIFF image.") from error
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            # Decoders raise every kind of error on a damaged file, but never with an errno.
+            if getattr(error, "errno", None):
+                raise
+            raise InputError(f"The image is damaged: {error}.") from error

@@ -1,11 +1,14 @@
 """LabelMe files: one JSON file per field, with a `group_id` per sperm."""
 
+import base64
+import io
 import json
 from collections import defaultdict
 from typing import Annotated
 
 import cv2
 import numpy as np
+from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
 from sperm_core.errors import InputError
@@ -62,9 +65,14 @@ def decode_labelme(data: bytes, name: str, shape: Shape) -> FieldLabels:
 
 
 def encode_labelme(
-    sperm: list[Sperm], shape: Shape, image_path: str, image_digest: str, corrected: bool
+    sperm: list[Sperm],
+    shape: Shape,
+    image_path: str,
+    image_digest: str,
+    corrected: bool,
+    picture: np.ndarray | None = None,
 ) -> bytes:
-    """`image_path` leads from the file's folder to the image, which is not embedded."""
+    """`image_path` leads from the file's folder to the image. A `picture` is embedded."""
     shapes, packed = [], {}
     for group_id, one in enumerate(sperm, 1):
         polygons = outline(one)
@@ -87,13 +95,19 @@ def encode_labelme(
         "flags": {},
         "shapes": shapes,
         "imagePath": image_path,
-        "imageData": None,
+        "imageData": None if picture is None else _embedded(picture),
         "imageHeight": shape[0],
         "imageWidth": shape[1],
         # LabelMe keeps keys that it does not know when it saves.
         "spermflow": receipt.model_dump(),
     }
     return json.dumps(file).encode()
+
+
+def _embedded(picture: np.ndarray) -> str:
+    jpeg = io.BytesIO()
+    Image.fromarray(picture).save(jpeg, "JPEG", quality=95)
+    return base64.b64encode(jpeg.getvalue()).decode()
 
 
 def _part(label: str) -> Part:

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from sperm_core.formats.images import check_size
+from sperm_core.formats.pixels import check_size
 from sperm_core.resample import resize, scaled_shape
 
 _UM_PER_PX = 0.106

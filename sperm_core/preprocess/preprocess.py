@@ -7,6 +7,7 @@ import numpy as np
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import estimate_glass
 from sperm_core.preprocess.settings import PreprocessSettings
+from sperm_core.preprocess.thumbnail import thumbnail
 from sperm_core.sperm import Shape
 
 # A tail is about 5% darker than glass: below this level that is lost in rounding and noise.
@@ -18,6 +19,7 @@ _CLIPPED_GLASS = 254
 class Preprocessed:
     shape: Shape
     glass: np.ndarray
+    thumbnail: np.ndarray
     flags: tuple[str, ...]
 
 
@@ -30,4 +32,5 @@ def preprocess(image: np.ndarray, um_per_px: float, settings: PreprocessSettings
         "overexposed": colour.min() >= _CLIPPED_GLASS,
         "out_of_focus": (edge_blur_um(image, um_per_px) or 0) > settings.max_blur_um,
     }
-    return Preprocessed(image.shape[:2], glass, tuple(flag for flag in doubts if doubts[flag]))
+    flags = tuple(flag for flag in doubts if doubts[flag])
+    return Preprocessed(image.shape[:2], glass, thumbnail(image, glass, um_per_px), flags)

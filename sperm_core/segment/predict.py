@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from sperm_core.formats.images import check_size
+from sperm_core.formats.pixels import check_size
 from sperm_core.preprocess.illumination import optical_density
 from sperm_core.resample import resize, scaled_shape
 from sperm_core.segment.maps import N_CHANNELS, PartMaps

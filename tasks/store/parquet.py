@@ -19,6 +19,7 @@ _ARROW_TYPES = {
     str: pa.string(),
     tuple[str, ...]: pa.list_(pa.string()),
     tuple[float, ...]: pa.list_(pa.float32()),
+    dict[str, str]: pa.map_(pa.string(), pa.string()),
     dict[str, int]: pa.map_(pa.string(), pa.int64()),
 }
 

@@ -50,7 +50,7 @@ class RunRecord(BaseModel):
     duration_s: float = 0
     lease_until: float = 0
     input: str
-    um_per_px: float
+    um_per_px: float | None
     n_slides: int
     analysis_id: str
     analysis: Analysis

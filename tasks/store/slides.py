@@ -1,6 +1,7 @@
 """What the store knows about each slide. Unlike artifacts, these records hold names."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -13,10 +14,13 @@ from tasks.store.tables import TABLES, table_path
 class FieldRecord(BaseModel):
     field_id: str
     file: str
+    plane: int | None = None
     digest: str | None = None
     index: int | None = None
     """Its place in the slide's artifacts."""
     corrected: bool = False
+    is_size_disputed: bool = False
+    """Its metadata gives another pixel size than the user did."""
     is_image: bool = False
     """It was decoded, whatever went wrong later."""
     failure: Failure | None = None
@@ -30,6 +34,11 @@ class SlideRecord(BaseModel):
     slide_id: str
     location: str
     um_per_px: float
+    stain: str
+    """Empty unless a sample sheet gave one."""
+    metadata: dict[str, str]
+    thresholds: dict[str, Any]
+    """The grade settings that applied."""
     analysis_id: str
     result_id: str
     fields: list[FieldRecord]

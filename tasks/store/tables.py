@@ -9,12 +9,14 @@ from sperm_core.measure.measurements import Measurements
 
 @dataclass(frozen=True, kw_only=True)
 class OfSlide:
-    slide_id: str = column("The slide's folder below INPUT, or INPUT's name, after any prefix.")
+    slide_id: str = column(
+        "The slide's folder below INPUT, INPUT's name or its id in a sheet, after any prefix."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfField:
-    field_id: str = column("The image file's name without its suffix.")
+    field_id: str = column("The image file's name without its suffix; `stem#2` for a page.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +28,8 @@ class SpermRow:
         "the mask is a person's",
     )
     duplicate_of: str | None = column(
-        "`<field_id>/<sperm_id>` of the same sperm in an identical image. Only that one is "
-        "graded and counted in `slides`.",
+        "`<field_id>/<sperm_id>` of the same sperm in the field that shows it better. Only that "
+        "one is graded and counted in `slides`.",
         "this is the view that counts",
     )
 
@@ -43,14 +45,18 @@ class FieldRow:
     width_px: int | None = column("As a viewer shows the image.", "the field failed")
     height_px: int | None = column("As a viewer shows the image.", "the field failed")
     file_name: str = column("The image file's name.")
-    image_sha256: str | None = column("The digest of that file.", "it could not be read")
+    image_sha256: str | None = column(
+        "Of that file; for a page, of its pixels.", "it could not be read"
+    )
     flags: tuple[str, ...] = column("Doubts about the field.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlideRow:
     engine: str = column("What made the masks that no person supplied.")
-    um_per_px: float = column("The pixel size that the run was given.")
+    um_per_px: float = column("From the sample sheet, the command or the images' metadata.")
+    stain: str = column("The profile that it was graded by.")
+    metadata: dict[str, str] = column("Its other cells in the sample sheet, by their headings.")
     n_fields: int = column("Its rows in `fields`, failed ones included.")
     n_fields_failed: int = column("Fields that add nothing to the counts.")
 

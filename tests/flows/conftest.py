@@ -64,18 +64,9 @@ def store(tmp_path):
 @pytest.fixture
 def run(cli, servers, store):
     def call(source, *options, expect=0, um_per_px=UM_PER_PX, out=store):
-        scheduler = servers.scheduler.address
-        outcome = cli(
-            "run",
-            source,
-            "--out",
-            out,
-            "--um-per-px",
-            um_per_px,
-            "--scheduler",
-            scheduler,
-            *options,
-        )
+        size = ["--um-per-px", um_per_px] if um_per_px else []
+        cluster = "--scheduler", servers.scheduler.address
+        outcome = cli("run", source, "--out", out, *size, *cluster, *options)
         assert outcome.exit_status == expect, outcome
         return outcome
 

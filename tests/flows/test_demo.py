@@ -29,4 +29,4 @@ def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     errors = [float(error) for error in re.findall(r"_um: ([\d.]+)%", demo.stdout)]
     assert len(errors) == 3
     assert max(errors) < 5
-    assert len(list(Path(re.search(r"Overlays: (.+)", demo.stdout)[1]).glob("*.png"))) == 6
+    assert "demo/crowded" in Path(re.search(r"Report: (.+)", demo.stdout)[1]).read_text()

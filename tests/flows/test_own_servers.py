@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
     for number in range(4):
         write_slide(folder / "in" / f"{PATIENT}-{number}", *range(3 * number, 3 * number + 3))
     (folder / "in" / f"{PATIENT}-0" / f"{PATIENT}.jpg").write_text("corrupt")
+    (folder / "in" / f"{PATIENT}-1" / f"{PATIENT}.tif").write_bytes(b"II*\0corrupt")
     return folder
 
 

@@ -22,8 +22,8 @@ def test_the_documented_queries_give_the_right_answers(tmp_path, run, monkeypatc
     write_slide(tmp_path / "in" / "p1" / "b", 3)
     shutil.copytree(tmp_path / "in" / "p1" / "b", tmp_path / "in" / "p1" / "copy")
     write_field(tmp_path / "field.png", 1)
-    # Of each field's two heads, one is 4.6 µm long and one 5 µm.
-    run(tmp_path / "in", "--set", "grade.head_max_length_um=4.8", out="results")
+    # Of each field's two heads, one has 10.1 µm² and one 11 µm².
+    run(tmp_path / "in", "--set", "grade.head_max_area_um2=10.55", out="results")
     sperm = rows("results", "sperm")
 
     slides, defects, tails, pooled = (duckdb.sql(query).fetchall() for query in examples("sql"))

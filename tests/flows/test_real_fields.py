@@ -13,6 +13,7 @@ def test_val_beats_the_published_table(data, run, cli, store, tmp_path):
     val = data / "parsing" / "val"
     run(val / "images", um_per_px=0.053)
     scores = json.loads(cli("evaluate", store, "--labels", val / "parsing").out)
+    assert not any(row["duplicate_of"] for row in rows(store, "sperm"))
     floors = {"miou": 69.5, "ap_vol": 60, "ap_50": 85, "pcp_50": 70, "whole_iou": 57}
     assert all(scores[name] >= floor for name, floor in floors.items()), scores
 

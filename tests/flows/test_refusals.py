@@ -16,6 +16,7 @@ def no_processes(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     write_slide(tmp_path / "slide", 1)
     (tmp_path / "empty").mkdir()
+    (tmp_path / "scan.czi").touch()
     (tmp_path / "notes.txt").write_text("[grade\n")
 
 
@@ -33,7 +34,8 @@ GOOD = "run slide --out store --um-per-px 0.1"
         ("run slide --out store --um-per-px 0,053", ["0,053"]),
         ("run nowhere --out store --um-per-px 0.1", ["nowhere", "No such file"]),
         ("run empty --out store --um-per-px 0.1", ["no images"]),
-        ("run notes.txt --out store --um-per-px 0.1", ["not an image"]),
+        ("run notes.txt --out store --um-per-px 0.1", ["no header row", "slide_id"]),
+        ("run scan.czi --out store --um-per-px 0.1", ["CZI"]),
         ("run slide --out notes.txt --um-per-px 0.1", ["Cannot write", "it is a file"]),
         ("run slide --out notes.txt/store --um-per-px 0.1", ["Cannot write", "--out"]),
         ("run slide --out slide --um-per-px 0.1", ["holds other files"]),

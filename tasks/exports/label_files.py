@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,46 +11,32 @@ from sperm_core.formats import parsing
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.labels import PackedSperm, Receipt, fingerprint
 from sperm_core.sperm import Shape, Sperm
+from tasks.exports.target import Target, replace_file
 from tasks.label_files import read_labels
-from tasks.published import published_fields, published_slides
+from tasks.published import published_fields, source_image
+from tasks.sources import slide_folder
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
 MaskFormat = Literal["parsing", "labelme"]
+_LABELME_OPENS = (".jpg", ".jpeg", ".png", ".bmp")
 
 
-@dataclass
-class Exported:
-    n_fields: int = 0
-    skipped: list[str] = field(default_factory=list)
-    """A message for each field or slide that was not written."""
-
-
-def export_masks(store: Store, form: MaskFormat, root: Path) -> Exported:
-    done = Exported()
-    for slide in published_slides(store):
-        folder = root / slide.slide_id
-        try:
-            if not Path(os.path.normpath(folder.absolute())).is_relative_to(
-                os.path.normpath(root.absolute())
-            ):
-                raise InputError(f"The slide {slide.slide_id} would be written outside {root}.")
-            target = _ParsingFolder(folder, slide) if form == "parsing" else _LabelMeFolder(folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            for record, sperm, shape in published_fields(store, slide):
-                state = _state(target.files_of(record), record, sperm, shape)
-                if state == "free":
-                    target.write(record, sperm, shape)
-                if state == "edited":
-                    done.skipped.append(
-                        f"{slide.slide_id}, field {record.field_id}: its files in {folder} were "
-                        "edited, so they were left. Import them with --labels, or export elsewhere."
-                    )
-                else:
-                    done.n_fields += 1
-        except InputError as error:
-            done.skipped.append(str(error))
-    return done
+def export_label_files(form: MaskFormat, store: Store, slide: SlideRecord, target: Target) -> None:
+    folder = slide_folder(target.root, slide.slide_id)
+    files = _ParsingFolder(folder, slide) if form == "parsing" else _LabelMeFolder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for record, sperm, shape in published_fields(store, slide):
+        state = _state(files.files_of(record), record, sperm, shape)
+        if state == "free":
+            files.write(record, sperm, shape)
+        if state == "edited":
+            target.skipped.append(
+                f"{slide.slide_id}, field {record.field_id}: its files in {folder} were edited, so "
+                "they were kept. Import them with --labels, or export elsewhere."
+            )
+        else:
+            target.n_written += 1
 
 
 def _state(
@@ -82,8 +67,11 @@ class _LabelMeFolder:
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
         image = os.path.relpath(record.file, self._folder.resolve())
-        data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected)
-        _replace(self._folder / f"{record.field_id}.json", data)
+        # LabelMe would open a file's first page, and cannot show every kind of TIFF.
+        is_plain = record.plane is None and Path(record.file).suffix.lower() in _LABELME_OPENS
+        picture = None if is_plain else source_image(record)
+        data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
+        replace_file(self._folder / f"{record.field_id}.json", data)
 
 
 class _ParsingFolder:
@@ -123,10 +111,4 @@ class _ParsingFolder:
         for stale in set(self._masks.get(record.field_id, [])) - set(masks):
             stale.unlink()
         for file, data in files.items():
-            _replace(file, data)
-
-
-def _replace(file: Path, data: bytes) -> None:
-    partial = file.with_name(f".{os.getpid()}.partial")
-    partial.write_bytes(data)
-    partial.replace(file)
+            replace_file(file, data)

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from flows.exit_status import DONE, DONE_EXCEPT
+from flows.terminal import say, warn
+
+
+def report(store: Path, /) -> int:
+    """Write HTML pages of the slides to `STORE/report/`. They open offline.
+
+    Example: `spermflow report results`
+
+    Parameters
+    ----------
+    store
+        The folder that `--out` named.
+    """
+    from flows.report.report import write_report
+    from tasks.store.store import open_store
+
+    index, problems = write_report(open_store(store))
+    say(f"Report: {index}")
+    for message in problems:
+        warn(f"Not done: {message}")
+    return DONE_EXCEPT if problems else DONE

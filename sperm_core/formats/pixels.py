@@ -1,0 +1,41 @@
+"""Pixel arrays of any form as 8-bit RGB, and the limit on their size."""
+
+import numpy as np
+
+from sperm_core.errors import InputError
+
+MAX_MEGAPIXELS = 100
+
+
+def as_rgb(pixels: np.ndarray) -> np.ndarray:
+    """Grey, RGB or RGBA of any depth as uint8 RGB."""
+    if pixels.ndim == 2:
+        pixels = np.stack([pixels] * 3, axis=-1)
+    if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.size == 0:
+        raise InputError(f"An image is height x width, or x 3 for RGB, not {pixels.shape}.")
+    pixels = pixels[..., :3]
+    if pixels.dtype != np.uint8:
+        if not np.isfinite(pixels).all():
+            raise InputError("The image holds values that are not finite numbers.")
+        # Only brightness relative to the glass matters, so 12 bits in 16 need no special case.
+        brightest = float(np.percentile(pixels, 99.9)) or 1.0
+        pixels = np.clip(pixels * (240 / brightest), 0, 255).round().astype(np.uint8)
+    return np.ascontiguousarray(pixels)
+
+
+def check_size(height: float, width: float, when: str = "") -> None:
+    megapixels = height * width / 1e6
+    if megapixels > MAX_MEGAPIXELS:
+        raise InputError(
+            f"The image has {megapixels:.0f} megapixels{when}, and the limit is "
+            f"{MAX_MEGAPIXELS}. Cut it into smaller fields."
+        )
+
+
+def turned_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Apply an EXIF or TIFF orientation, 1 to 8."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels

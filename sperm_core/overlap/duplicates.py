@@ -1,0 +1,53 @@
+"""Choosing one view of each sperm that several fields show."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sperm_core.measure.measurements import Flag
+from sperm_core.overlap.verify import find_overlaps
+from sperm_core.overlap.view import SAME_CUT_HEAD_UM, Place, View
+
+_SAME_HEAD_UM = 1.0
+
+
+def find_duplicates(views: Sequence[View], um_per_px: float) -> dict[Place, Place]:
+    """For each worse view of a sperm, the best view of it."""
+    group_of: dict[Place, list[Place]] = {}
+    for (first, second), shift in find_overlaps(views, um_per_px).items():
+        for one, other in _same_heads(views[first], views[second], shift, um_per_px):
+            places = (first, one), (second, other)
+            merged = sorted({p for place in places for p in group_of.get(place, [place])})
+            # Two sperm of one field are never the same.
+            if len({field for field, _ in merged}) == len(merged):
+                group_of |= dict.fromkeys(merged, merged)
+    best = {
+        place: max(group, key=lambda place: _merit(views[place[0]], place[1]))
+        for place, group in group_of.items()
+    }
+    return {place: kept for place, kept in best.items() if place != kept}
+
+
+def _same_heads(
+    first: View, second: View, shift: np.ndarray, um_per_px: float
+) -> list[tuple[int, int]]:
+    """Nearest first. The centre of a head that the border cuts lies off its true one."""
+    distance_um = np.linalg.norm(first.heads[:, None] + shift - second.heads, axis=2) * um_per_px
+    cut = [
+        np.array([Flag.HEAD_AT_BORDER in one.flags for one in v.sperm], bool)
+        for v in (first, second)
+    ]
+    reach_um = np.where(cut[0][:, None] | cut[1], SAME_CUT_HEAD_UM, _SAME_HEAD_UM)
+    pairs = [(int(one), int(other)) for one, other in np.argwhere(distance_um < reach_um)]
+    return sorted(pairs, key=lambda pair: distance_um[pair])
+
+
+def _merit(view: View, number: int) -> tuple[bool, bool, bool, float]:
+    """How much of the sperm is in view. Its defects play no part."""
+    sperm = view.sperm[number]
+    return (
+        Flag.HEAD_AT_BORDER not in sperm.flags,
+        Flag.MIDPIECE_AT_BORDER not in sperm.flags,
+        sperm.tail_length_um is not None,
+        sperm.tail_visible_length_um or 0.0,
+    )

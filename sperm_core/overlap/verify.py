@@ -1,0 +1,86 @@
+"""Which of the suggested shifts are true overlaps."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+from sperm_core.measure.measurements import Measurements
+from sperm_core.overlap.suggest import suggest_shifts
+from sperm_core.overlap.view import HEAD_RADIUS_UM, SAME_CUT_HEAD_UM, View
+
+_LEAST_LIKENESS = 0.7
+"""Unrelated real fields stay below 0.55, and two views of one place are above 0.8."""
+_LEAST_EVIDENCE_UM2 = 40.0
+_SAME_TAIL_UM = 0.4
+
+
+def find_overlaps(views: Sequence[View], um_per_px: float) -> dict[tuple[int, int], np.ndarray]:
+    """For each pair of fields that overlap, what to add to a place in one to reach the other."""
+    best: dict[tuple[int, int], tuple[float, np.ndarray]] = {}
+    for (first, one), (second, other), shift in suggest_shifts(views, um_per_px):
+        ours, theirs = views[first], views[second]
+        if not _heads_agree(ours, theirs, shift, um_per_px):
+            continue
+        # Where the stage seems not to have moved, dust agrees too. So the tails have to.
+        has_moved = np.linalg.norm(shift) * um_per_px > HEAD_RADIUS_UM
+        if has_moved or _tails_agree(ours.sperm[one], theirs.sperm[other], shift, um_per_px):
+            likeness = _likeness(ours, theirs, one, shift, um_per_px, has_moved)
+            if likeness > best.get((first, second), (_LEAST_LIKENESS,))[0]:
+                best[first, second] = likeness, shift
+    return {pair: shift for pair, (_, shift) in best.items()}
+
+
+def _tails_agree(
+    one: Measurements, other: Measurements, shift: np.ndarray, um_per_px: float
+) -> bool:
+    if not (one.centreline_x_px and other.centreline_x_px):
+        return not (one.centreline_x_px or other.centreline_x_px)
+    ours, theirs = (np.array([s.centreline_x_px, s.centreline_y_px]).T for s in (one, other))
+    shared = ours[: len(theirs)] + shift
+    return bool(np.median(KDTree(theirs).query(shared)[0]) * um_per_px < _SAME_TAIL_UM)
+
+
+def _without_dust(first: View, second: View) -> tuple[np.ndarray, np.ndarray]:
+    """Take away what both show at the same place."""
+    ours, theirs = first.detail, second.detail
+    if ours.shape != theirs.shape:
+        return ours, theirs
+    dust = np.clip(ours, np.minimum(theirs, 0), np.maximum(theirs, 0))
+    return ours - dust, theirs - dust
+
+
+def _heads_agree(first: View, second: View, shift: np.ndarray, um_per_px: float) -> bool:
+    """A quick test: most heads that both fields would show are in both."""
+    margin = HEAD_RADIUS_UM / um_per_px
+    moved = first.heads + shift
+    shared = moved[
+        ((moved > margin) & (moved < np.subtract(second.shape[::-1], margin))).all(axis=1)
+    ]
+    near = np.linalg.norm(shared[:, None] - second.heads, axis=2) < SAME_CUT_HEAD_UM / um_per_px
+    return 2 * int(near.any(axis=1).sum()) >= len(shared)
+
+
+def _likeness(
+    first: View, second: View, head: int, shift: np.ndarray, um_per_px: float, has_moved: bool
+) -> float:
+    """The correlation of the area that both would show, without the head that suggested it."""
+    scale, offset = second.shrink / first.shrink, shift * second.shrink
+    offset += (scale - 1) / 2
+    rows, columns = first.detail.shape
+    low = np.clip(np.ceil((1 - offset) / scale), 1, (columns, rows)).astype(int)
+    high = (np.subtract(second.detail.shape[::-1], 1) - offset) / scale
+    high = np.clip(high, 0, (columns - 1, rows - 1)).astype(int)
+    thumbnail_um = um_per_px / first.shrink.mean()
+    y, x = np.ogrid[low[1] : high[1], low[0] : high[0]]
+    centre = (first.heads[head] + 0.5) * first.shrink - 0.5
+    around = np.hypot(x - centre[0], y - centre[1]) > HEAD_RADIUS_UM / thumbnail_um
+    if np.count_nonzero(around) * thumbnail_um**2 < _LEAST_EVIDENCE_UM2:
+        return 0.0
+    ours, theirs = _without_dust(first, second) if has_moved else (first.detail, second.detail)
+    warp = np.column_stack([np.diag(scale), offset + scale * low])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    theirs = cv2.warpAffine(theirs, warp, around.shape[::-1], flags=flags)[around]
+    ours = ours[low[1] : high[1], low[0] : high[0]][around]
+    return float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-6))

@@ -1,0 +1,52 @@
+"""Choosing the exporter for a format."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from sperm_core.errors import InputError
+from tasks.exports import tables
+from tasks.exports.coco import export_coco
+from tasks.exports.geojson import export_geojson
+from tasks.exports.label_files import export_label_files
+from tasks.exports.target import Target
+from tasks.published import published_slides
+from tasks.store.slides import SlideRecord
+from tasks.store.store import Store, cause
+
+_WHOLE_STORE = {
+    "parquet": tables.export_parquet,
+    "csv": tables.export_csv,
+    "xlsx": tables.export_xlsx,
+}
+_EACH_SLIDE: dict[str, Callable[[Store, SlideRecord, Target], None]] = {
+    "parsing": partial(export_label_files, "parsing"),
+    "labelme": partial(export_label_files, "labelme"),
+    "coco": export_coco,
+    "geojson": export_geojson,
+}
+
+
+def export(store: Store, form: str, root: Path) -> Target:
+    slides = published_slides(store)
+    if any(
+        root.resolve().is_relative_to(store.root / name)
+        for name in ("tables", "artifacts", "slides", "runs")
+    ):
+        raise InputError(f"{root} belongs to the store. Give --to another folder.")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {root}: {cause(error)}. Give --to another folder."
+        ) from error
+    target = Target(root)
+    if form in _WHOLE_STORE:
+        _WHOLE_STORE[form](store, target)
+        return target
+    for slide in slides:
+        try:
+            _EACH_SLIDE[form](store, slide, target)
+        except InputError as error:
+            target.skipped.append(str(error))
+    return target

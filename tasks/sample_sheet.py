@@ -1,0 +1,157 @@
+"""Sample sheets: one row for each folder, file or pattern of a slide."""
+
+import glob
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+from unicodedata import normalize
+
+from sperm_core.errors import InputError
+from sperm_core.grade.settings import STAIN_PROFILES
+from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from tasks.sheet_cells import possible_tables
+from tasks.sources import Sources, prefixed, slide_of, sort_files
+
+_OURS = {
+    "slideid": "slide_id",
+    "path": "path",
+    "stain": "stain",
+    **dict.fromkeys(("umperpx", "umperpixel", "umpx", "pixelsize", "pixelsizeum"), "um_per_px"),
+}
+_STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES} | {"pap": "papanicolaou"}
+_MOST_ERRORS = 200
+
+Row = dict[str, str]
+
+
+@dataclass
+class _Draft:
+    """A slide, from all its rows so far."""
+
+    places: list[Path] = field(default_factory=list)
+    images: list[Path] = field(default_factory=list)
+    values: Row = field(default_factory=dict)
+
+
+def read_sheet(sheet: Path, prefix: str = "") -> Sources:
+    """All of the sheet's errors are reported together."""
+    sources, errors = Sources(), []
+    drafts: dict[str, _Draft] = {}
+    claimed: dict[Path, int] = {}
+    for number, row in _rows(sheet):
+        slide_id, path = row.pop("slide_id", ""), row.pop("path", "")
+        faults = _normalise(row) + ["slide_id is empty"] * (not slide_id)
+        path = os.path.expanduser(path.replace("\\", "/"))  # noqa: PTH111 (it keeps "" empty)
+        place = Path(os.path.realpath(sheet.parent / path.replace("\0", "")))
+        images = sort_files(_files_at(path, sheet), place, sources.notes) if path else []
+        if not images:
+            faults.append(f"there are no images at {place}" if path else "path is empty")
+        if earlier := {claimed.setdefault(image.resolve(), number) for image in images} - {number}:
+            faults.append(f"row {min(earlier)} already has some of these images")
+
+        draft = drafts.setdefault(slide_id, _Draft())
+        draft.places.append(place)
+        draft.images += images
+        faults += [
+            f"{name} is '{value}', but '{draft.values[name]}' in an earlier row of this slide"
+            for name, value in row.items()
+            if slide_id and draft.values.setdefault(name, value) != value
+        ]
+        errors += [f"  row {number}: {fault}." for fault in faults]
+    if errors:
+        more = [f"  and {len(errors) - _MOST_ERRORS} more."] * (len(errors) > _MOST_ERRORS)
+        raise InputError("\n".join([f"Correct {sheet}:", *errors[:_MOST_ERRORS], *more]))
+    if not drafts:
+        raise InputError(f"{sheet} lists no slides. Add a row for each below the header.")
+
+    for slide_id, draft in drafts.items():
+        size, stain = draft.values.pop("um_per_px", None), draft.values.pop("stain", "")
+        slide = slide_of(prefixed(prefix, slide_id), draft.places[0], draft.images)
+        size_um = float(size) if size else None
+        sources.slides.append(replace(slide, um_per_px=size_um, stain=stain, metadata=draft.values))
+    return sources
+
+
+def _rows(sheet: Path) -> list[tuple[int, Row]]:
+    """Numbered as a spreadsheet shows them, and without their empty cells."""
+    for table in possible_tables(sheet):
+        for number, cells in enumerate(table, 1):
+            header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
+            if {"slide_id", "path"} <= set(header):
+                if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                    raise InputError(f"Row {number} of {sheet} has '{twice[0]}' twice. Rename one.")
+                _refuse_misspelt(header, sheet)
+                below = enumerate(table[number:], number + 1)
+                return [(at, row) for at, values in below if (row := _named(header, values))]
+    raise InputError(
+        f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs both."
+    )
+
+
+def _refuse_misspelt(header: list[str], sheet: Path) -> None:
+    """It would pass for metadata, and its slides would get another pixel size or stain."""
+    missing = [key for key, name in _OURS.items() if name not in header]
+    for name in header:
+        if near := get_close_matches(_squeezed(name), missing, 1, cutoff=0.75):
+            raise InputError(
+                f"The column '{name}' of {sheet} looks like {_OURS[near[0]]}. Give it that name, "
+                "or one less like it."
+            )
+
+
+def _named(header: list[str], cells: list[str]) -> Row:
+    """Cells under no heading go under the empty name."""
+    names = header + [""] * (len(cells) - len(header))
+    plain = (normalize("NFC", cell).replace("\xa0", " ").strip() for cell in cells)
+    return {name: cell for name, cell in zip(names, plain, strict=False) if cell}
+
+
+def _normalise(row: Row) -> list[str]:
+    """Rewrite the pixel size and the stain in their plain form, and say what is wrong."""
+    faults = []
+    if stray := row.pop("", None):
+        faults.append(
+            f"'{stray}' is under no heading. Name its column, or quote a cell with commas"
+        )
+    if typed := row.pop("um_per_px", None):
+        try:
+            size = float(re.sub(r"\s*[uµμ]m(/px)?$", "", typed).replace(",", "."))
+        except ValueError:
+            size = 0
+        if MIN_UM_PER_PX <= size <= MAX_UM_PER_PX:
+            row["um_per_px"] = str(size)
+        else:
+            faults.append(
+                f"um_per_px is '{typed}', not a number from {MIN_UM_PER_PX} to {MAX_UM_PER_PX}"
+            )
+    if typed := row.pop("stain", None):
+        if _squeezed(typed) in _STAINS:
+            row["stain"] = _STAINS[_squeezed(typed)]
+        else:
+            faults.append(f"stain is '{typed}', not one of {', '.join(STAIN_PROFILES)}")
+    return faults
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.casefold().replace("μ", "u"))
+
+
+def _files_at(path: str, sheet: Path) -> list[Path]:
+    """A name that exists is never a pattern, and nor is the sheet's own folder."""
+    base = sheet.absolute().parent
+    files: set[Path] = set()
+    # Files that were named on a Mac keep their accents as separate characters.
+    for spelling in (path, normalize("NFD", path)):
+        with suppress(OSError, ValueError):
+            matches = glob.iglob(spelling, root_dir=base, recursive=True)  # noqa: PTH207
+            for match in [spelling] if (base / spelling).exists() else matches:
+                files |= set(
+                    (base / match).iterdir() if (base / match).is_dir() else [base / match]
+                )
+        if files:
+            break
+    return sorted(file for file in files if not file.name.startswith(".") and not file.is_dir())

@@ -1,0 +1,33 @@
+"""Each slide's pixel size: from its sheet, or the command, or else its microscope's metadata."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from sperm_core.errors import InputError
+from sperm_core.formats.images import metadata_um_per_px
+from sperm_core.pixel_size import HOW_TO_FIND
+from tasks.sources import SlideSource, listed
+
+
+def with_pixel_sizes(slides: list[SlideSource], given: float | None) -> list[SlideSource]:
+    sized = []
+    for slide in slides:
+        stated = slide.um_per_px or given
+        size = stated or _from_metadata(slide)
+        sized.append(replace(slide, um_per_px=size, is_size_from_metadata=not stated))
+    if missing := [slide.slide_id for slide in sized if not slide.um_per_px and not slide.error]:
+        raise InputError(
+            f"The pixel size of {listed(missing)} is missing: the images have none in OME or "
+            "ImageJ metadata, and a DPI tag is not one. Give it with --um-per-px. "
+            f"{HOW_TO_FIND}"
+        )
+    return sized
+
+
+def _from_metadata(slide: SlideSource) -> float | None:
+    """From the first header that has one. Ingest checks the other files against it."""
+    for field in slide.fields:
+        with suppress(InputError, OSError):
+            if size := metadata_um_per_px(field.image):
+                return size
+    return None

@@ -1,0 +1,61 @@
+"""A sample sheet's cells as the text that Excel shows, whatever the file's form."""
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from datetime import datetime, time
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from sperm_core.errors import InputError
+
+SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
+MAX_SHEET_MB = 50
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+
+Table = list[list[str]]
+
+
+def possible_tables(sheet: Path) -> Iterator[Table]:
+    """Each worksheet, or the text split by each delimiter. The header shows which is meant."""
+    if sheet.stat().st_size > MAX_SHEET_MB * 1e6:
+        raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sample sheet.")
+    if sheet.suffix.lower() == ".xlsx":
+        yield from _worksheets(sheet)
+        return
+    decoded = charset_normalizer.from_path(sheet, threshold=1, cp_isolation=_ENCODINGS).best()
+    if decoded is None:
+        raise InputError(f"{sheet} is not text. Save it as CSV UTF-8, or as xlsx.")
+    for delimiter in ",;\t|":
+        lines = io.StringIO(str(decoded), newline="")
+        try:
+            yield list(csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"))
+        except csv.Error as error:
+            raise InputError(f"{sheet} is not a valid CSV file: {error}.") from error
+
+
+def _worksheets(sheet: Path) -> list[Table]:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(sheet, data_only=True)
+    except Exception as error:
+        raise InputError(f"{sheet} is not a readable xlsx file. Save it again as xlsx.") from error
+    pages = [page for page in book.worksheets if page.sheet_state == "visible"]
+    return [[[_shown(cell) for cell in row] for row in page.iter_rows()] for page in pages]
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime):
+        return value.date().isoformat() if value.time() == time() else value.isoformat(" ")
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
+        # Excel keeps 007 as the number 7, with the format 000.
+        digits = len(cell.number_format) if re.fullmatch("0+", cell.number_format) else 1
+        return f"{int(value):0{digits}d}"
+    return "" if value is None else str(value)
