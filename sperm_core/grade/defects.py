@@ -61,9 +61,8 @@ def _check_midpiece(sperm: Measurements, limits: GradeSettings) -> dict[str, boo
 
 
 def _tail_is_assessable(sperm: Measurements) -> bool:
-    """A clump is judged though it has no centreline: to leave it out would hide coiled tails."""
-    is_seen = sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags
-    return is_seen and Flag.UNCERTAIN_TAIL not in sperm.flags
+    """Clumped and uncertain tails are judged too: abnormal sperm have more than their share."""
+    return sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags
 
 
 def _check_tail(sperm: Measurements, limits: GradeSettings) -> dict[str, bool]:

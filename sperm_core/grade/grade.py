@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from sperm_core.grade.defects import DEFECTS, find_defects
+from sperm_core.grade.eligibility import reason_not_to_grade
 from sperm_core.grade.results import Grade, SlideSummary, Ungraded
 from sperm_core.grade.scale import scale_is_implausible
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.grade.summary import summarise
-from sperm_core.measure.measurements import Flag, Measurements
+from sperm_core.measure.measurements import Measurements
 
 # No mask has a class for residual cytoplasm, so it is never assessed.
 _CATEGORIES = (*DEFECTS, "cytoplasm")
@@ -29,7 +30,7 @@ def grade_slide(
 
 
 def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:
-    if reason := _reason_not_to_grade(sperm):
+    if reason := reason_not_to_grade(sperm):
         return _ungraded(reason)
     by_part = find_defects(sperm, settings)
     defects = tuple(defect for found in by_part.values() for defect in found)
@@ -41,20 +42,6 @@ def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:
         defects=defects,
         not_assessed=tuple(part for part in _CATEGORIES if part not in by_part),
     )
-
-
-def _reason_not_to_grade(sperm: Measurements) -> Ungraded | None:
-    """It depends on where the sperm lies and which parts it has, never on their form."""
-    if Flag.HEAD_AT_BORDER in sperm.flags:
-        return Ungraded.HEAD_OUT_OF_VIEW
-    if sperm.head_area_um2 is None:
-        return Ungraded.NO_HEAD
-    if Flag.MIDPIECE_AT_BORDER in sperm.flags:
-        return Ungraded.MIDPIECE_OUT_OF_VIEW
-    if Flag.NO_MIDPIECE in sperm.flags and Flag.NO_TAIL in sperm.flags:
-        may_lie_outside = Flag.HEAD_NEAR_BORDER in sperm.flags
-        return Ungraded.MIDPIECE_OUT_OF_VIEW if may_lie_outside else Ungraded.FREE_HEAD
-    return None
 
 
 def _ungraded(reason: Ungraded) -> Grade:

@@ -7,30 +7,37 @@ away is their spread, and that few have a midpiece and a tail to match.
 
 from collections.abc import Sequence
 
+from sperm_core.grade.eligibility import reason_not_to_grade
+from sperm_core.grade.results import Ungraded
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Flag, Measurements
 
-# Wide enough for abnormal sperm: each holds for over 99% of the labelled training sperm.
+# Wide enough for abnormal sperm: each holds for over 97% of the labelled training sperm.
 _MIDPIECE_LENGTH_UM = (2.0, 8.0)
-_TAIL_WIDTH_UM = (0.2, 0.85)
+_TAIL_WIDTH_UM = (0.2, 0.8)
 _TAIL_VISIBLE_LENGTH_UM = (0.0, 70.0)
 _MIN_LONE_TAIL_UM = 5.0
+_ENOUGH_WITNESSES = 3
+_MIN_WITNESS_SHARE = 0.4
 
 
 def scale_is_implausible(sperm: Sequence[Measurements], settings: GradeSettings) -> bool:
     """Most heads must be of human size, and most sperm with a flagellum so in every part."""
     heads = [one for one in sperm if one.head_area_um2 is not None]
-    with_flagellum = [one for one in heads if _flagellum_is_in_view(one)]
-    n_heads_fit = sum(_head_fits(one, settings) for one in heads)
-    n_sperm_fit = sum(_head_fits(one, settings) and _flagellum_fits(one) for one in with_flagellum)
-    return n_heads_fit < settings.scale_min_head_share * len(
-        heads
-    ) or n_sperm_fit < settings.scale_min_sperm_share * len(with_flagellum)
-
-
-def _flagellum_is_in_view(sperm: Measurements) -> bool:
-    is_missing = Flag.NO_MIDPIECE in sperm.flags and Flag.NO_TAIL in sperm.flags
-    return not is_missing and Flag.MIDPIECE_AT_BORDER not in sperm.flags
+    if sum(_head_fits(one, settings) for one in heads) < settings.scale_min_head_share * len(heads):
+        return True
+    with_flagellum = [one for one in heads if reason_not_to_grade(one) is None]
+    n_free_heads = sum(reason_not_to_grade(one) is Ungraded.FREE_HEAD for one in heads)
+    if not with_flagellum or not settings.scale_min_sperm_share:
+        return False
+    fitting = [one for one in with_flagellum if _head_fits(one, settings) and _flagellum_fits(one)]
+    if len(fitting) < settings.scale_min_sperm_share * len(with_flagellum):
+        return True
+    # Among a few fragments, one or two fit by chance, but the engine seldom trusts their tails.
+    n_witnesses = sum(Flag.UNCERTAIN_TAIL not in one.flags for one in fitting)
+    return n_witnesses < min(
+        _ENOUGH_WITNESSES, _MIN_WITNESS_SHARE * (len(with_flagellum) + n_free_heads)
+    )
 
 
 def _head_fits(sperm: Measurements, settings: GradeSettings) -> bool:
@@ -40,7 +47,7 @@ def _head_fits(sperm: Measurements, settings: GradeSettings) -> bool:
 
 def _flagellum_fits(sperm: Measurements) -> bool:
     is_scrap = (sperm.tail_visible_length_um or 0) < _MIN_LONE_TAIL_UM
-    if sperm.midpiece_length_um is None and is_scrap:
+    if sperm.midpiece_length_um is None and (is_scrap or Flag.UNCERTAIN_TAIL in sperm.flags):
         return False
     return all(
         low <= value <= high

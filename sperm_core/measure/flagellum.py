@@ -20,6 +20,7 @@ _PINHOLE_SQUARE_WIDTHS = 0.1
 _TAIL_START_COST_UM = 5.0
 _HEAD_DISTANCE_COST = 5.0
 _NECK_REACH_WIDTHS = 3
+_CROSSING_WIDTHS = 3
 _MIN_LENGTH_PX = 5
 # A skeleton has 0.9 pixels per pixel of length, on average over directions.
 _LENGTH_PER_SKELETON_PX = 1.11
@@ -106,16 +107,21 @@ def trace_flagellum(
     arc = even_steps(0, line.arc_px[-1], 1.0)
     points = line.at(arc)
     parts = _parts_at(sperm, points)
-    untraced = _parts_at(sperm, np.concatenate([[], *(b.points for b in route.unused)]) + corner)
+    junction_px = _junction_px(parts, arc)
+    unused = _parts_at(sperm, np.concatenate([[], *(b.points for b in route.unused)]) + corner)
+    untraced_px = np.bincount(unused, minlength=len(Part) + 1) * _LENGTH_PER_SKELETON_PX
+    # A tail may cross its midpiece, but a line that runs along it has gone astray.
+    late_midpiece_px = np.count_nonzero(parts[arc > junction_px] == Part.MIDPIECE)
+    untraced_px[Part.MIDPIECE] += max(0, late_midpiece_px - _CROSSING_WIDTHS * width_px)
     side_branches = [branch for branch in route.unused if any(branch.at_junction)]
     return Flagellum(
         line=line,
         width_px=width_px,
-        junction_px=_junction_px(parts, arc),
+        junction_px=junction_px,
         arc_px=arc,
         parts=parts,
         border_distance_px=border_distance_px(points, field_shape),
-        untraced_px=np.bincount(untraced, minlength=len(Part) + 1) * _LENGTH_PER_SKELETON_PX,
+        untraced_px=untraced_px,
         side_branches_px=sum(len(one.points) for one in side_branches) * _LENGTH_PER_SKELETON_PX,
     )
 

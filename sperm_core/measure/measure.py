@@ -10,15 +10,13 @@ from sperm_core.measure.head import Head, find_head, head_columns
 from sperm_core.measure.measurements import Flag, Measurements
 from sperm_core.measure.midpiece import midpiece_columns
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.measure.tail import bridged_px, tail_columns, unexplained_area_px
+from sperm_core.measure.tail import bridged_px, hides_clump, tail_columns
 from sperm_core.sperm import HEAD, Part, Shape, Sperm
 
 # Nearer than this to the border, a head's midpiece may be outside the field or too short to see.
 _NEAR_BORDER_UM = 2.0
 _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
-_MIN_CLUMP_UM2 = 2.5
-_MIN_CLUMP_SHARE = 0.15
 
 _Result = tuple[dict[str, Any], list[Flag]]
 
@@ -95,12 +93,8 @@ class _Parts:
             return {}, [*flags, Flag.DEGENERATE_TAIL]
         if flagellum.untraced_px.sum() * self.um_per_px > _MAX_UNTRACED_UM:
             flags.append(Flag.TAIL_PARTLY_TRACED)
-        area_px, width_px = (
-            cv2.countNonZero(self.tail_mask),
-            columns["tail_width_um"] / self.um_per_px,
-        )
-        excess_px = unexplained_area_px(flagellum, area_px, width_px)
-        if excess_px > max(_MIN_CLUMP_UM2 / self.um_per_px**2, _MIN_CLUMP_SHARE * area_px):
+        area_px = cv2.countNonZero(self.tail_mask)
+        if hides_clump(flagellum, area_px, columns["tail_width_um"], self.um_per_px):
             flags.append(Flag.TAIL_CLUMPED)
         if not flags:
             columns["tail_length_um"] = columns["tail_visible_length_um"]

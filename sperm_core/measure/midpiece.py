@@ -22,7 +22,7 @@ def midpiece_columns(
     um_per_px: float,
     settings: MeasureSettings,
 ) -> dict[str, Any]:
-    """Chen et al. (2024), Table II. Empty if the line does not run through the midpiece.
+    """Chen et al. (2024), Table II. Empty if the line does not run the length of the midpiece.
 
     The rectangle is fitted along the centreline. One laid over a bent midpiece would be both too
     short and too wide, and so call it thick.
@@ -32,9 +32,12 @@ def midpiece_columns(
     untraced_px = flagellum.untraced_px[Part.MIDPIECE]
     if min(length_px, seen_px) < _MIN_LENGTH_PX or untraced_px > _MAX_UNTRACED_SHARE * seen_px:
         return {}
+    width_px = area_px / seen_px
+    if width_px > length_px:
+        return {}
     columns = {
         "midpiece_length_um": length_px * um_per_px,
-        "midpiece_width_um": area_px / seen_px * um_per_px,
+        "midpiece_width_um": width_px * um_per_px,
         "midpiece_max_angle_deg": max_angle_deg(
             flagellum, 0, length_px, settings.bend_chord_um / um_per_px
         ),

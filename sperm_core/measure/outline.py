@@ -49,10 +49,10 @@ def classify_shape(ellipticity: float, outline: Outline, settings: MeasureSettin
     """The first rule that applies names the shape. A head that widens backwards is no oval."""
     if outline.taper > settings.head_max_taper:
         return "pyriform"
-    if outline.asymmetry > settings.head_max_asymmetry or outline.taper < settings.head_min_taper:
+    if outline.asymmetry > settings.head_max_asymmetry:
         return "amorphous"
-    if ellipticity > settings.head_max_ellipticity:
-        return "tapered"
     if ellipticity < settings.head_min_ellipticity:
         return "round"
-    return "normal"
+    if outline.taper < settings.head_min_taper:
+        return "amorphous"
+    return "tapered" if ellipticity > settings.head_max_ellipticity else "normal"

@@ -6,6 +6,7 @@ earns the length of each branch that it covers, and pays for turns and gaps betw
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import cv2
 import numpy as np
@@ -68,7 +69,7 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     entries = _search(lengths, is_double, terrain.start_cost_px(ends), costs)
 
     pieces = [entering[entries[0]]]
-    for previous, entry in zip(entries, entries[1:], strict=False):
+    for previous, entry in pairwise(entries):
         left = previous ^ 1
         pieces += [_bridge(ends[left], outward[left], ends[entry], -outward[entry])]
         pieces += [entering[entry]]

@@ -13,6 +13,8 @@ from sperm_core.sperm import Part
 _STEP_UM = 0.5
 _MIN_SECTIONS = 3
 _MIN_LENGTH_WIDTHS = 2
+_MIN_CLUMP_UM2 = 2.5
+_MIN_CLUMP_SHARE = 0.15
 
 
 def tail_columns(
@@ -74,10 +76,11 @@ def bridged_px(flagellum: Flagellum) -> float:
     return flagellum.length_where(_in_gap(flagellum)) - _outside_px(flagellum)
 
 
-def unexplained_area_px(flagellum: Flagellum, area_px: int, width_px: float) -> float:
-    """How much more tail there is than a line of this width accounts for."""
+def hides_clump(flagellum: Flagellum, area_px: int, width_um: float, um_per_px: float) -> bool:
+    """Whether there is much more tail than a line of this width accounts for."""
     traced_px = flagellum.length_where(flagellum.parts == Part.TAIL)
-    return area_px - (traced_px + flagellum.untraced_px[Part.TAIL]) * width_px
+    line_area_px = (traced_px + flagellum.untraced_px[Part.TAIL]) * width_um / um_per_px
+    return area_px - line_area_px > max(_MIN_CLUMP_UM2 / um_per_px**2, _MIN_CLUMP_SHARE * area_px)
 
 
 def _in_gap(flagellum: Flagellum) -> np.ndarray:

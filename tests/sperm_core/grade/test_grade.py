@@ -1,0 +1,214 @@
+from dataclasses import replace
+
+import pytest
+from pydantic import ValidationError
+from pytest import approx
+
+from sperm_core.grade.defects import DEFECTS
+from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.results import Grade
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.grade.summary import exact_interval_percent
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.settings import MeasureSettings
+from sperm_core.synthetic import SpermGeometry
+
+FIELD, UM_PER_PX = (1200, 1200), 0.053
+
+
+def measured(x_um=10.0, heading=0.5, **form):
+    sperm = SpermGeometry(x_um, 20, heading, **form).rasterise(FIELD, UM_PER_PX)
+    return measure_sperm(sperm, FIELD, UM_PER_PX, MeasureSettings())
+
+
+NORMAL = measured()
+BAD_HEAD, BAD_MIDPIECE = {"head_shape": "tapered"}, {"midpiece_width_um": 1.4}
+BAD_TAIL = {"tail_max_angle_deg": 120.0}
+FREE_HEAD = measured(
+    midpiece_length_um=0.04, midpiece_width_um=0, tail_length_um=0, tail_width_um=0
+)
+
+
+def grade(sperm, **settings) -> Grade:
+    """Among normal sperm, so that the slide's scale is not in doubt."""
+    return grade_slide([sperm, NORMAL, NORMAL, NORMAL], GradeSettings(**settings))[0][0]
+
+
+def summary(sperm, **settings):
+    return grade_slide(sperm, GradeSettings(**settings))[1]
+
+
+def test_a_normal_sperm():
+    assert grade(NORMAL) == Grade(
+        graded=True, fully_assessed=True, is_normal=True, defects=(), not_assessed=("cytoplasm",)
+    )
+
+
+ONE_DEFECT = [
+    ("large_head", {"head_area_um2": 17.0}),
+    ("small_head", {"head_area_um2": 7.0}),
+    *((f"{shape}_head", {"head_shape": shape}) for shape in ("tapered", "pyriform", "round")),
+    ("amorphous_head", {"head_shape": "amorphous"}),
+    ("vacuolated_head", {"vacuole_count": 3}),
+    ("vacuolated_head", {"vacuole_count": 1, "vacuole_area_um2": 2.2}),
+    ("vacuolated_head", {"vacuole_count": 1, "nucleus_vacuole_count": 1}),
+    ("small_acrosome", {"acrosome_fraction": 0.39}),
+    ("large_acrosome", {"acrosome_fraction": 0.71}),
+    ("double_head", {"head_count": 2}),
+    ("asymmetric_insertion", {"midpiece_offset_um": 1.0}),
+    ("thick_midpiece", BAD_MIDPIECE),
+    ("thin_midpiece", {"midpiece_width_um": 0.3}),
+    ("bent_midpiece", {"head_midpiece_angle_deg": 80.0}),
+    ("bent_midpiece", {"midpiece_max_angle_deg": 80.0}),
+    ("short_tail", {"tail_length_um": 12.0}),
+    ("multiple_tails", {"tail_branch_length_um": 25.0}),
+    ("bent_tail", BAD_TAIL),
+    ("coiled_tail", {"tail_winding_deg": 400.0}),
+    ("coiled_tail", {"tail_visible_length_um": None, "flags": ("tail_clumped",)}),
+    ("uneven_tail", {"tail_width_variation": 0.5}),
+]
+
+
+@pytest.mark.parametrize(("defect", "change"), ONE_DEFECT)
+def test_each_defect_alone(defect, change):
+    found = grade(replace(NORMAL, **change))
+    assert (found.defects, found.is_normal, found.fully_assessed) == ((defect,), False, True)
+
+
+def test_every_defect_has_a_case_above():
+    assert {defect for defect, _ in ONE_DEFECT} == set(sum(DEFECTS.values(), ()))
+
+
+def test_the_manuals_limits_are_still_normal():
+    for fraction in (0.4, 0.7):
+        sperm = replace(NORMAL, acrosome_fraction=fraction, vacuole_count=2, vacuole_area_um2=1.9)
+        assert grade(sperm).is_normal
+
+
+@pytest.mark.parametrize(
+    ("defect", "form"),
+    [
+        ("short_tail", {"tail_length_um": 12}),
+        ("coiled_tail", {"tail_length_um": 30, "tail_curvature_per_um": (0.12, 0.45)}),
+        ("bent_midpiece", {"neck_bend": 1.0}),
+        ("small_acrosome", {"acrosome_length_fraction": 0.25}),
+    ],
+)
+def test_defects_of_drawn_sperm(defect, form):
+    assert grade(measured(**form)).defects == (defect,)
+
+
+def test_a_tail_that_leaves_the_field_is_judged_on_what_is_seen_and_never_short():
+    sperm = measured(x_um=52)
+    assert sperm.tail_visible_length_um < 10
+    assert grade(sperm).is_normal
+    assert grade(replace(sperm, **BAD_TAIL)).defects == ("bent_tail",)
+    assert summary([sperm, NORMAL]).n_whole_tails == 1
+
+
+def test_ungraded_sperm_are_counted_by_reason():
+    near_border = replace(FREE_HEAD, flags=(*FREE_HEAD.flags, "head_near_border"))
+    headless = replace(NORMAL, head_area_um2=None, flags=("no_head",))
+    slide = [NORMAL, measured(x_um=1), measured(x_um=60), near_border, FREE_HEAD, headless]
+    grades, found = grade_slide(slide, GradeSettings())
+    assert [one.graded for one in grades] == [True] + [False] * 5
+    assert all(one.is_normal is None and not one.defects for one in grades[1:])
+    assert found.ungraded_counts == {
+        "free_head": 1,
+        "head_out_of_view": 1,
+        "midpiece_out_of_view": 2,
+        "no_head": 1,
+    }
+    assert (found.n_sperm, found.n_graded, found.n_free_heads) == (6, 1, 1)
+
+
+def test_free_heads_are_flagged_above_twenty_per_hundred():
+    assert "many_free_heads" not in summary([NORMAL] * 10 + [FREE_HEAD] * 2).flags
+    found = summary([NORMAL] * 10 + [FREE_HEAD] * 3)
+    assert "many_free_heads" in found.flags
+    assert (found.free_heads_per_100, found.percent_normal) == (30, 100)
+
+
+def test_partly_assessed_sperm_do_not_bias_the_normal_forms():
+    half_normal = [NORMAL, replace(NORMAL, **BAD_HEAD)] * 5
+    no_tail = {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}
+    tailless = [replace(one, **no_tail) for one in half_normal]
+    grades, found = grade_slide(tailless + half_normal, GradeSettings())
+    assert [(one.graded, one.is_normal) for one in grades[:2]] == [(True, None), (True, False)]
+    assert grades[1].defects == ("tapered_head",)
+    assert grades[0].not_assessed == ("tail", "cytoplasm")
+    assert (found.n_graded, found.n_assessed, found.percent_normal) == (20, 10, 50)
+
+
+def test_an_uncertain_tail_is_judged_as_it_was_traced():
+    doubted = replace(NORMAL, flags=("uncertain_tail",))
+    assert grade(doubted).is_normal
+    assert grade(replace(doubted, **BAD_TAIL)).defects == ("bent_tail",)
+
+
+def test_the_manuals_worked_example():
+    """400 sperm, 78 normal; 262 head, 210 midpiece and 52 tail defects. Cytoplasm is left out."""
+    abnormal = [
+        replace(
+            NORMAL,
+            **(BAD_HEAD if number < 140 + 122 else {}),
+            **(BAD_MIDPIECE if number >= 322 - (102 + 108) else {}),
+            **(BAD_TAIL if number < 30 + 22 else {}),
+        )
+        for number in range(158 + 164)
+    ]
+    found = summary([NORMAL] * (42 + 36) + abnormal)
+    assert found.percent_normal == 19.5
+    assert found.tzi == approx(1.63, abs=0.005)
+    assert found.tzi + (44 + 36) / 322 == approx(1.88, abs=0.005)
+    assert (found.percent_head_defects, found.percent_tail_defects) == (65.5, 13)
+    assert found.flags == ()
+
+
+def test_the_three_indices_count_differently():
+    head = BAD_HEAD | {"acrosome_fraction": 0.2, "vacuole_count": 4}
+    tail = BAD_TAIL | {"tail_length_um": 10.0}
+    found = summary([NORMAL, NORMAL, replace(NORMAL, **head, **tail), replace(NORMAL, **tail)])
+    assert (found.tzi, found.sdi, found.mai) == (3 / 2, 5 / 4, 7 / 2)
+    assert (found.defect_counts["short_tail"], found.defect_counts["round_head"]) == (2, 0)
+
+
+def test_exact_intervals():
+    assert exact_interval_percent(8, 200) == approx((1.7, 7.7), abs=0.05)
+    assert exact_interval_percent(0, 10) == approx((0, 100 * (1 - 0.025**0.1)))
+    assert exact_interval_percent(10, 10) == approx((100 * 0.025**0.1, 100))
+
+
+def test_too_few_sperm():
+    assert summary([NORMAL] * 199).flags == ("too_few_sperm",)
+    found = summary([NORMAL] * 200)
+    assert (found.flags, found.tzi, found.mai, found.sdi) == ((), None, None, 0)
+
+
+def test_a_slide_with_no_sperm_has_no_percentages():
+    grades, found = grade_slide([], GradeSettings())
+    assert (grades, found.n_sperm, found.flags) == ([], 0, ("too_few_sperm",))
+    assert found.percent_normal is found.percent_normal_high is found.sdi is None
+
+
+def test_a_stain_sets_defaults_and_the_user_overrides_them():
+    small = replace(NORMAL, head_area_um2=7.0)
+    assert not grade(small).is_normal
+    assert grade(small, stain="papanicolaou").is_normal
+    chosen = GradeSettings.model_validate({"stain": "papanicolaou", "head_min_area_um2": 7.5})
+    assert (chosen.head_min_area_um2, chosen.head_max_area_um2) == (7.5, 13.0)
+    assert GradeSettings.model_validate(chosen.model_dump()) == chosen
+    assert grade(replace(NORMAL, acrosome_fraction=0.3), acrosome_min_fraction=0.25).is_normal
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"acrosome_min_fraction": 0.8},
+        {"stain": "papanicolaou", "head_min_area_um2": 14},
+        {"stain": "eosin"},
+    ],
+)
+def test_impossible_settings_are_refused(given):
+    with pytest.raises(ValidationError):
+        GradeSettings.model_validate(given)

@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.settings import MeasureSettings
+from sperm_core.synthetic import SpermGeometry, random_geometry
+
+FIELD, UM_PER_PX = (1024, 1280), 0.053
+
+
+def measure(sperm, factor=1.0):
+    return [measure_sperm(one, FIELD, UM_PER_PX * factor, MeasureSettings()) for one in sperm]
+
+
+def summary(measurements):
+    return grade_slide(measurements, GradeSettings())[1]
+
+
+def assert_no_grade(measurements):
+    grades, found = grade_slide(measurements, GradeSettings())
+    assert "implausible_scale" in found.flags
+    assert found.ungraded_counts == {"implausible_scale": len(measurements)}
+    assert found.percent_normal is found.tzi is None
+    assert all(one.is_normal is None and not one.defects for one in grades)
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    rng = np.random.default_rng(5)
+    return [random_geometry(rng, 30, 27).rasterise(FIELD, UM_PER_PX) for _ in range(4)]
+
+
+@pytest.mark.parametrize("factor", [1 / 2.6, 1 / 2, 2, 3, 4, 8])
+def test_a_wrong_pixel_size_yields_no_grade_even_for_one_sperm(drawn, factor):
+    measurements = measure(drawn, factor)
+    assert_no_grade(measurements)
+    for one in measurements:
+        assert_no_grade([one])
+
+
+@pytest.mark.parametrize(("length", "width"), [(3.7, 2.5), (4.1, 2.8), (5.5, 3.5)])
+def test_heads_of_any_stain_are_graded(length, width):
+    geometry = SpermGeometry(10, 10, 0.5, head_length_um=length, head_width_um=width)
+    assert summary(measure([geometry.rasterise(FIELD, UM_PER_PX)])).n_graded == 1
+
+
+def test_fragments_whose_median_size_looks_right(drawn):
+    sperm = measure(drawn)[0]
+    sizes = (1.8, 2.3, 3.4, 3.6, 3.8, 5.9, 7.5)
+    assert_no_grade([replace(sperm, head_length_um=size, head_width_um=size) for size in sizes])
+    assert_no_grade([replace(sperm, tail_width_um=1.1)] * 5)
+
+
+def test_a_few_fragments_with_doubtful_tails_prove_nothing_but_a_crowded_slide_is_graded(drawn):
+    sperm = measure(drawn)[0]
+    doubtful = replace(sperm, flags=("uncertain_tail",))
+    assert_no_grade([sperm] + [doubtful] * 4)
+    assert summary([sperm] * 5 + [doubtful] * 95).n_graded == 100
+
+
+def test_a_slide_of_mostly_free_heads_is_not_taken_for_a_wrong_scale(drawn):
+    sperm = measure(drawn)[0]
+    free_head = replace(sperm, flags=("no_midpiece", "no_tail"))
+    assert summary([sperm] * 5 + [free_head] * 95).flags == ("too_few_sperm", "many_free_heads")
+
+
+def test_labelled_fields(data):
+    fields = group_masks((data / "parsing/train/parsing").iterdir())
+    for name in sorted(fields)[::200]:
+        sperm = read_masks(fields[name], FIELD)
+        assert summary(measure(sperm)).n_graded > 0
+        assert_no_grade(measure(sperm, 2))
+        assert_no_grade(measure(sperm, 1 / 2))

@@ -1,0 +1,12 @@
+import pytest
+
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.settings import MeasureSettings
+
+
+@pytest.fixture(scope="session")
+def measure():
+    def measure(sperm, shape=(3000, 3000), um_per_px=0.053, **settings):
+        return measure_sperm(sperm, shape, um_per_px, MeasureSettings(**settings))
+
+    return measure
