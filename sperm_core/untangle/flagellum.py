@@ -41,10 +41,17 @@ class Tube:
     """The mean probability of flagellum along it."""
 
 
-def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray) -> Tube:
-    """`flagellum` is the map of its probability, and `line` runs from neck to tip."""
+def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray) -> Tube | None:
+    """`flagellum` is the map of its probability, and `line` runs from neck to tip.
+
+    None if too little of the line is left to call it a tail.
+    """
+    if not len(line):
+        return None
     points = smoothed(evenly_spaced(line, _STEP_UM), _SMOOTH_UM / _STEP_UM)
     points = _without_faded_end(maps, flagellum, points)
+    if len(points) * _STEP_UM < _MIN_TAIL_UM:
+        return None
     normal = 1j * unit(np.gradient(points))
     left, right = (_edge_um(maps, flagellum, points, side * normal) for side in (1, -1))
     n_midpiece = _midpiece_end(maps, points)
@@ -86,11 +93,13 @@ def _edge_um(
 ) -> np.ndarray:
     """How far along each normal the flagellum reaches."""
     profile = interpolate(flagellum, points + normal * _ACROSS_UM[:, None], maps.um_per_px)
+    # A soft threshold puts the edge between two samples.
     inside = np.clip(0.5 + (np.minimum.accumulate(profile) - _EDGE_LEVEL) / 0.3, 0, 1)
     return np.asarray(np.trapezoid(inside, _ACROSS_UM, axis=0))
 
 
 def _steady(radius_um: np.ndarray, valid: np.ndarray, n_midpiece: int) -> np.ndarray:
+    """A running median along the tail. The midpiece, whose bulges are graded, keeps its own."""
     index = np.arange(len(radius_um))
     steady = np.full(len(index), _USUAL_RADIUS_UM)
     tail = valid & (index >= n_midpiece)

@@ -54,7 +54,7 @@ def candidates(
 
     head_numbers = number_heads(maps, heads)
     for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
-        tube = fit_tube(maps, flagellum, head, trace.points) if len(trace.points) else None
+        tube = fit_tube(maps, flagellum, head, trace.points)
         if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
             if trace.certainty < settings.min_tail_certainty:
                 sperm = replace(sperm, flags=(UNCERTAIN_TAIL,))
