@@ -1,4 +1,4 @@
-"""Where the benchmarks of measuring find the real, labelled images."""
+"""Where the benchmarks find the real, labelled images."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ UM_PER_PX = 0.053
 def data_folder(*names: str) -> Path:
     folder = DATA.joinpath(*names)
     if not folder.is_dir():
-        raise SystemExit(f"{folder} is missing. Set SPERMFLOW_DATA; see docs/data.md.")
+        raise SystemExit(f"{folder} is missing. Set SPERMFLOW_DATA; see docs/developing.md.")
     return folder
 
 

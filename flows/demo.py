@@ -12,6 +12,7 @@ from flows.exit_status import DONE
 from flows.report.report import write_report
 from flows.summary import print_summary
 from flows.terminal import say
+from sperm_core.errors import InputError
 from sperm_core.synthetic import Smear, random_smear
 from tasks.store.parquet import Row, decode_rows
 from tasks.store.slides import all_slides
@@ -27,6 +28,8 @@ _COMPARED = ("head_length_um", "head_width_um", "tail_length_um")
 
 def run_demo(out: Path) -> int:
     store = find_store(out) or create_store(out)
+    if any(not slide.slide_id.startswith("demo/") for slide in all_slides(store)):
+        raise InputError(f"{out} holds real slides. Give the demo's --out a new folder.")
     smears = {
         (f"demo/{slide}", f"field-{number}"): random_smear(10 * n_sperm + number, n_sperm)
         for slide, n_sperm in _SLIDES.items()
@@ -34,14 +37,14 @@ def run_demo(out: Path) -> int:
     }
     try:
         for (slide_id, field_id), smear in smears.items():
-            store.create(f"demo-input/{slide_id}/{field_id}.png", _png(smear.image))
+            path, png = f"demo-input/{slide_id}/{field_id}.png", _png(smear.image)
+            if not store.create(path, png) and store.read(path) != png:
+                store.write(path, png)
     except STORAGE_ERRORS as error:
         raise unwritable(out, error) from error
 
-    # After an upgrade the demo replaces its own rows, but never a lab's analysis.
-    only_demo = all(slide.slide_id.startswith("demo/") for slide in all_slides(store))
     request = runner.Request(
-        input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=only_demo
+        input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=True
     )
     _, tally = runner.run(request)
     print_summary(store, tally.record, tally.published)

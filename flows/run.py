@@ -8,7 +8,7 @@ from flows.services.owned import ServiceError
 from flows.tally import Tally
 from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.settings import make_settings
-from tasks.admission import Admission, HeldBackError
+from tasks.admission import Admission, HeldBackError, other_id
 from tasks.ingest import remembered
 from tasks.label_files import attach_labels
 from tasks.result import finished_result
@@ -67,11 +67,12 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     if request.input.suffix.lower() in SHEET_SUFFIXES and request.input.is_file():
         sources = read_sheet(request.input, request.prefix)
     else:
-        sources = find_slides(request.input, request.prefix, skip=request.labels)
+        sources = find_slides(request.input, request.prefix, labels=request.labels)
     sources.slides = with_pixel_sizes(sources.slides, um_per_px)
-    if request.labels:
-        sources = attach_labels(sources, request.labels)
     store = find_store(request.out)
+    if request.labels:
+        known_as = {one.slide_id: other_id(store, one) for one in sources.slides} if store else {}
+        sources = attach_labels(sources, request.labels, known_as)
     stored = read_analysis(store) if store else None
     analysis = describe_analysis(stored, request.engine, request.given)
     settings = make_settings(analysis.given)
@@ -117,6 +118,7 @@ def _needs_work(job: Job, admission: Admission, source: SlideSource, tally: Tall
     result = finished_result(slide)
     if result is None or slide.corrections != read_corrections(job.store, slide.key).current:
         return True
+    admission.claim(slide)
     for stage in STAGES:
         tally.count(stage, "cached")
     tally.slide_done(source.slide_id, slide, result)

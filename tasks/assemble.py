@@ -6,7 +6,7 @@ from sperm_core.pixel_size import same_pixel_size
 from tasks.ingest import Ingested
 from tasks.sources import SlideSource, listed
 from tasks.store.artifacts import Failure
-from tasks.store.slides import FieldRecord
+from tasks.store.slides import FieldRecord, SlideRecord
 
 
 def field_records(source: SlideSource, ingested: dict[str, Ingested]) -> list[FieldRecord]:
@@ -48,6 +48,20 @@ def repeated_ids(fields: list[FieldRecord]) -> str | None:
     counts = Counter(field.field_id for field in fields)
     files = [field.file_name for field in fields if counts[field.field_id] > 1]
     return f"{' and '.join(files)} would have one field_id. Rename one." if files else None
+
+
+def lost_fields(known: SlideRecord | None, fields: list[FieldRecord]) -> list[str]:
+    names, digests = {one.file_name for one in fields}, {one.digest for one in fields}
+    gone = [
+        old.field_id
+        for old in (known.fields if known else [])
+        if old.is_image and old.file_name not in names and old.digest not in digests
+    ]
+    return (
+        [f"These fields are gone from the input, and so from the tables: {listed(gone)}."]
+        if gone
+        else []
+    )
 
 
 def notes_on(source: SlideSource, ingested: dict[str, Ingested]) -> list[str]:

@@ -16,7 +16,7 @@ def evaluate(store: Store, labels: Path) -> tuple[dict[str, float], list[str]]:
     slides = published_slides(store)
     field_ids = {slide.slide_id: {field.field_id for field in slide.fields} for slide in slides}
     images = {Path(field.file).resolve() for slide in slides for field in slide.fields}
-    matched, notes = match_labels(labels, field_ids, images)
+    matched, notes = match_labels(labels, field_ids, images, {})
     labelled = [
         field
         for slide in slides

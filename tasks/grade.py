@@ -9,6 +9,7 @@ from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.measure.measurements import Measurements
 from sperm_core.overlap.duplicates import find_duplicates
 from sperm_core.overlap.view import View
+from sperm_core.sperm import LABELS
 from tasks.measure import read_measured
 from tasks.preprocess import read_preprocessed
 from tasks.store.artifacts import Files
@@ -29,11 +30,10 @@ _GRADES, _SUMMARY = "grades.parquet", "summary.parquet"
 
 def run(stage: StageRun) -> Files:
     slide = stage.slide
-    sperm = {
-        (row["index"], row["sperm_id"]): as_record(Measurements, row)
-        for row in read_measured(slide)
-    }
-    best_views = _best_views(slide, sperm)
+    measured = {(row["index"], row["sperm_id"]): row for row in read_measured(slide)}
+    sperm = {place: as_record(Measurements, row) for place, row in measured.items()}
+    drawn = {place for place, row in measured.items() if row["mask_source"] == LABELS}
+    best_views = _best_views(slide, sperm, drawn)
     counted = [one for place, one in sperm.items() if place not in best_views]
     grades, summary = grade_slide(counted, slide.grade_settings)
     each_grade = map(vars, grades)
@@ -56,7 +56,7 @@ def read_graded(slide: Slide) -> tuple[list[Row], Row]:
 
 
 def _best_views(
-    slide: Slide, sperm: dict[tuple[int, int], Measurements]
+    slide: Slide, sperm: dict[tuple[int, int], Measurements], drawn: set[tuple[int, int]]
 ) -> dict[tuple[int, int], tuple[int, int]]:
     """Both by image index and `sperm_id`."""
     by_image = defaultdict(list)
@@ -65,7 +65,8 @@ def _best_views(
     views = []
     for index, found in by_image.items():
         image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], index)
-        views.append(View(found, image.shape, image.thumbnail))
+        by_person = [number for number in range(len(found)) if (index, number + 1) in drawn]
+        views.append(View(found, image.shape, image.thumbnail, by_person))
     indices = list(by_image)
     return {
         (indices[field], number + 1): (indices[best_field], best + 1)

@@ -123,7 +123,13 @@ def _import_labels(store: Store, file: FieldSource, field: IngestedField) -> Non
                     "restore that image."
                 )
             masks, warnings = keep_masks(store, labels.sperm), list(labels.warnings)
-            field.correction = Correction(field_id=field.field_id, masks=masks, warnings=warnings)
+            field.correction = Correction(
+                field_id=field.field_id,
+                image=field.digest or "",
+                masks=masks,
+                is_edited=labels.edited,
+                warnings=warnings,
+            )
     except InputError as error:
         field.labels_failure = Failure(message=str(error))
     except OSError as error:

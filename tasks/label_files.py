@@ -24,11 +24,15 @@ LabelFiles = dict[str, tuple[Path, ...]]
 
 
 def match_labels(
-    root: Path, field_ids: Mapping[str, Collection[str]], images: Collection[Path] = ()
+    root: Path,
+    field_ids: Mapping[str, Collection[str]],
+    images: Collection[Path],
+    known_as: Mapping[str, str | None],
 ) -> tuple[dict[str, LabelFiles], list[str]]:
     """The label files of each slide, and a note on any that match no field.
 
     `field_ids` is by slide. `images` may lie among the labels, and are not taken for masks.
+    A slide that is `known_as` another id was exported under that one.
     """
     if not root.is_dir():
         raise InputError(f"The labels folder {root} does not exist. Check --labels.")
@@ -36,6 +40,8 @@ def match_labels(
     matched: dict[str, LabelFiles] = {}
     for slide_id, wanted in field_ids.items():
         folders = [root] * (len(field_ids) == 1) + [slide_folder(root, slide_id)]
+        if (alias := known_as.get(slide_id)) and alias not in field_ids:
+            folders.append(slide_folder(root, alias))
         matched[slide_id] = {}
         for folder in folders:
             for field_id, files in files_by_field(folder, images).items():
@@ -57,19 +63,18 @@ def match_labels(
             f"as {slide_folder(root, slide_id)}, and are named <field_id>.json or "
             "<field_id>-<k>.png."
         )
-    return matched, [f"These label files match no field: {listed(unmatched, 20)}."] * bool(
-        unmatched
-    )
+    note = f"These label files match no field: {listed(unmatched, 20)}."
+    return matched, [note] if unmatched else []
 
 
-def attach_labels(sources: Sources, root: Path) -> Sources:
+def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | None]) -> Sources:
     field_ids = {slide.slide_id: {one.field_id for one in slide.fields} for slide in sources.slides}
     images = {
         one.image.parent.resolve() / one.image.name
         for slide in sources.slides
         for one in slide.fields
     }
-    matched, notes = match_labels(root, field_ids, images)
+    matched, notes = match_labels(root, field_ids, images, known_as)
     slides = []
     for slide in sources.slides:
         by_file: dict[str | None, LabelFiles] = defaultdict(dict)

@@ -9,6 +9,7 @@ from tasks.grade import NOT_COUNTED, read_graded
 from tasks.measure import read_measured
 from tasks.preprocess import read_preprocessed
 from tasks.result import describe_result
+from tasks.store.corrections import read_corrections
 from tasks.store.parquet import Row, encode_rows, schema_of
 from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
 from tasks.store.tables import TABLES, table_path
@@ -18,6 +19,8 @@ from tasks.work import Slide
 def publish(slide: Slide) -> tuple[SlideRecord, bool]:
     """The slide's record, and whether its tables had to be written."""
     store, record = slide.job.store, describe_result(slide)
+    if read_corrections(store, slide.key).current != slide.corrections:
+        raise HeldBackError("Another run changed its labels meanwhile.", retry_helps=True)
     stored = read_slide(store, slide.key)
     if stored and stored.result_id == record.result_id and is_published(store, stored):
         record.table_sizes = stored.table_sizes
@@ -44,9 +47,11 @@ def publish(slide: Slide) -> tuple[SlideRecord, bool]:
 
 
 def _protect_good_fields(stored: SlideRecord, record: SlideRecord) -> None:
-    good = {field.field_id for field in stored.fields if not field.failure}
+    # A file that cannot be opened has no pages, so its fields are found by its name.
+    good = [field for field in stored.fields if not field.failure]
+    names = {name for field in good for name in (field.field_id, field.file_name)}
     for field in record.fields:
-        if field.failure and field.failure.passing and field.field_id in good:
+        if field.failure and field.failure.passing and {field.field_id, field.file_name} & names:
             raise HeldBackError(
                 f"Field {field.field_id} failed: {field.failure.message} The slide's earlier "
                 "result stays published.",

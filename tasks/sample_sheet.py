@@ -13,7 +13,7 @@ from unicodedata import normalize
 from sperm_core.errors import InputError
 from sperm_core.grade.settings import STAIN_PROFILES
 from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
-from tasks.sheet_cells import possible_tables
+from tasks.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
 from tasks.sources import Sources, prefixed, slide_of, sort_files
 
 _OURS = {
@@ -21,6 +21,7 @@ _OURS = {
     "path": "path",
     "stain": "stain",
     **dict.fromkeys(("umperpx", "umperpixel", "umpx", "pixelsize", "pixelsizeum"), "um_per_px"),
+    **dict.fromkeys(("micronsperpixel", "mpp"), "um_per_px"),
 }
 _STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES} | {"pap": "papanicolaou"}
 _MOST_ERRORS = 200
@@ -78,18 +79,38 @@ def read_sheet(sheet: Path, prefix: str = "") -> Sources:
 
 def _rows(sheet: Path) -> list[tuple[int, Row]]:
     """Numbered as a spreadsheet shows them, and without their empty cells."""
-    for table in possible_tables(sheet):
-        for number, cells in enumerate(table, 1):
-            header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
-            if {"slide_id", "path"} <= set(header):
-                if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-                    raise InputError(f"Row {number} of {sheet} has '{twice[0]}' twice. Rename one.")
-                _refuse_misspelt(header, sheet)
-                below = enumerate(table[number:], number + 1)
-                return [(at, row) for at, values in below if (row := _named(header, values))]
-    raise InputError(
-        f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs both."
-    )
+    try:
+        found = [
+            rows
+            for table in possible_tables(sheet)
+            if (rows := _below_header(table, sheet)) is not None
+        ]
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {sheet}: {error.strerror}. Check its permissions."
+        ) from error
+    if not found:
+        raise InputError(
+            f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs "
+            "both."
+        )
+    if sum(map(bool, found)) > 1:
+        raise InputError(f"Several worksheets of {sheet} list slides. Put them all on one.")
+    return max(found, key=len)
+
+
+def _below_header(table: Table, sheet: Path) -> list[tuple[int, Row]] | None:
+    for number, cells in enumerate(table, 1):
+        header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
+        if {"slide_id", "path"} <= set(header):
+            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise InputError(f"Row {number} of {sheet} has '{twice[0]}' twice. Rename one.")
+            if table[-1] == [UNCLOSED_QUOTE]:
+                raise InputError(f'Row {len(table)} of {sheet} opens a " and never closes it.')
+            _refuse_misspelt(header, sheet)
+            below = enumerate(table[number:], number + 1)
+            return [(at, row) for at, values in below if (row := _named(header, values))]
+    return None
 
 
 def _refuse_misspelt(header: list[str], sheet: Path) -> None:

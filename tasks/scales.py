@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import metadata_um_per_px
-from sperm_core.pixel_size import HOW_TO_FIND
+from sperm_core.pixel_size import HOW_TO_FIND, checked_um_per_px
 from tasks.sources import SlideSource, listed
 
 
@@ -26,8 +26,13 @@ def with_pixel_sizes(slides: list[SlideSource], given: float | None) -> list[Sli
 
 def _from_metadata(slide: SlideSource) -> float | None:
     """From the first header that has one. Ingest checks the other files against it."""
+    size = None
     for field in slide.fields:
         with suppress(InputError, OSError):
-            if size := metadata_um_per_px(field.image):
-                return size
+            size = metadata_um_per_px(field.image)
+        if size:
+            try:
+                return checked_um_per_px(size)
+            except InputError as error:
+                raise InputError(f"By the metadata of {field.image}: {error}") from error
     return None

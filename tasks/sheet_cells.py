@@ -5,7 +5,9 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,10 @@ from sperm_core.errors import InputError
 
 SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
 MAX_SHEET_MB = 50
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb2312"]
+
+UNCLOSED_QUOTE, _END = "\ue000", "\ue001"
+"""The first stands for the rest of a table, from a row whose quote is never closed."""
 
 Table = list[list[str]]
 
@@ -30,12 +35,16 @@ def possible_tables(sheet: Path) -> Iterator[Table]:
     decoded = charset_normalizer.from_path(sheet, threshold=1, cp_isolation=_ENCODINGS).best()
     if decoded is None:
         raise InputError(f"{sheet} is not text. Save it as CSV UTF-8, or as xlsx.")
-    for delimiter in ",;\t|":
-        lines = io.StringIO(str(decoded), newline="")
-        try:
-            yield list(csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"))
-        except csv.Error as error:
-            raise InputError(f"{sheet} is not a valid CSV file: {error}.") from error
+    yield from (_split(str(decoded), delimiter) for delimiter in ",;\t|")
+
+
+def _split(text: str, delimiter: str) -> Table:
+    table: Table = []
+    # The reader takes all that follows an unclosed quote for one cell. A last line shows that.
+    lines = chain(io.StringIO(text, newline=""), ["\n", _END])
+    with suppress(csv.Error):
+        table.extend(csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"))
+    return table[:-1] if table[-1:] == [[_END]] else [*table[:-1], [UNCLOSED_QUOTE]]
 
 
 def _worksheets(sheet: Path) -> list[Table]:
@@ -43,10 +52,15 @@ def _worksheets(sheet: Path) -> list[Table]:
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(sheet, data_only=True)
+            book, typed = (openpyxl.load_workbook(sheet, data_only=x) for x in (True, False))
     except Exception as error:
         raise InputError(f"{sheet} is not a readable xlsx file. Save it again as xlsx.") from error
     pages = [page for page in book.worksheets if page.sheet_state == "visible"]
+    for cell in (cell for page in pages for row in page.iter_rows() for cell in row):
+        # A formula that was never calculated must not pass for an empty cell.
+        formula = typed[cell.parent.title][cell.coordinate].value
+        if formula and cell.value is None and cell.data_type == "n":
+            cell.value = str(formula)
     return [[[_shown(cell) for cell in row] for row in page.iter_rows()] for page in pages]
 
 

@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import IMAGE_SUFFIXES
-from sperm_core.formats.parsing import RECEIPTS_FILE
+from sperm_core.formats.parsing import RECEIPTS_FILE, group_masks
 from tasks.store.store import MARKER
 
 _UNREAD_SUFFIXES = frozenset(
@@ -67,8 +67,8 @@ def as_text(name: str) -> str:
     return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 
-def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sources:
-    """Each folder that holds images is a slide. `skip` is a folder to pass over."""
+def find_slides(given: Path, prefix: str = "", labels: Path | None = None) -> Sources:
+    """Each folder that holds images is a slide. Masks below `labels` are passed over."""
     root = Path(os.path.abspath(given))  # noqa: PTH100 (a link keeps the name that was typed)
     try:
         root.stat()
@@ -86,13 +86,18 @@ def find_slides(given: Path, prefix: str = "", skip: Path | None = None) -> Sour
         found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
         return found
 
-    for folder, files in _walk(root, skip):
+    skip = (
+        labels.resolve() if labels and not root.resolve().is_relative_to(labels.resolve()) else None
+    )
+    for folder, files in _walk(root):
         slide_id = prefixed(
             prefix, folder.relative_to(root).as_posix() if folder != root else root.name
         )
         if isinstance(files, OSError):
             error_text = f"Cannot list {folder}: {files.strerror}."
             found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
+            continue
+        if skip and folder.resolve().is_relative_to(skip) and _are_masks(files):
             continue
         if images := sort_files(files, folder, found.notes):
             found.slides.append(slide_of(slide_id, folder, images))
@@ -145,9 +150,16 @@ def slide_of(slide_id: str, location: Path, images: list[Path]) -> SlideSource:
     return SlideSource(slide_id, location.resolve(), fields, error)
 
 
-def _walk(root: Path, skip: Path | None) -> Iterator[tuple[Path, list[Path] | OSError]]:
+def _are_masks(files: list[Path]) -> bool:
+    """LabelMe saves beside the images, so a labels folder may be a slide too."""
+    images = {file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
+    masks = {file for field in group_masks(files).values() for file in field}
+    return images == masks and not {file.with_suffix(".json") for file in images} & set(files)
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[Path] | OSError]]:
     """Each folder once, in order, with its files. A folder's own name wins over a link to it."""
-    seen = {skip.resolve()} - {root.resolve()} if skip else set()
+    seen: set[Path] = set()
     waiting = [root]
     while waiting:
         folder = waiting.pop()

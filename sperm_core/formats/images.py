@@ -64,7 +64,15 @@ def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
             deep = imagecodecs.png_decode(data)
             deep = deep[..., 0] if deep.shape[2:] == (2,) else deep
             return as_rgb(turned_upright(deep, image.getexif().get(_ORIENTATION_TAG, 1)))
+        if image.format in ("JPEG", "MPO") and _ends_in_grey(image):
+            raise InputError("The image is damaged: the file is truncated.")
         return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+
+
+def _ends_in_grey(jpeg: Image.Image) -> bool:
+    """Recovery tools close a cut file properly, and the decoder fills in the rest with mid grey."""
+    top, bottom = (np.asarray(jpeg.crop((0, y, jpeg.width, y + 4))) for y in (0, jpeg.height - 4))
+    return bool((bottom == 128).all() and (top != 128).any())
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import base64
 import io
 import json
 from collections import defaultdict
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
@@ -20,14 +21,19 @@ _TOUCH_PX = 2
 _Coordinate = Annotated[float, Field(gt=-1e5, lt=1e5)]
 
 
-class _Shape(BaseModel):
+class _Remarks(BaseModel):
+    flags: dict[str, Any] | None = None
+    description: str | None = None
+
+
+class _Shape(_Remarks):
     label: str
     points: list[tuple[_Coordinate, _Coordinate]]
     group_id: int | None = None
     shape_type: str | None = "polygon"
 
 
-class _File(BaseModel):
+class _File(_Remarks):
     shapes: list[_Shape]
     imageHeight: int | None = None
     imageWidth: int | None = None
@@ -53,7 +59,10 @@ def decode_labelme(data: bytes, name: str, shape: Shape) -> FieldLabels:
         ordered = [groups[number] for number in sorted(groups, key=lambda number: number or 0)]
         warnings = tuple(f"{name}: {text}" for text in _join_loose(loose, ordered, shape))
         sperm = [painted for group in ordered if (painted := paint(group, shape))]
-        return reconcile(sperm, file.spermflow, warnings)
+        remarks = (
+            one.description or any((one.flags or {}).values()) for one in [file, *file.shapes]
+        )
+        return replace(reconcile(sperm, file.spermflow, warnings), has_remarks=any(remarks))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"

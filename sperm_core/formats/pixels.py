@@ -5,6 +5,7 @@ import numpy as np
 from sperm_core.errors import InputError
 
 MAX_MEGAPIXELS = 100
+_FULL_SCALES = (1.0, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 
 
 def as_rgb(pixels: np.ndarray) -> np.ndarray:
@@ -19,7 +20,12 @@ def as_rgb(pixels: np.ndarray) -> np.ndarray:
             raise InputError("The image holds values that are not finite numbers.")
         # Only brightness relative to the glass matters, so 12 bits in 16 need no special case.
         brightest = float(np.percentile(pixels, 99.9)) or 1.0
-        pixels = np.clip(pixels * (240 / brightest), 0, 255).round().astype(np.uint8)
+        is_clipped = brightest in _FULL_SCALES and brightest == pixels.max()
+        pixels = (
+            np.clip(pixels * ((255 if is_clipped else 240) / brightest), 0, 255)
+            .round()
+            .astype(np.uint8)
+        )
     return np.ascontiguousarray(pixels)
 
 

@@ -11,7 +11,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 
 from sperm_core.errors import InputError
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
-from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX, same_pixel_size
+from sperm_core.pixel_size import same_pixel_size
 
 MAX_PAGES = 2000
 # Inches and centimetres are left out: ImageJ derives those from a DPI tag.
@@ -61,8 +61,8 @@ class Tiff:
         return as_rgb(turned_upright(_as_light(pixels, first), orientation))
 
     def um_per_px(self) -> float | None:
-        """From OME or ImageJ metadata. A size that no microscope gives is a placeholder."""
-        sizes = [size for size in self._stated_sizes() if MIN_UM_PER_PX <= size <= MAX_UM_PER_PX]
+        """From OME or ImageJ metadata. 1 µm is a placeholder, and over 20 µm comes from DPI."""
+        sizes = [size for size in self._stated_sizes() if 0 < size < 20 and size != 1]
         if not all(same_pixel_size(size, sizes[0]) for size in sizes):
             raise InputError(
                 f"Its metadata gives pixel sizes from {min(sizes):g} to {max(sizes):g} µm. Pixels "

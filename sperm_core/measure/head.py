@@ -121,19 +121,23 @@ def head_columns(
     head: Head, neck: complex | None, um_per_px: float, settings: MeasureSettings
 ) -> dict[str, Any]:
     """The head's columns of Chen et al. (2024), Table II, and the indices of CASA programs."""
-    length, width = head.length_px * um_per_px, head.width_px * um_per_px
-    area = int(head.solid.sum()) * um_per_px**2
+    margin = settings.head_margin_um
+    length, width = head.length_px * um_per_px - margin, head.width_px * um_per_px - margin
+    area_kept = length * width / ((length + margin) * (width + margin))
+    area = int(head.solid.sum()) * um_per_px**2 * area_kept
     outline = _outline(head, neck, um_per_px)
+    perimeter = outline.perimeter_um - np.pi * margin
     inside = _inner_columns(head.parts, um_per_px, settings)
+    inside |= {name: inside[name] * area_kept for name in ("acrosome_area_um2", "nucleus_area_um2")}
     return inside | {
         "head_count": head.count,
         "head_length_um": length,
         "head_width_um": width,
         "head_ellipticity": length / width,
         "head_area_um2": area,
-        "head_perimeter_um": outline.perimeter_um,
+        "head_perimeter_um": perimeter,
         "head_elongation": (length - width) / (length + width),
-        "head_roughness": 4 * np.pi * area / outline.perimeter_um**2,
+        "head_roughness": 4 * np.pi * area / perimeter**2,
         "head_regularity": np.pi * length * width / (4 * area),
         "head_taper": outline.taper,
         "head_asymmetry": outline.asymmetry,

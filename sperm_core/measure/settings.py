@@ -24,6 +24,9 @@ class MeasureSettings(Section):
     """How parallel the two edges beside a centre point must be (Chen et al., Eq. 5)."""
     endpoint_momentum: float = Field(0.9, ge=0, le=1)
     """The share of its direction that a rebuilt end keeps at each step (Chen et al., Eq. 6)."""
+    head_margin_um: float = Field(0.03, ge=0, le=0.07)
+    """What a mask adds to the length and width of the outline that a person drew, and the engine
+    has learned to add. It is taken off again. Set 0 for masks that are exact."""
     vacuole_min_area_um2: float = Field(0.03, ge=0, le=5)
     """Smaller specks are not counted as vacuoles."""
     head_min_ellipticity: float = Field(1.25, ge=1, le=5)

@@ -42,12 +42,13 @@ def _same_heads(
     return sorted(pairs, key=lambda pair: distance_um[pair])
 
 
-def _merit(view: View, number: int) -> tuple[bool, bool, bool, float]:
-    """How much of the sperm is in view. Its defects play no part."""
+def _merit(view: View, number: int) -> tuple[bool, bool, bool, bool, float]:
+    """How much is in view, with a person's mask before the engine's. Defects play no part."""
     sperm = view.sperm[number]
     return (
         Flag.HEAD_AT_BORDER not in sperm.flags,
         Flag.MIDPIECE_AT_BORDER not in sperm.flags,
+        number in view.by_person,
         sperm.tail_length_um is not None,
         sperm.tail_visible_length_um or 0.0,
     )

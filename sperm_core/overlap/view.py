@@ -1,6 +1,6 @@
 """What is compared between two fields."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +26,8 @@ class View:
     sperm: Sequence[Measurements]
     shape: Shape
     thumbnail: np.ndarray
+    by_person: Collection[int] = ()
+    """The positions of the sperm whose masks a person drew or corrected."""
 
     @cached_property
     def heads(self) -> np.ndarray:

@@ -49,12 +49,12 @@ def _state(
         labels = read_labels(files, record.field_id, shape)
     except InputError:
         return "edited"
-    if not labels.by_person:
+    if not labels.by_person and not labels.has_remarks:
         return "free"
     if list(map(fingerprint, labels.sperm)) == list(map(fingerprint, sperm)):
         return "same"
     # An untouched export of a correction gives way to a newer correction, but not to the engine.
-    return "free" if record.corrected and not labels.edited else "edited"
+    return "free" if record.corrected and not (labels.edited or labels.has_remarks) else "edited"
 
 
 class _LabelMeFolder:

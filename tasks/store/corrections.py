@@ -10,8 +10,12 @@ from tasks.store.store import Store, digest_of
 
 class Correction(BaseModel):
     field_id: str
+    image: str
+    """The digest of the image that they were drawn on."""
     masks: str
     """The key under which they are kept."""
+    is_edited: bool
+    """False for an untouched export of an earlier correction."""
     warnings: list[str] = []
 
 

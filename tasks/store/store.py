@@ -78,9 +78,9 @@ class Store:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            raise DamagedRecordError(
-                f"{self.root / path} is damaged. Restore it from a backup, or delete it."
-            ) from error
+            is_vital = path == MARKER or path.startswith("labels/")
+            remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
+            raise DamagedRecordError(f"{self.root / path} is damaged. {remedy}.") from error
 
     def save(self, path: str, record: BaseModel) -> None:
         self.write(path, encode(record))

@@ -30,3 +30,8 @@ def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     assert len(errors) == 3
     assert max(errors) < 5
     assert "demo/crowded" in Path(re.search(r"Report: (.+)", demo.stdout)[1]).read_text()
+
+
+def test_the_demo_keeps_out_of_a_real_store(first_run, cli):
+    outcome = cli("demo", "--out", first_run / "store")
+    assert (outcome.exit_status, "real slides" in outcome.err) == (2, True)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.parsing import encode_mask
 from tests.support import SHAPE, all_rows, rows, small_smear, snapshot, write_field
 
@@ -135,3 +136,44 @@ def test_labels_never_move_to_another_image(archive, run, store, export):
     run(archive)
     assert rows(store, "fields")[0]["flags"] == ["labels_outdated"]
     assert sources(store) == ["engine"] * 6
+
+
+def test_a_labs_own_labels_do_not_move_to_a_retaken_image(archive, run, store):
+    file = encode_labelme(small_smear(1).sperm, SHAPE, "f1.png", "", corrected=True)
+    (archive / "a" / "f1.json").write_text(json.dumps({"shapes": json.loads(file)["shapes"]}))
+    run(archive, "--labels", archive)
+    assert sources(store)[:2] == ["labels"] * 2
+    write_field(archive / "a" / "f1.png", 11)
+    assert "drawn on an earlier image" in run(archive, "--labels", archive).err
+    assert sources(store) == ["engine"] * 6
+
+
+def test_an_older_correction_does_not_undo_a_newer(archive, run, store, export):
+    first = export("labelme", "first")
+    edit(first / "b" / "f1.json", without_second_tail)
+    run(archive, "--labels", first)
+    second, untouched = export("labelme", "second"), export("labelme", "untouched")
+    edit(second / "b" / "f1.json", lambda shapes: [])
+    run(archive, "--labels", second)
+    for stale in (first, untouched):
+        assert "newer labels of f1" in run(archive, "--labels", stale).err
+        assert rows(store, "slides")[1]["n_sperm"] == 0
+    run(archive, "--labels", first, "--drop-labels")
+    assert sources(store)[4:] == ["engine", "labels"]
+
+
+def test_corrections_find_a_slide_under_another_id(archive, run, store, export):
+    labels = export("labelme")
+    edit(labels / "b" / "f1.json", without_second_tail)
+    run(archive, "--prefix", "site", "--labels", labels)
+    assert sources(store)[4:] == ["engine", "labels"]
+    (archive / "b").rename(archive / "renamed")
+    run(archive)
+    assert sources(store)[6:] == ["engine", "labels"]
+
+
+def test_a_remark_is_not_overwritten(archive, export):
+    file = export("labelme") / "b" / "f1.json"
+    edit(file, lambda shapes: [shapes[0] | {"description": "ask Ann"}, *shapes[1:]])
+    export("labelme")
+    assert "ask Ann" in file.read_text()

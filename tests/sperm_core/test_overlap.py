@@ -60,6 +60,7 @@ def test_the_view_with_the_whole_tail_is_kept():
         photograph(smear.image, smear.sperm, 0.1, w)[0] for w in (np.s_[:, :350], np.s_[:, 60:])
     ]
     assert find_duplicates(views, 0.1) == {(0, 0): (1, 0)}
+    assert find_duplicates([replace(views[0], by_person=[0]), views[1]], 0.1) == {(1, 0): (0, 0)}
     assert find_duplicates([views[0], replace(views[0])], 0.1) == {(1, 0): (0, 0)}
 
 

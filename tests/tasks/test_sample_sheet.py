@@ -1,4 +1,5 @@
 from datetime import datetime
+from itertools import product
 from unicodedata import normalize
 
 import openpyxl
@@ -96,3 +97,33 @@ c,scans/Müller,0,053,x
         "row 7: 'x' is under no heading",
     ):
         assert fault in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *product(["Hélène", "Öztürk", "Åsa"], ["cp1252", "utf-8"]),
+        *product(["王伟", "李"], ["gbk", "utf-8"]),
+    ],
+)
+def test_a_short_sheets_names_are_not_garbled(folder, name, encoding):
+    assert read(folder / "sheet.csv", f"slide_id,path\n{name},all\n".encode(encoding))[0][0] == name
+
+
+def test_an_unclosed_quote_does_not_swallow_the_other_slides(folder):
+    rows = b'slide_id,path,note\n1,all/p8_1.jpg,"thick\n2,all/p8_2.jpg,\n'
+    with pytest.raises(InputError, match=r"Row 2 .* never closes"):
+        read(folder / "sheet.csv", rows)
+
+
+def test_nothing_in_a_workbook_is_passed_over(folder):
+    book = openpyxl.Workbook()
+    for row in (["slide_id", "path", "um_per_px"], ["x", "all", "=5.3/100"]):
+        book.active.append(row)
+    book.save(folder / "sheet.xlsx")
+    with pytest.raises(InputError, match=r"um_per_px is '=5\.3/100'"):
+        read(folder / "sheet.xlsx")
+    book.copy_worksheet(book.active)
+    book.save(folder / "sheet.xlsx")
+    with pytest.raises(InputError, match="Several worksheets"):
+        read(folder / "sheet.xlsx")

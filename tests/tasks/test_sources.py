@@ -35,7 +35,12 @@ def test_clutter_and_our_own_output_are_passed_over(root):
     touch(root, "p/a.png", "p/._a.png", "p/Thumbs.db", ".trash/a.png")
     touch(root, "store/spermflow-store.json", "store/report/a.png")
     touch(root, "masks/p/spermflow-export.json", "masks/p/a-1.png", "own/p/a-1.png")
-    assert found(root, skip=root / "own") == {"p": ["a"]}
+    assert found(root, labels=root / "own") == {"p": ["a"]}
+
+
+def test_a_slide_with_labels_beside_its_images_is_still_a_slide(root):
+    touch(root, "p1/f-1.png", "p1/f-1.json", "p2/f-1.png")
+    assert list(found(root, labels=root / "p1")) == ["p1", "p2"]
 
 
 def test_links_are_followed_but_no_folder_counts_twice(root, tmp_path):

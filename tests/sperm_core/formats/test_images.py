@@ -103,6 +103,16 @@ def test_a_truncated_file_is_not_half_read(form):
         decode_image(whole[: len(whole) * 2 // 3])
 
 
+def test_a_cut_jpeg_that_was_closed_again_is_not_half_grey():
+    whole = NEARLY["jpeg"]()
+    with pytest.raises(InputError, match="truncated"):
+        decode_image(whole[: len(whole) // 2] + b"\xff\xd9")
+
+
+def test_clipped_glass_stays_clipped_at_twelve_bits():
+    assert np.median(decode_image(tiff(np.minimum(RGB * np.uint16(24), 4095)))) == 255
+
+
 def test_a_huge_image_is_refused_from_its_header():
     png = saved(Image.new("1", (11_000, 10_000)), "PNG")
     big = tiff(None, shape=(10_000, 11_000), dtype=np.uint8)
@@ -117,6 +127,7 @@ def test_a_huge_image_is_refused_from_its_header():
         ({"ome": True, "metadata": {"PhysicalSizeX": 0.053, "PhysicalSizeY": 0.053}}, 0.053),
         ({"ome": True, "metadata": {"PhysicalSizeX": 53, "PhysicalSizeXUnit": "nm"}}, 0.053),
         ({"imagej": True, "resolution": (10, 10), "metadata": {"unit": "micron"}}, 0.1),
+        ({"ome": True, "metadata": {"PhysicalSizeX": 0.65}}, 0.65),
         ({"ome": True, "metadata": {"PhysicalSizeX": 352.78}}, None),
         ({"imagej": True, "resolution": (254_000, 254_000), "metadata": {"unit": "inch"}}, None),
         ({"resolution": (254_000, 254_000), "resolutionunit": "inch"}, None),

@@ -5,6 +5,9 @@ from scipy.special import ellipe
 
 from benchmarks.table_two import TABLE_FIELD, TABLE_TWO
 from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.formats.polygons import Polygon, paint
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.settings import MeasureSettings
 from sperm_core.sperm import Part, Sperm
 from sperm_core.synthetic import SpermGeometry
 
@@ -118,9 +121,10 @@ def test_a_round_head_has_no_axis_to_measure_an_angle_from(measure):
 
 
 @pytest.fixture(scope="module")
-def table_field(data, measure):
+def table_field(data):
     files = group_masks((data / "parsing/val/parsing").iterdir())[TABLE_FIELD]
-    return [measure(sperm, (1024, 1280)) for sperm in read_masks(files, (1024, 1280))]
+    masks = read_masks(files, (1024, 1280))
+    return [measure_sperm(sperm, (1024, 1280), UM_PER_PX, MeasureSettings()) for sperm in masks]
 
 
 @pytest.mark.parametrize("paper", TABLE_TWO)
@@ -133,11 +137,17 @@ def test_lengths_of_table_two(table_field, paper):
         assert found.tail_length_um == approx(paper.tail_length_um, rel=0.08)
 
 
-MISSES_THE_BAR = pytest.mark.xfail(strict=True, reason="6.7% wider; see docs/measuring.md")
-
-
-@pytest.mark.parametrize(
-    "paper", [*TABLE_TWO[:3], pytest.param(TABLE_TWO[3], marks=MISSES_THE_BAR)]
-)
+@pytest.mark.parametrize("paper", TABLE_TWO)
 def test_head_widths_of_table_two(table_field, paper):
     assert paper.find_in(table_field).head_width_um == approx(paper.head_width_um, rel=0.06)
+
+
+def test_a_head_drawn_as_a_polygon_measures_as_drawn():
+    rng, errors = np.random.default_rng(0), []
+    turns = np.linspace(0, 2 * np.pi, 80, endpoint=False)
+    for angle, centre in zip(rng.uniform(0, 3, 12), rng.uniform(200, 300, (12, 2)), strict=True):
+        rim = (2.3 * np.cos(turns) + 1.4j * np.sin(turns)) * np.exp(1j * angle) / UM_PER_PX
+        mask = paint([Polygon(Part.NUCLEUS, centre + np.column_stack([rim.real, rim.imag]))], FIELD)
+        found = measure_sperm(mask, FIELD, UM_PER_PX, MeasureSettings())
+        errors.append((found.head_length_um - 4.6, found.head_width_um - 2.8))
+    assert np.mean(errors, axis=0) == approx(0, abs=0.012)
