@@ -16,10 +16,10 @@ from sperm_core.segment.model import Model, load_model
 from sperm_core.segment.settings import SegmentSettings
 from sperm_core.sperm import FLAGELLUM
 from sperm_core.synthetic import random_smear
-from sperm_core.training.examples import is_held_out, labelled_fields, read_field
-from sperm_core.training.untangle_confidence import iou, label_of
-from sperm_core.training.untangle_crowds import Field, crowded_fields
-from sperm_core.training.untangle_weights import maps_of
+from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
+from sperm_core.training.untangle.confidence import iou, label_of
+from sperm_core.training.untangle.crowds import Field, crowded_fields
+from sperm_core.training.untangle.weights import maps_of
 from sperm_core.untangle.settings import UntangleSettings
 from sperm_core.untangle.untangle import UNCERTAIN_TAIL, untangle
 

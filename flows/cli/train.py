@@ -8,7 +8,7 @@ from rich.progress import Progress
 from flows.cli.run import Device
 from flows.terminal import messages, say
 
-_STEPS, _FINE_TUNING_STEPS = 14_000, 1_000
+_STEPS, _FINE_TUNING_STEPS = 14_200, 1_000
 _STEPS_PER_LINE = 500
 
 
@@ -38,7 +38,7 @@ def train(
     start
         Fine-tune these weights: a file, or `shipped`.
     steps
-        How many batches to train on. By default 14000, or 1000 with `--from`.
+        How many batches to train on. By default 14200, or 1000 with `--from`.
     seed
         Fixes the initial weights and every crop.
     device

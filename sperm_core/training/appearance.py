@@ -26,17 +26,39 @@ def restain(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -
     return density * np.exp(rng.normal(0, 0.22) + rng.normal(0, 0.07, 3)).astype(np.float32)
 
 
+def darken_heads(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> None:
+    """Turn the acrosome into nucleus, in the picture and in the target.
+
+    Heads that are dark throughout are abnormal, and rare in the labels. A network that took them
+    for dirt would raise every slide's normal forms.
+    """
+    nucleus, head = target[..., Part.NUCLEUS] > 0.9, target[..., 1 : Part.MIDPIECE].sum(axis=2)
+    if nucleus.sum() < 50:
+        return
+    dark = np.percentile(density[nucleus], 60, axis=0).astype(np.float32)
+    dark += rng.random() * (dark.max() * rng.uniform(0.6, 1) - dark)
+    cover = cv2.GaussianBlur(head, (0, 0), 0.8)[..., None] ** 2
+    density += cover * (dark + 0.15 * (density - dark) - density)
+    target[..., Part.NUCLEUS] = head
+    target[..., (Part.VACUOLE, Part.ACROSOME)] = 0
+
+
 def _random_dyes(rng: np.random.Generator) -> np.ndarray:
     return rng.dirichlet([0.5] * 3, 3).T.astype(np.float32)
 
 
 def rephotograph(density: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Contrast, blur, noise and JPEG blocks, applied to light as a camera does."""
+    """Contrast, flare, blur, noise and JPEG blocks, applied to light as a camera does."""
     glass = rng.uniform(190, 240)
     light = glass * np.exp(-density)
     if rng.random() < 0.15:
         # Camera software stretches contrast, until a nucleus is plain black.
         light = np.maximum(glass + rng.uniform(1, 1.8) * (light - glass), 4)
+    if rng.random() < 0.2:
+        # Stray light greys the darkest parts, and sharpening gives them a rim and a halo.
+        flare = rng.uniform(20, 80)
+        light = np.hypot(light * np.sqrt(1 - (flare / glass) ** 2), flare).astype(np.float32)
+        light += rng.uniform(0, 1.2) * (light - cv2.GaussianBlur(light, (0, 0), rng.uniform(1, 3)))
     if rng.random() < 0.2:
         light = cv2.GaussianBlur(light, (0, 0), rng.uniform(0.4, 1.3))
     if rng.random() < 0.2:

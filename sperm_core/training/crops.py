@@ -14,13 +14,13 @@ from sperm_core.segment.maps import (
     TIP,
 )
 from sperm_core.sperm import Part
-from sperm_core.training.appearance import rephotograph, restain
+from sperm_core.training.appearance import darken_heads, rephotograph, restain
 from sperm_core.training.examples import Example
 
 CROP_PX = 128
 _RIDGE_SIGMA_PX = 1.3
 _TIP_SIGMA_PX = 3.0
-_PASTE_CHANCE = 0.3
+_PASTE_CHANCE, _DARK_HEAD_CHANCE = 0.3, 0.1
 
 _PIXELS = np.arange(CROP_PX)[None, :] + 1j * np.arange(CROP_PX)[:, None]
 
@@ -28,6 +28,8 @@ _PIXELS = np.arange(CROP_PX)[None, :] + 1j * np.arange(CROP_PX)[:, None]
 def random_crop(examples: list[Example], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Optical density and target maps, both channels last."""
     density, target = _cut(examples[rng.integers(len(examples))], rng, head_chance=0.4)
+    if rng.random() < _DARK_HEAD_CHANCE:
+        darken_heads(density, target, rng)
     if rng.random() < _PASTE_CHANCE:
         # Densities add, so laying one crop's sperm over another makes true crossings.
         more_density, more = _cut(examples[rng.integers(len(examples))], rng, head_chance=0.2)

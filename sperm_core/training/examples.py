@@ -1,8 +1,6 @@
 """Labelled fields, reduced to what training needs."""
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -10,9 +8,6 @@ from scipy.spatial import KDTree
 from skimage.graph import MCP_Geometric
 from skimage.morphology import skeletonize
 
-from sperm_core.errors import InputError
-from sperm_core.formats.images import IMAGE_SUFFIXES, decode_image
-from sperm_core.formats.parsing import group_masks, read_masks
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.resample import resize, scaled_shape
 from sperm_core.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
@@ -48,35 +43,6 @@ class Example:
     def density(self, rows: slice, columns: slice) -> np.ndarray:
         glass = resize(self.glass, self.image.shape[:2])
         return optical_density(self.image[rows, columns], glass[rows, columns])
-
-
-def is_held_out(field_id: str) -> bool:
-    """One field in eight is never trained on. The choice depends on its name alone."""
-    return hashlib.sha256(field_id.encode()).digest()[0] % 8 == 0
-
-
-def labelled_fields(folder: Path) -> dict[Path, list[Path]]:
-    """Each image of `folder/images` that has masks in `folder/parsing`, with those masks."""
-    masks = group_masks((folder / "parsing").glob("*"))
-    fields = {
-        image: masks[image.stem]
-        for image in sorted((folder / "images").glob("*"))
-        if image.suffix.lower() in IMAGE_SUFFIXES and image.stem in masks
-    }
-    if not fields:
-        raise InputError(
-            f"{folder} holds no labelled fields. Put the images in its images/ folder, and one "
-            "mask per sperm, named <image stem>-<k>.png, in its parsing/ folder."
-        )
-    return fields
-
-
-def read_field(image_file: Path, mask_files: list[Path]) -> tuple[np.ndarray, list[Sperm]]:
-    try:
-        image = decode_image(image_file.read_bytes())
-    except InputError as error:
-        raise InputError(f"{image_file}: {error}") from error
-    return image, read_masks(mask_files, image.shape[:2])
 
 
 def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Example:

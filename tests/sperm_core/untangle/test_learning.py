@@ -7,10 +7,10 @@ import pytest
 
 from sperm_core.sperm import HEAD
 from sperm_core.synthetic import SpermGeometry, draw_smear
-from sperm_core.training.untangle_confidence import fit_confidence
-from sperm_core.training.untangle_costs import fit_costs
-from sperm_core.training.untangle_crowds import crowd
-from sperm_core.training.untangle_lessons import make_lesson
+from sperm_core.training.untangle.confidence import fit_confidence
+from sperm_core.training.untangle.costs import fit_costs
+from sperm_core.training.untangle.crowds import crowd
+from sperm_core.training.untangle.lessons import make_lesson
 from sperm_core.untangle.confidence import confidence
 from sperm_core.untangle.heads import find_heads
 from sperm_core.untangle.joins.trace import trace_tails

@@ -9,7 +9,7 @@ from scipy import ndimage
 from sperm_core.segment.maps import HEAD_CORE, N_CHANNELS, PartMaps
 from sperm_core.sperm import FLAGELLUM, HEAD, Part
 from sperm_core.synthetic import SpermGeometry
-from sperm_core.training.untangle_confidence import iou, label_of
+from sperm_core.training.untangle.confidence import iou, label_of
 from sperm_core.untangle.settings import UntangleSettings
 from sperm_core.untangle.untangle import untangle
 from tests.sperm_core.untangle.ideal_maps import erased, ideal_maps

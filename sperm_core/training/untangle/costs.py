@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sperm_core.training.untangle_lessons import Lesson
+from sperm_core.training.untangle.lessons import Lesson
 from sperm_core.untangle.joins.costs import ROUNDS, embed, step_logits
 
 _WIDTH = 48

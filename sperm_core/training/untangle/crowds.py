@@ -8,7 +8,7 @@ import numpy as np
 
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.sperm import HEAD, Sperm
-from sperm_core.training.examples import read_field
+from sperm_core.training.dataset import read_field
 
 Field = tuple[np.ndarray, list[Sperm]]
 

@@ -1,6 +1,6 @@
 """Makes the weights of the untangle stage, from labelled fields and a parts network.
 
-python -m sperm_core.training.untangle_weights DATA --um-per-px 0.053
+python -m sperm_core.training.untangle.weights DATA --um-per-px 0.053
 """
 
 import argparse
@@ -16,11 +16,11 @@ from sperm_core.segment.model import Model, load_model
 from sperm_core.segment.predict import predict_maps
 from sperm_core.segment.settings import SegmentSettings
 from sperm_core.synthetic import random_smear
-from sperm_core.training.examples import is_held_out, labelled_fields, read_field
-from sperm_core.training.untangle_confidence import fit_confidence, outcomes
-from sperm_core.training.untangle_costs import fit_costs
-from sperm_core.training.untangle_crowds import Field, crowded_fields
-from sperm_core.training.untangle_lessons import make_lesson
+from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
+from sperm_core.training.untangle.confidence import fit_confidence, outcomes
+from sperm_core.training.untangle.costs import fit_costs
+from sperm_core.training.untangle.crowds import Field, crowded_fields
+from sperm_core.training.untangle.lessons import make_lesson
 from sperm_core.untangle.untangle import WEIGHTS_FILE
 
 _REAL_PER_SYNTHETIC = 16

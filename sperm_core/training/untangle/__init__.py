@@ -1,0 +1,1 @@
+"""Fitting what the untangle stage has learned: the costs of joins, and the confidence."""
