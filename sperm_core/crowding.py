@@ -3,8 +3,8 @@
 from sperm_core.sperm import Shape
 
 _MOST_SPERM = 15
-_PER_UM2 = 3700
-"""About the area of a field of 1280 x 1024 px under a 100x objective."""
+_PER_UM2 = 3680
+"""The area of a field of 1280 x 1024 px under a 100x objective."""
 
 
 def is_crowded(n_sperm: int, shape: Shape, um_per_px: float) -> bool:

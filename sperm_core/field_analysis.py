@@ -10,7 +10,7 @@ import numpy as np
 
 from sperm_core.crowding import is_crowded
 from sperm_core.formats.images import decode_image
-from sperm_core.formats.pixels import as_rgb
+from sperm_core.formats.pixels import as_rgb, check_resampled_size
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.measure.measure import measure_sperm
@@ -59,6 +59,7 @@ def analyse(
         if isinstance(image, str | PathLike)
         else as_rgb(np.asarray(image))
     )
+    check_resampled_size(rgb.shape[0] * rgb.shape[1], um_per_px)
     field = preprocess(rgb, um_per_px, chosen.preprocess)
     model = cached_model(chosen.segment.weights_file, device)
     maps = predict_maps(model, rgb, field.glass, um_per_px, chosen.segment.tile_px)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from sperm_core.errors import InputError
+from sperm_core.formats.pixels import check_resampled_size
 from sperm_core.pixel_size import same_pixel_size
 from tasks.ingest import Ingested
 from tasks.sources import SlideSource, listed
@@ -17,7 +19,7 @@ def field_records(source: SlideSource, ingested: dict[str, Ingested]) -> list[Fi
         read = ingested[file.field_id]
         agrees = read.um_per_px is not None and same_pixel_size(read.um_per_px, source.um_per_px)
         for one in read.fields:
-            failure = one.failure
+            failure = one.failure or _too_large(read, source.um_per_px)
             if not failure and source.is_size_from_metadata and not agrees:
                 stated = f"{read.um_per_px:g} µm per pixel" if read.um_per_px else "no pixel size"
                 failure = Failure(
@@ -41,6 +43,14 @@ def field_records(source: SlideSource, ingested: dict[str, Ingested]) -> list[Fi
     for field in fields:
         field.index = index_of[field.digest or ""] if field.field_id in usable else None
     return sorted(fields, key=lambda field: field.field_id)
+
+
+def _too_large(file: Ingested, um_per_px: float) -> Failure | None:
+    try:
+        check_resampled_size(file.n_pixels, um_per_px)
+    except InputError as error:
+        return Failure(message=str(error))
+    return None
 
 
 def repeated_ids(fields: list[FieldRecord]) -> str | None:

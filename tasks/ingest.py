@@ -32,6 +32,7 @@ class Ingested(BaseModel):
 
     stamp: str = ""
     labels_stamp: str = ""
+    n_pixels: int = 0
     um_per_px: float | None = None
     note: str | None = None
     fields: list[IngestedField] = []
@@ -98,6 +99,7 @@ def _read(job: Job, file: FieldSource) -> Ingested:
     result = Ingested(stamp=stamp(file.image), labels_stamp=_labels_stamp(file))
     try:
         contents = inspect_image(file.image, job.settings.preprocess.tiff_pages)
+        result.n_pixels = contents.n_pixels
         result.um_per_px, result.note = contents.um_per_px, contents.note
         for number, plane in enumerate(contents.planes, 1):
             field_id = file.field_id + f"#{number}" * (len(contents.planes) > 1)

@@ -27,6 +27,8 @@ Image.MAX_IMAGE_PIXELS = None
 
 @dataclass(frozen=True)
 class Contents:
+    n_pixels: int
+    """Of its largest picture."""
     planes: tuple[int | None, ...] = (None,)
     """One for each field, for `decode_image`. None if the file holds just one picture."""
     um_per_px: float | None = None
@@ -37,11 +39,11 @@ def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Content
     """From the header alone, unless the file has several pages."""
     with _opened(source) as image:
         if not isinstance(image, Tiff):
-            return Contents()
+            return Contents(image.height * image.width)
         if len(image.planes) == 1:
-            return Contents(um_per_px=image.um_per_px())
+            return Contents(image.n_pixels, um_per_px=image.um_per_px())
         planes, note = choose_planes(image, pages_are)
-        return Contents(planes, image.um_per_px(), note)
+        return Contents(image.n_pixels, planes, image.um_per_px(), note)
 
 
 def metadata_um_per_px(source: Path) -> float | None:
@@ -87,7 +89,7 @@ def _opened(source: Path | bytes) -> Iterator[Tiff | Image.Image]:
                 yield Tiff(file)
             else:
                 image = Image.open(file, formats=("JPEG", "PNG", "BMP"))
-                check_size(image.height, image.width)
+                check_size(image.height * image.width)
                 yield image
         except UnidentifiedImageError as error:
             raise InputError("The file is not a JPEG, PNG, BMP or TIFF image.") from error

@@ -5,6 +5,7 @@ import numpy as np
 from sperm_core.errors import InputError
 
 MAX_MEGAPIXELS = 100
+_FINEST_WORKING_UM_PER_PX = 0.106
 _FULL_SCALES = (1.0, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 
 
@@ -29,8 +30,12 @@ def as_rgb(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def check_size(height: float, width: float, when: str = "") -> None:
-    megapixels = height * width / 1e6
+def check_resampled_size(n_pixels: int, um_per_px: float) -> None:
+    check_size(n_pixels * (um_per_px / _FINEST_WORKING_UM_PER_PX) ** 2, " once resampled")
+
+
+def check_size(n_pixels: float, when: str = "") -> None:
+    megapixels = n_pixels / 1e6
     if megapixels > MAX_MEGAPIXELS:
         raise InputError(
             f"The image has {megapixels:.0f} megapixels{when}, and the limit is "

@@ -47,6 +47,9 @@ class Tiff:
             first,
             *(one for one, skip in zip(others, previews, strict=True) if not skip),
         ]
+        frames = [series.keyframe for series in self._series]
+        self.n_pixels = max(frame.imagelength * frame.imagewidth for frame in frames)
+        check_size(self.n_pixels)
         self.planes = [plane for n in range(len(self._series)) for plane in self._planes_of(n)]
 
     def read(self, number: int) -> np.ndarray:
@@ -88,7 +91,6 @@ class Tiff:
     def _planes_of(self, number: int) -> list[Plane]:
         series = self._series[number]
         first = series.keyframe
-        check_size(first.imagelength, first.imagewidth)
         across = series.axes[: series.axes.index("Y")].replace("S", "")
         shape = series.shape[: len(across)]
         if math.prod(shape) != len(series.pages):
@@ -115,7 +117,7 @@ class Tiff:
         file, pages = self._file.filehandle, self._file.pages
         if len(pages) > MAX_PAGES:
             raise InputError(f"It has {len(pages)} pages, and the limit is {MAX_PAGES}. Split it.")
-        check_size(pages.first.imagelength, pages.first.imagewidth)
+        check_size(pages.first.imagelength * pages.first.imagewidth)
         ends = [
             sum(part)
             for page in pages

@@ -3,7 +3,6 @@
 import cv2
 import numpy as np
 
-from sperm_core.formats.pixels import check_size
 from sperm_core.resample import resize, scaled_shape
 
 _UM_PER_PX = 0.106
@@ -19,7 +18,6 @@ def edge_blur_um(image: np.ndarray, um_per_px: float) -> float | None:
     of its slopes at two values of s gives σ, whatever its contrast.
     """
     shape = scaled_shape(image.shape[:2], um_per_px, _UM_PER_PX)
-    check_size(*shape, " at the model's pixel size")
     grey = resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), shape).astype(np.float32)
     fine, coarse = (_slope(grey, smoothing) for smoothing in (_FINE_PX, _COARSE_PX))
     if coarse.max() <= _LEAST_SLOPE * max(float(grey.mean()), 1):

@@ -5,7 +5,6 @@ from itertools import product
 import numpy as np
 import torch
 
-from sperm_core.formats.pixels import check_size
 from sperm_core.preprocess.illumination import optical_density
 from sperm_core.resample import resize, scaled_shape
 from sperm_core.segment.maps import N_CHANNELS, PartMaps
@@ -22,7 +21,6 @@ def predict_maps(
     """`tile_px` bounds memory, and is a multiple of the network's stride."""
     field_shape = image.shape[:2]
     height, width = scaled_shape(field_shape, um_per_px, model.um_per_px)
-    check_size(height, width, " at the model's pixel size")
     density = optical_density(resize(image, (height, width)), glass)
     density = np.pad(density, ((0, -height % STRIDE), (0, -width % STRIDE), (0, 0)))
 

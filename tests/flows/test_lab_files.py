@@ -75,3 +75,12 @@ def test_a_sperm_in_two_fields_is_graded_in_the_better(tmp_path, run, store):
     assert sperm == [("left", "right/1", False), ("right", None, True), ("right", None, True)]
     assert rows(store, "sperm")[1]["tail_length_um"] == pytest.approx(25, rel=0.07)
     assert rows(store, "slides")[0]["n_sperm"] == 2
+
+
+def test_an_image_too_large_once_resampled_fails_from_its_header(tmp_path, run, store):
+    Image.new("L", (2200, 2200)).save(tmp_path / "wide.png")
+    (tmp_path / "wide.png").write_bytes((tmp_path / "wide.png").read_bytes()[:100])
+    assert (
+        "108 megapixels once resampled" in run(tmp_path / "wide.png", um_per_px=0.5, expect=3).err
+    )
+    assert rows(store, "slides")[0]["n_fields_failed"] == 1

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from sperm_core.errors import InputError
 from sperm_core.preprocess.illumination import estimate_glass
 from sperm_core.segment.model import load_model
 from sperm_core.segment.predict import predict_maps
@@ -28,9 +27,3 @@ def test_tiled_equals_whole():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_cuda_agrees_with_the_cpu():
     assert share_that_differs(channels("cuda"), channels()) < 1e-3
-
-
-def test_a_field_too_large_at_the_models_pixel_size_is_refused():
-    image = np.zeros((2200, 2200, 3), np.uint8)
-    with pytest.raises(InputError, match="108 megapixels"):
-        predict_maps(load_model(SHIPPED_WEIGHTS, "cpu"), image, image[:9, :9], 0.5)
