@@ -8,9 +8,9 @@ EVIDENCE = {
     "large_head": "{head_area_um2} µm², limit {limit[head_max_area_um2]}",
     "small_head": "{head_area_um2} µm², limit {limit[head_min_area_um2]}",
     "tapered_head": "length / width {head_ellipticity}, taper {head_taper}",
-    "pyriform_head": "taper {head_taper}",
+    "pyriform_head": "by its outline; taper {head_taper}",
     "round_head": "length / width {head_ellipticity}",
-    "amorphous_head": "asymmetry {head_asymmetry}",
+    "amorphous_head": "by its outline; asymmetry {head_asymmetry}, taper {head_taper}",
     "vacuolated_head": "{vacuole_count} (limit {limit[vacuole_max_count]}), "
     "{vacuole_area_um2} µm², {nucleus_vacuole_count} behind the acrosome",
     "small_acrosome": "{acrosome_fraction} of the head, limit {limit[acrosome_min_fraction]}",

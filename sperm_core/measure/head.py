@@ -1,13 +1,14 @@
 """The head: its ellipse, its outline, and the parts inside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
-from sperm_core.measure.outline import Outline, classify_shape, measure_outline
+from sperm_core.measure.outline import Outline, measure_outline
 from sperm_core.measure.settings import MeasureSettings
+from sperm_core.measure.shape import classify_shape
 from sperm_core.sperm import HEAD, Part, Sperm
 
 # Parts drawn one by one leave slivers between them, up to twice this wide.
@@ -114,7 +115,7 @@ def _outline(head: Head, neck: complex | None, um_per_px: float) -> Outline:
     else:
         backwards = outline.taper * head.axis
     is_reversed = (backwards / head.axis).real < 0
-    return replace(outline, taper=-outline.taper) if is_reversed else outline
+    return outline.reversed() if is_reversed else outline
 
 
 def head_columns(
@@ -127,6 +128,8 @@ def head_columns(
     area = int(head.solid.sum()) * um_per_px**2 * area_kept
     outline = _outline(head, neck, um_per_px)
     perimeter = outline.perimeter_um - np.pi * margin
+    profile = tuple(across / head.width_px for across in outline.widths_px)
+    shape = classify_shape(length / width, outline.taper, outline.asymmetry, profile, settings)
     inside = _inner_columns(head.parts, um_per_px, settings)
     inside |= {name: inside[name] * area_kept for name in ("acrosome_area_um2", "nucleus_area_um2")}
     return inside | {
@@ -141,7 +144,8 @@ def head_columns(
         "head_regularity": np.pi * length * width / (4 * area),
         "head_taper": outline.taper,
         "head_asymmetry": outline.asymmetry,
-        "head_shape": classify_shape(length / width, outline, settings),
+        "head_width_profile": profile,
+        "head_shape": shape,
         "acrosome_fraction": inside["acrosome_area_um2"] / area,
     }
 

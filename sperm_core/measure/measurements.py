@@ -62,6 +62,9 @@ class Measurements:
     head_asymmetry: float | None = column(
         "Share of the head that its mirror image in the long axis does not cover.", _NO_HEAD
     )
+    head_width_profile: tuple[float, ...] | None = column(
+        "Width / W at 8, 20, 35, 65, 80 and 92% of L, from front to rear.", _NO_HEAD
+    )
     head_shape: str | None = column(
         "`normal`, `tapered`, `pyriform`, `round` or `amorphous`, from the outline.", _NO_HEAD
     )

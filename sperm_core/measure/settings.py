@@ -30,20 +30,12 @@ class MeasureSettings(Section):
     vacuole_min_area_um2: float = Field(0.03, ge=0, le=5)
     """Smaller specks are not counted as vacuoles."""
     head_min_ellipticity: float = Field(1.25, ge=1, le=5)
-    """A head below this is `round`. The manual's 1.5 would reject half of all normal heads."""
+    """A head below this is `round`, if not misshapen. The manual's 1.5 is the normal median."""
     head_max_ellipticity: float = Field(2.0, ge=1, le=5)
-    """A head above this is `tapered`."""
-    head_min_taper: float = Field(-0.05, ge=-1, le=0)
-    """A head whose `head_taper` is below this is `amorphous`."""
-    head_max_taper: float = Field(0.15, ge=0, le=1)
-    """A head whose `head_taper` is above this is `pyriform`."""
-    head_max_asymmetry: float = Field(0.05, ge=0, le=1)
-    """A head whose `head_asymmetry` is above this is `amorphous`."""
+    """A head above this is never `normal`, but at best `tapered`."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.head_min_ellipticity >= self.head_max_ellipticity:
             raise ValueError("head_min_ellipticity must be less than head_max_ellipticity")
-        if self.head_min_taper >= self.head_max_taper:
-            raise ValueError("head_min_taper must be less than head_max_taper")
         return self

@@ -21,9 +21,9 @@ from tasks.store.tables import TABLES
 
 _NAMES = list(reversed(TABLES))
 _SCHEMAS = {name: schema_of(*TABLES[name]) for name in _NAMES}
-# A centreline is hundreds of numbers, and no use in one cell.
+# A list of numbers, such as a centreline, is no use in one cell.
 _HEADERS = {
-    name: [column for column in schema.names if not column.startswith("centreline_")]
+    name: [column.name for column in schema if column.type != pa.list_(pa.float32())]
     for name, schema in _SCHEMAS.items()
 }
 _ROWS_PER_GROUP = 10_000

@@ -69,8 +69,9 @@ def describe_analysis(
         raise InputError(
             f"Cannot read the weights {error.filename}: {error.strerror}. Check segment.weights."
         ) from error
-    learned = (Path(sperm_core.__file__).parent / "untangle").glob("weights/*.safetensors")
-    weights |= {f"untangle.{file.name}": file_digest(file) for file in learned}
+    for stage in ("untangle", "measure"):
+        learned = (Path(sperm_core.__file__).parent / stage).glob("weights/*.safetensors")
+        weights |= {f"{stage}.{file.name}": file_digest(file) for file in learned}
     return Analysis(
         engine=engine or (stored.engine if stored else DEFAULT_ENGINE),
         given={name: flat[name] for name in merged},

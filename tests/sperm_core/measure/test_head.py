@@ -45,6 +45,8 @@ def test_an_ellipse(measure, angle):
     [
         ({}, "normal"),
         ({"length": 4.1}, "normal"),
+        ({"length": 3.7}, "normal"),
+        ({"length": 4.9}, "normal"),
         ({"length": 5.6, "width": 2.4}, "tapered"),
         ({"length": 3.4, "width": 3.2}, "round"),
         ({"taper": 0.4}, "pyriform"),
