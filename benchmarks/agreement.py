@@ -151,6 +151,21 @@ def measurements() -> None:
         rows.append([f"`{name}`", f"{mean:.{decimals}f}", *cells])
     print_table(["", "Published labels, mean", *OTHERS], rows)
 
+    def errors(source: str, name: str) -> np.ndarray:
+        """Infinite where the published labels give a value and the source does not."""
+        return np.array([abs(b / a - 1) if b else np.inf for a, b in values(source, name) if a])
+
+    rows = [
+        [f"median error of `{name}`", *(f"{np.median(errors(s, name)):.1%}" for s in OTHERS)]
+        for name in ("head_length_um", "head_width_um")
+    ]
+    tails = [errors(source, "tail_length_um") for source in OTHERS]
+    rows += [
+        ["whole tails within 10%, null as a miss", *(f"{np.mean(e <= 0.1):.0%}" for e in tails)],
+        ["the same, where whole in both", *(f"{np.mean(e[e < np.inf] <= 0.1):.0%}" for e in tails)],
+    ]
+    print_table(["", *OTHERS], rows)
+
 
 def _count_whole(sperm: list[Measurements]) -> int:
     return sum(one.tail_length_um is not None for one in sperm)

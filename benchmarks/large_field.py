@@ -14,7 +14,7 @@ from sperm_core.synthetic import random_smear
 def main() -> None:
     rows, usual_s = [], 0.0
     sperm_core.analyse(random_smear(0).image, 0.053)
-    for area in (1, 4, 10):
+    for area in (1, 10, 20):
         shape = round(1024 * area**0.5), round(1280 * area**0.5)
         smear = random_smear(1, n_sperm=6 * area, shape=shape)
         start = time.process_time()
