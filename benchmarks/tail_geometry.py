@@ -13,7 +13,8 @@ from skimage.morphology import skeletonize
 from benchmarks.drawn_tails import FIELD, KINDS, UM_PER_PX, DrawnTail, random_tail
 from benchmarks.markdown_table import print_table
 from benchmarks.plain_steger import linked_centre_points
-from sperm_core.measure.curves import arc_lengths, even_steps, smooth, unit
+from sperm_core.curves import arc_lengths, unit
+from sperm_core.measure.curves import even_steps, smooth
 from sperm_core.measure.endpoints import rebuild_end
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings

@@ -45,7 +45,7 @@ class Grade:
 
 @dataclass(frozen=True, kw_only=True)
 class SlideSummary:
-    n_sperm: int = column("Rows in the `sperm` table, graded or not.")
+    n_sperm: int = column("Sperm found, graded or not. Rows with `duplicate_of` are left out.")
     n_graded: int = column("Sperm that were graded.")
     n_assessed: int = column("Graded sperm that were fully assessed: the base of every percentage.")
     n_normal: int = column("Fully assessed sperm with no defect.")

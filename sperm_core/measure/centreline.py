@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sperm_core.measure.curves import arc_lengths, even_steps, sample, smooth, unit
+from sperm_core.curves import arc_lengths, unit
+from sperm_core.measure.curves import even_steps, sample, smooth
 from sperm_core.measure.endpoints import rebuild_end
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.measure.steger import centre_points, cross_sections, line_sigma_px

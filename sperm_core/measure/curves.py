@@ -8,19 +8,9 @@ _THIRD_DIFFERENCE = (-1.0, 3.0, -3.0, 1.0)
 _MAX_SCALE_STEPS = 40
 
 
-def arc_lengths(points: np.ndarray) -> np.ndarray:
-    """The distance along the curve to each point."""
-    return np.concatenate([[0], np.cumsum(abs(points[1:] - points[:-1]))])
-
-
 def even_steps(start: float, stop: float, step: float) -> np.ndarray:
     """From `start` to `stop` inclusive, about `step` apart."""
     return np.linspace(start, stop, max(1, round((stop - start) / step)) + 1)
-
-
-def unit(vector: np.ndarray | complex) -> np.ndarray:
-    """The direction of each vector; +x for a zero."""
-    return np.exp(1j * np.angle(vector))
 
 
 def sample(image: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from sperm_core.measure.curves import sample, unit
+from sperm_core.curves import unit
+from sperm_core.measure.curves import sample
 from sperm_core.measure.steger import derivatives, line_sigma_px
 
 _NEIGHBOURS = (1, 1 + 1j, 1j, -1 + 1j, -1, -1 - 1j, -1j, 1 - 1j)

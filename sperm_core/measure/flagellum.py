@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
+from sperm_core.curves import unit
 from sperm_core.measure.centreline import Centreline, refine_route
-from sperm_core.measure.curves import even_steps, unit
+from sperm_core.measure.curves import even_steps
 from sperm_core.measure.head import Head
 from sperm_core.measure.route import Terrain, find_route
 from sperm_core.measure.settings import MeasureSettings

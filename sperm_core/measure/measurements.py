@@ -45,9 +45,12 @@ class Measurements:
         "Separate heads in the mask. The other head columns describe the largest.", _NO_HEAD
     )
     head_length_um: float | None = column(
-        "L: long axis of the ellipse with the head's second moments.", _NO_HEAD
+        "L: long axis of the ellipse of equal second moments, less `measure.head_margin_um`.",
+        _NO_HEAD,
     )
-    head_width_um: float | None = column("W: short axis of that ellipse.", _NO_HEAD)
+    head_width_um: float | None = column(
+        "W: short axis of that ellipse, less the same margin.", _NO_HEAD
+    )
     head_ellipticity: float | None = column("L / W.", _NO_HEAD)
     head_area_um2: float | None = column("A: area inside the head's outline.", _NO_HEAD)
     head_perimeter_um: float | None = column(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.measure.curves import arc_lengths, sample
+from sperm_core.curves import arc_lengths
+from sperm_core.measure.curves import sample
 
 _SMOOTHING_UM = 0.1
 _PROFILE_AT = (-0.42, -0.3, -0.15, 0.15, 0.3, 0.42)

@@ -11,7 +11,7 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-from sperm_core.measure.curves import arc_lengths, unit
+from sperm_core.curves import arc_lengths, unit
 from sperm_core.measure.skeleton import Branch, find_branches
 
 _MAX_BRANCHES = 40

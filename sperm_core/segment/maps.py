@@ -12,6 +12,7 @@ N_ORIENTATIONS = 6
 
 PARTS = slice(0, 6)
 HEAD_CORE = 6
+"""The probability of being well inside one head. Touching heads have separate cores."""
 TIP = 7
 CENTRELINE = slice(8, 8 + N_ORIENTATIONS)
 FLOW = slice(CENTRELINE.stop, CENTRELINE.stop + 2)
@@ -48,10 +49,6 @@ class PartMaps:
         parts = self._fraction(PARTS)
         parts[0] = 1 - parts[0]
         return parts
-
-    def head_core(self) -> np.ndarray:
-        """The probability of being well inside one head. Touching heads have separate cores."""
-        return self._fraction(HEAD_CORE)
 
     def tip(self) -> np.ndarray:
         """Peaks where a tail ends inside the field."""

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from sperm_core.curves import unit
 from sperm_core.segment.maps import LEVELS, PartMaps
 from sperm_core.sperm import Part, Sperm
 from sperm_core.untangle.canvas import Canvas
 from sperm_core.untangle.con2dis.restore import GAMMA_UM, restore
-from sperm_core.untangle.curves import unit
 from sperm_core.untangle.flagellum import Tube
 from sperm_core.untangle.head_parts import draw_head
 from sperm_core.untangle.heads import Head

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from sperm_core.curves import arc_lengths
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -18,15 +20,6 @@ class Trace:
 
 def xy(points: np.ndarray) -> np.ndarray:
     return np.stack([points.real, points.imag], axis=-1)
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    """Zero, which has no direction, becomes 1."""
-    return np.exp(1j * np.angle(vectors))
-
-
-def arc_lengths(curve: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(abs(np.diff(curve)))])
 
 
 def evenly_spaced(curve: np.ndarray, step_um: float) -> np.ndarray:

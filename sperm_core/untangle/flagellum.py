@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from sperm_core.curves import unit
 from sperm_core.segment.maps import PartMaps
 from sperm_core.sperm import Part
-from sperm_core.untangle.curves import evenly_spaced, smoothed, unit
+from sperm_core.untangle.curves import evenly_spaced, smoothed
 from sperm_core.untangle.heads import Head
 from sperm_core.untangle.sampling import border_distance_um, channels_at, interpolate
 

@@ -5,10 +5,11 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.spatial import KDTree
 from skimage.morphology import skeletonize
 
+from sperm_core.curves import arc_lengths
 from sperm_core.untangle.con2dis.affinity import affinity_matrix
 from sperm_core.untangle.con2dis.spectral import spectral_clusters
 from sperm_core.untangle.con2dis.tangents import fit_tangents
-from sperm_core.untangle.curves import arc_lengths, evenly_spaced, smoothed, xy
+from sperm_core.untangle.curves import evenly_spaced, smoothed, xy
 
 _CROSSING_UM = 1.5
 """The longest stretch that a cluster may have lost to a tail that crosses it."""

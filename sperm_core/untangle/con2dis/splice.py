@@ -4,7 +4,8 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from sperm_core.untangle.curves import Trace, arc_lengths, unit, xy
+from sperm_core.curves import arc_lengths, unit
+from sperm_core.untangle.curves import Trace, xy
 from sperm_core.untangle.heads import Head
 
 _MAX_ANGLE = np.radians(35)

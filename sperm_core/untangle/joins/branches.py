@@ -7,9 +7,10 @@ import numpy as np
 from scipy.signal import find_peaks
 from skimage.morphology import skeletonize
 
+from sperm_core.curves import unit
 from sperm_core.segment.maps import CENTRELINE, LEVELS, PartMaps
 from sperm_core.sperm import Part
-from sperm_core.untangle.curves import evenly_spaced, smoothed, unit
+from sperm_core.untangle.curves import evenly_spaced, smoothed
 
 STEP_UM = 0.2
 """Between the points of a branch."""

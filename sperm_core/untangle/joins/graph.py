@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
+from sperm_core.curves import unit
 from sperm_core.segment.maps import CENTRELINE, FLOW, N_ORIENTATIONS, TIP, PartMaps
 from sperm_core.sperm import Part
-from sperm_core.untangle.curves import bridges, unit, xy
+from sperm_core.untangle.curves import bridges, xy
 from sperm_core.untangle.heads import Head
 from sperm_core.untangle.joins.nodes import Looks, Pieces, describe_nodes
 from sperm_core.untangle.sampling import border_distance_um, channels_at

@@ -6,9 +6,10 @@ from itertools import pairwise
 import numpy as np
 from scipy.spatial import KDTree
 
+from sperm_core.curves import unit
 from sperm_core.segment.maps import CENTRELINE, FLOW, TIP, PartMaps
 from sperm_core.sperm import Part
-from sperm_core.untangle.curves import unit, xy
+from sperm_core.untangle.curves import xy
 from sperm_core.untangle.heads import Head
 from sperm_core.untangle.joins.branches import STEP_UM
 from sperm_core.untangle.sampling import border_distance_um, channels_at

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sperm_core.untangle.curves import unit
+from sperm_core.curves import unit
 from sperm_core.untangle.joins.graph import Graph
 
 _MEMORY_UM = np.array([2.0, 6.0])
