@@ -9,8 +9,9 @@ from typing import Any
 
 from distributed import Client, Future, KilledWorker
 
+from tasks.mapper import attempt
 from tasks.store.artifacts import Failure
-from tasks.work import Result, attempt
+from tasks.work import Result
 
 
 class StoppedError(Exception):

@@ -6,6 +6,7 @@ from typing import Any
 
 from flows.services.owned import ServiceError
 from flows.tally import Tally
+from sperm_core.engines import DEFAULT_ENGINE, ENGINES
 from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.settings import make_settings
 from tasks.admission import Admission, HeldBackError, other_id
@@ -77,11 +78,9 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     analysis = describe_analysis(stored, request.engine, request.given)
     settings = make_settings(analysis.given)
     if request.scheduler is None and (
-        request.device == "cuda" or "segment.weights" in request.given
+        request.device == "cuda" or settings.segment.weights or analysis.engine != DEFAULT_ENGINE
     ):
-        from sperm_core.segment.model import load_model
-
-        load_model(settings.segment.weights_file, request.device)
+        ENGINES[analysis.engine].segmenter().check(settings.segment, request.device)
 
     store = store or create_store(request.out)
     record = RunRecord(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sperm_core.crowding import is_crowded
+from sperm_core.engines import DEFAULT_ENGINE, engine_named
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import as_rgb, check_resampled_size
 from sperm_core.grade.grade import grade_slide
@@ -17,11 +18,9 @@ from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
 from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.segment.model import cached_model
-from sperm_core.segment.predict import predict_maps
+from sperm_core.segmentation import StainedField
 from sperm_core.settings import make_settings
 from sperm_core.sperm import Sperm
-from sperm_core.untangle.untangle import untangle
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ def analyse(
     um_per_px: float,
     settings: Mapping[str, Any] | None = None,
     device: str = "auto",
+    engine: str = DEFAULT_ENGINE,
 ) -> FieldAnalysis:
     """Find, measure and grade the sperm in one field: a file, or a grey or RGB array.
 
@@ -61,9 +61,12 @@ def analyse(
     )
     check_resampled_size(rgb.shape[0] * rgb.shape[1], um_per_px)
     field = preprocess(rgb, um_per_px, chosen.preprocess)
-    model = cached_model(chosen.segment.weights_file, device)
-    maps = predict_maps(model, rgb, field.glass, um_per_px, chosen.segment.tile_px)
-    sperm = untangle(maps, chosen.untangle)
+    method, stained = (
+        engine_named(engine),
+        StainedField(rgb, field.glass, um_per_px, chosen.grade.stain),
+    )
+    (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
+    sperm = method.untangler().find_sperm(segmentation, chosen.untangle)
     measurements = [measure_sperm(one, field.shape, um_per_px, chosen.measure) for one in sperm]
     grades, summary = grade_slide(measurements, chosen.grade)
     flags = field.flags + ("crowded",) * is_crowded(len(sperm), field.shape, um_per_px)

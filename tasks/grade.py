@@ -12,9 +12,10 @@ from sperm_core.overlap.view import View
 from sperm_core.sperm import LABELS
 from tasks.measure import read_measured
 from tasks.preprocess import read_preprocessed
+from tasks.stage_run import StageRun
 from tasks.store.artifacts import Files
 from tasks.store.parquet import Row, as_record, decode_rows, encode_rows, schema_of
-from tasks.work import Slide, StageRun
+from tasks.work import Slide
 
 NOT_COUNTED: Row = vars(
     Grade(

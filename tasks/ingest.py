@@ -10,12 +10,13 @@ from sperm_core.errors import InputError
 from sperm_core.formats.images import decode_image, inspect_image
 from tasks.code_digest import code_digest, file_digest
 from tasks.label_files import read_labels
+from tasks.mapper import Mapper
 from tasks.sources import FieldSource, SlideSource
 from tasks.stages import PassingFailureError
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Correction, keep_masks, masks_path
 from tasks.store.store import DamagedRecordError, Store, cause, digest_of
-from tasks.work import Job, Mapper, stamp
+from tasks.work import Job, stamp
 
 
 class IngestedField(BaseModel):

@@ -5,11 +5,12 @@ import pyarrow as pa
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
 from sperm_core.sperm import ENGINE
+from tasks.stage_run import StageRun
 from tasks.store.artifacts import Files
 from tasks.store.masks import read_masks
 from tasks.store.parquet import Row, decode_rows, encode_rows, schema_of
 from tasks.store.tables import SpermRow
-from tasks.work import FieldWork, Slide, StageRun
+from tasks.work import FieldWork, Slide
 
 _FILE = "measurements.parquet"
 

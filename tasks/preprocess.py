@@ -6,10 +6,11 @@ from sperm_core.formats.images import decode_image
 from sperm_core.preprocess.illumination import GLASS_UM_PER_PX
 from sperm_core.preprocess.preprocess import Preprocessed, preprocess
 from sperm_core.preprocess.thumbnail import THUMBNAIL_UM_PER_PX
+from tasks.stage_run import StageRun
 from tasks.store.artifacts import Artifact, Files
 from tasks.store.stack import StackWriter, read_field
 from tasks.store.store import Store
-from tasks.work import FieldWork, StageRun
+from tasks.work import FieldWork
 
 _GLASS, _THUMBNAIL = "glass", "thumbnail"
 

@@ -2,10 +2,13 @@
 
 from importlib import import_module
 
+from sperm_core.engines import ENGINES
+from tasks.mapper import Mapper
+from tasks.stage_run import StageRun
 from tasks.store.analysis import CACHED_STAGES
 from tasks.store.artifacts import Artifact, commit_artifact, find_artifact
 from tasks.store.store import digest_of
-from tasks.work import Mapper, Slide, StageRun
+from tasks.work import Slide
 
 
 class PassingFailureError(Exception):
@@ -47,6 +50,8 @@ def _key(slide: Slide, stage: str) -> str:
 
 def _particular(slide: Slide, stage: str) -> object:
     """What this stage takes from the slide itself, besides its images."""
+    if stage == "segment" and ENGINES[slide.job.analysis.engine].reads_stain:
+        return slide.grade_settings.stain
     if stage == "untangle":
         return [(slide.labels_of(image), bool(image.failure)) for image in slide.images]
     return slide.grade_settings.model_dump() if stage == "grade" else None

@@ -1,12 +1,14 @@
 """Untangle: one mask per sperm, from the maps or from a person's labels."""
 
+from sperm_core.engines import ENGINES
 from sperm_core.sperm import Shape, Sperm
-from tasks.segment import read_maps
+from tasks.segment import read_segmentation
+from tasks.stage_run import StageRun
 from tasks.store.artifacts import Failure, Files
 from tasks.store.corrections import kept_masks
 from tasks.store.masks import MASKS, add_masks
 from tasks.store.stack import StackWriter
-from tasks.work import FieldWork, StageRun
+from tasks.work import FieldWork
 
 
 def run(stage: StageRun) -> Files:
@@ -22,10 +24,8 @@ def run(stage: StageRun) -> Files:
 
 
 def _untangle(work: FieldWork) -> tuple[list[Sperm], Shape]:
-    # Only workers pay for importing scikit-learn.
-    from sperm_core.untangle.untangle import untangle
-
-    maps = read_maps(work)
+    job, segmentation = work.job, read_segmentation(work)
     if work.labels:
-        return kept_masks(work.job.store, work.labels), maps.field_shape
-    return untangle(maps, work.job.settings.untangle), maps.field_shape
+        return kept_masks(job.store, work.labels), segmentation.field_shape
+    untangler = ENGINES[job.analysis.engine].untangler()
+    return untangler.find_sperm(segmentation, job.settings.untangle), segmentation.field_shape

@@ -1,40 +1,19 @@
-"""What stages are given: a slide, one of its images, and a way to work on images in parallel."""
+"""What stages are given: a job, a slide, and one of its images."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
-from sperm_core.errors import InputError
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.settings import Settings, make_settings
 from tasks.store.analysis import Analysis
-from tasks.store.artifacts import Artifact, Failure
+from tasks.store.artifacts import Artifact
 from tasks.store.corrections import Correction
 from tasks.store.slides import FieldRecord
-from tasks.store.store import Store, cause, digest_of
+from tasks.store.store import Store, digest_of
 
 Result = TypeVar("Result")
-
-
-class Mapper(Protocol):
-    """Calls a function on each item, wherever it likes, and yields the outcomes in order."""
-
-    def __call__(
-        self, function: Callable[[Any], Result], items: Sequence[Any]
-    ) -> Iterator[Result | Failure]: ...
-
-
-def attempt(function: Callable[[Any], Result], item: Any) -> Result | Failure:
-    """Errors become values: Dask logs exceptions, and their text may name a patient."""
-    try:
-        return function(item)
-    except InputError as error:
-        return Failure(message=str(error))
-    except OSError as error:
-        return Failure(message=f"Cannot read it: {cause(error)}.", passing=True)
-    except Exception as error:
-        return Failure(message=f"{type(error).__name__}: {cause(error)}.", passing=True)
 
 
 def stamp(*files: Path) -> str:
@@ -65,6 +44,7 @@ class FieldWork:
     job: Job
     index: int
     um_per_px: float
+    stain: str
     file: Path
     plane: int | None
     stamp: str
@@ -124,28 +104,10 @@ class Slide:
             job=self.job,
             index=index,
             um_per_px=self.um_per_px,
+            stain=self.stain or self.job.settings.grade.stain,
             file=Path(image.file),
             plane=image.plane,
             stamp=self.stamps[image.file],
             labels=self.labels_of(image),
             artifacts=self.artifacts,
         )
-
-
-@dataclass(repr=False)
-class StageRun:
-    """One stage's pass over one slide. It collects the fields that fail."""
-
-    slide: Slide
-    mapper: Mapper
-    failures: dict[int, Failure]
-
-    def each_field(self, function: Callable[[FieldWork], Result]) -> Iterator[tuple[int, Result]]:
-        """The index and result of each image that has not failed, now or in an earlier stage."""
-        images = enumerate(self.slide.images)
-        todo = [self.slide.work(i, image) for i, image in images if i not in self.failures]
-        for work, outcome in zip(todo, self.mapper(function, todo), strict=True):
-            if isinstance(outcome, Failure):
-                self.failures[work.index] = outcome
-            else:
-                yield work.index, outcome

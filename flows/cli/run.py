@@ -15,7 +15,7 @@ def run(
     *,
     out: Path,
     um_per_px: float | None = None,
-    engine: Literal["parts"] | None = None,
+    engine: Literal["parts", "speheatal", "attention"] | None = None,
     labels: Path | None = None,
     drop_labels: bool = False,
     config: Path | None = None,

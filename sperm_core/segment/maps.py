@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sperm_core.segmentation import Segmentation
 from sperm_core.sperm import Shape
 
 N_ORIENTATIONS = 6
@@ -23,13 +24,8 @@ LEVELS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class PartMaps:
-    """Maps at the network's pixel size. They cover the field edge to edge."""
-
-    channels: np.ndarray
-    """int8, `N_CHANNELS` x height x width, in percent. Bare glass is 0 in every channel."""
-    field_shape: Shape
-    field_um_per_px: float
+class PartMaps(Segmentation):
+    """`N_CHANNELS` of int8 percentages, at the network's pixel size. Bare glass is 0 in each."""
 
     @classmethod
     def quantised(cls, maps: np.ndarray, field_shape: Shape, field_um_per_px: float) -> PartMaps:
@@ -39,10 +35,6 @@ class PartMaps:
         # Most of a field is glass, and zeros cost nothing to store.
         channels *= channels[0] >= 4
         return cls(channels, field_shape, field_um_per_px)
-
-    @property
-    def um_per_px(self) -> float:
-        return self.field_um_per_px * max(self.field_shape) / max(self.channels.shape[1:])
 
     def parts(self) -> np.ndarray:
         """The probability of background, then of each `Part`: 6 x height x width."""

@@ -1,5 +1,6 @@
 """Running the network over a field of any size and pixel size."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -8,11 +9,27 @@ import torch
 from sperm_core.preprocess.illumination import optical_density
 from sperm_core.resample import resize, scaled_shape
 from sperm_core.segment.maps import N_CHANNELS, PartMaps
-from sperm_core.segment.model import Model
+from sperm_core.segment.model import Model, cached_model, load_model
 from sperm_core.segment.network import STRIDE, to_maps
+from sperm_core.segment.settings import SegmentSettings
+from sperm_core.segmentation import StainedField
 
 _MARGIN_PX = 10 * STRIDE
 """More than the network sees to one side, so that tiles give the same maps as the whole."""
+
+
+def check(settings: SegmentSettings, device: str) -> None:
+    load_model(settings.weights_file, device)
+
+
+def segment(
+    fields: Sequence[StainedField], settings: SegmentSettings, device: str
+) -> list[PartMaps]:
+    model = cached_model(settings.weights_file, device)
+    return [
+        predict_maps(model, field.image, field.glass, field.um_per_px, settings.tile_px)
+        for field in fields
+    ]
 
 
 def predict_maps(

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from sperm_core.segment.maps import PartMaps
+from sperm_core.segmentation import Segmentation
 from sperm_core.sperm import Sperm
 from sperm_core.untangle.assemble import assemble, number_heads
 from sperm_core.untangle.confidence import confidence, mask_features
@@ -21,6 +22,10 @@ from sperm_core.untangle.settings import UntangleSettings
 
 WEIGHTS_FILE = Path(__file__).parent / "weights" / "untangle.safetensors"
 UNCERTAIN_TAIL = "uncertain_tail"
+
+
+def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
+    return untangle(PartMaps(**vars(segmentation)), settings)
 
 
 def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:

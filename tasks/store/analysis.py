@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 import sperm_core
+from sperm_core.engines import DEFAULT_ENGINE, engine_named
 from sperm_core.errors import InputError
 from sperm_core.settings import Settings, make_settings
 from tasks.code_digest import code_digest, file_digest
@@ -15,7 +16,6 @@ from tasks.store.store import Store, digest_of, encode
 CACHED_STAGES = ("preprocess", "segment", "untangle", "measure", "grade")
 """Each has a module in `tasks`, a section of settings, and an artifact per slide."""
 STAGES = ("ingest", *CACHED_STAGES, "publish")
-DEFAULT_ENGINE = "parts"
 _PATH = "analysis.json"
 
 
@@ -63,8 +63,11 @@ def describe_analysis(
     merged = {**inherited, **given}
     settings = make_settings(merged)
     flat = settings.flat()
+    engine = engine or (stored.engine if stored else DEFAULT_ENGINE)
+    method = engine_named(engine)
+    weights_file = method.weights_file(settings.segment)
     try:
-        weights = {"segment.weights": file_digest(settings.segment.weights_file)}
+        weights = {"segment.weights": file_digest(weights_file)} if weights_file else {}
     except OSError as error:
         raise InputError(
             f"Cannot read the weights {error.filename}: {error.strerror}. Check segment.weights."
@@ -72,12 +75,16 @@ def describe_analysis(
     for stage in ("untangle", "measure"):
         learned = (Path(sperm_core.__file__).parent / stage).glob("weights/*.safetensors")
         weights |= {f"{stage}.{file.name}": file_digest(file) for file in learned}
+    code = {stage: code_digest(f"tasks.{stage}") for stage in CACHED_STAGES}
+    # A change to another engine's code leaves this store's results as they are.
+    for stage, module in (("segment", method.segment_module), ("untangle", method.untangle_module)):
+        code[stage] = digest_of(code[stage], code_digest(module))
     return Analysis(
-        engine=engine or (stored.engine if stored else DEFAULT_ENGINE),
+        engine=engine,
         given={name: flat[name] for name in merged},
         settings=flat,
         weights=weights,
-        code={stage: code_digest(f"tasks.{stage}") for stage in CACHED_STAGES},
+        code=code,
     )
 
 
