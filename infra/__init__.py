@@ -1,0 +1,1 @@
+"""The production stack: for containers in `compose.yaml`, and as plain processes in `local`."""
