@@ -1,6 +1,7 @@
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 from rich.progress import Progress
@@ -8,8 +9,10 @@ from rich.progress import Progress
 from flows.cli.run import Device
 from flows.terminal import messages, say
 
-_STEPS, _FINE_TUNING_STEPS = 14_200, 1_000
+_STEPS, _FINE_TUNING_STEPS = 14_000, 1_000
 _STEPS_PER_LINE = 500
+
+_Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
 
 
 def train(
@@ -18,12 +21,18 @@ def train(
     *,
     out: Path,
     um_per_px: float | None = None,
+    engine: Literal["parts", "attention"] = "parts",
+    backbone: Literal["small", "resnet50", "resnet101"] | None = None,
     start: Annotated[str | None, Parameter(name="--from")] = None,
-    steps: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
-    seed: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
+    steps: _Count = None,
+    batch: _Count = None,
+    crop_px: Annotated[
+        int | None, Parameter(validator=validators.Number(gte=128, lte=1024, modulo=32))
+    ] = None,
+    seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))] = 0,
     device: Device = "auto",
 ) -> None:
-    """Train the `parts` network. The same command resumes a run that was stopped.
+    """Train an engine's network. The same command resumes a run that was stopped.
 
     Example: `spermflow train data/parsing/train --out model --um-per-px 0.053`
 
@@ -35,30 +44,48 @@ def train(
         A folder for the checkpoint and the weights.
     um_per_px
         The size of a pixel of those images, in µm. Required.
+    engine
+        Whose network to train.
+    backbone
+        For a new `attention` network. By default `resnet50`; the shipped one is `small`.
     start
         Fine-tune these weights: a file, or `shipped`.
     steps
-        How many batches to train on. By default 14200, or 1000 with `--from`.
+        How many batches to train on. By default 14000, or 1000 with `--from`.
+    batch
+        Crops in a batch. By default 8 for `parts` and 2 for `attention`, which suits a CPU.
+    crop_px
+        The side of a crop, at 0.106 µm per pixel. By default 128 for `parts` and 512 for
+        `attention`.
     seed
         Fixes the initial weights and every crop.
     device
         Where to train.
     """
+    from sperm_core.engines import ENGINES
+    from sperm_core.errors import InputError
     from sperm_core.pixel_size import checked_um_per_px
 
     um_per_px = checked_um_per_px(um_per_px)
+    if backbone and (start or engine != "attention"):
+        raise InputError("--backbone goes with --engine attention, and not with --from.")
 
-    from sperm_core.segment.settings import SHIPPED_WEIGHTS
     from sperm_core.training import trainer
+    from sperm_core.training.attention.course import AttentionCourse
+    from sperm_core.training.parts_course import PartsCourse
 
-    weights = SHIPPED_WEIGHTS if start == "shipped" else Path(start) if start else None
+    course: trainer.Course
+    course = PartsCourse() if engine == "parts" else AttentionCourse(backbone or "resnet50")
+    course = replace(course, batch=batch or course.batch, crop_px=crop_px or course.crop_px)
+    weights = ENGINES[engine].shipped_weights if start == "shipped" else start and Path(start)
     steps = steps or (_FINE_TUNING_STEPS if weights else _STEPS)
+    training = trainer.train(course, data, out, um_per_px, steps, seed, device, weights or None)
     losses = []
     with Progress(console=messages, refresh_per_second=1, redirect_stdout=False) as progress:
         bar = progress.add_task("Reading labels", total=steps)
-        for step, loss in trainer.train(data, out, um_per_px, steps, seed, device, weights):
+        for step, loss in training:
             losses.append(loss)
             progress.update(bar, completed=step, description="Training")
             if step % _STEPS_PER_LINE == 0:
                 messages.print(f"step {step}: mean loss {fmean(losses[-_STEPS_PER_LINE:]):.3f}")
-    say(f"Use the weights with --set segment.weights={out / trainer.WEIGHTS}")
+    say(f"Use the weights with --engine {engine} --set segment.weights={out / course.weights_name}")

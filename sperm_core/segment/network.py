@@ -59,15 +59,21 @@ class PartsNetwork(nn.Module):
     def forward(self, density: Tensor) -> Tensor:
         """Logits, from a batch x 3 x height x width of optical density."""
         # A nucleus is 50 times as dense as a tail: one copy of the input suits each.
-        features = self.stem(torch.cat([density, torch.asinh(density / _TAIL_DENSITY) / 2], dim=1))
+        features = self.stem(torch.cat([density, compressed(density)], dim=1))
         skips = []
         for down in self.down:
             skips.append(features)
             features = down(features)
         for level in reversed(range(len(skips))):
             coarse = features
-            features = self.up[level](skips[level] + _doubled(self.narrow[level](coarse)))
-        return self.fine_head(features) + _doubled(self.coarse_head(coarse))
+            features = self.up[level](_doubled(self.narrow[level](coarse)).add_(skips[level]))
+        return _doubled(self.coarse_head(coarse)).add_(self.fine_head(features))
+
+
+def compressed(density: Tensor) -> Tensor:
+    """Half the asinh of the density, counted in tails. PyTorch's own asinh is slow on a CPU."""
+    tails = density / _TAIL_DENSITY
+    return (tails.abs() + (tails * tails + 1).sqrt()).log().copysign(tails) / 2
 
 
 def _doubled(features: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Training the `parts` engine's network."""
+"""Training the engines' networks."""

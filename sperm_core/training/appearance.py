@@ -3,12 +3,13 @@
 import cv2
 import numpy as np
 
+from sperm_core.segment.maps import HEAD_CORE
 from sperm_core.sperm import Part
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def restain(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def restain(density: np.ndarray, heads: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Half of all crops keep their hue. The others lose it, or get new ones."""
     draw = rng.random()
     if draw < 0.1:
@@ -18,7 +19,7 @@ def restain(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -
         density = density @ _random_dyes(rng)
     elif draw < 0.45:
         # Papanicolaou and Shorr stains give heads one hue, and tails and debris another.
-        head = cv2.blur(target[..., 1 : Part.MIDPIECE].sum(axis=2), (3, 3))[..., None]
+        head = cv2.blur(heads, (3, 3))[..., None]
         head_dyes = _random_dyes(rng) if rng.random() < 0.5 else np.eye(3, dtype=np.float32)
         head_gain, other_gain = rng.uniform(0.4, 1.1), rng.uniform(1, 3)
         others = density @ _random_dyes(rng) * other_gain
@@ -41,6 +42,29 @@ def darken_heads(density: np.ndarray, target: np.ndarray, rng: np.random.Generat
     density += cover * (dark + 0.15 * (density - dark) - density)
     target[..., Part.NUCLEUS] = head
     target[..., (Part.VACUOLE, Part.ACROSOME)] = 0
+
+
+def free_heads(
+    density: np.ndarray, target: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rub out every midpiece and tail, and squeeze the heads, which makes some of them round.
+
+    Nearly every labelled head has a tail, and a network would come to rely on that.
+    """
+    head = target[..., 1 : Part.MIDPIECE].sum(axis=2)
+    flagellum = cv2.dilate(target[..., Part.MIDPIECE] + target[..., Part.TAIL], np.ones((9, 9)))
+    rubbed = cv2.blur(flagellum, (3, 3)) * (1 - cv2.GaussianBlur(head, (0, 0), 1.2)) ** 3
+    noise = 0.004 * rng.standard_normal(density.shape, np.float32)
+    density = density + np.minimum(rubbed, 1)[..., None] * (noise - density)
+    target[..., Part.MIDPIECE : Part.TAIL + 1] = target[..., HEAD_CORE + 1 :] = 0
+
+    side, squeeze = len(density), rng.uniform(0.75, 1)
+    shape = round(side * squeeze), round(side / squeeze**0.3)
+    density, target = (
+        np.pad(cv2.resize(one, shape[::-1])[:, :side], ((0, side - shape[0]), (0, 0), (0, 0)))
+        for one in (density, target)
+    )
+    return density, target
 
 
 def _random_dyes(rng: np.random.Generator) -> np.ndarray:

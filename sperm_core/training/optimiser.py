@@ -1,54 +1,72 @@
-"""Muon (Jordan et al. 2024) for convolutions, with Adam for the rest.
+"""Muon (Jordan et al. 2024) for convolutions and hidden matrices, with Adam for the rest.
 
-PyTorch's own Muon takes only matrices and works in bfloat16, which many CPUs lack.
+PyTorch's own Muon takes only matrices and works in bfloat16, which many CPUs lack. Tensors are
+worked on in groups, since a GPU spends longer on starting a small operation than on doing it.
 """
+
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 
 _MUON_RATE, _ADAM_RATE = 0.012, 0.004
 _MOMENTUM, _WEIGHT_DECAY = 0.92, 0.03
+_MIN_HIDDEN_ROWS = 64
 
 
 class Optimiser:
     """Its whole state is the flat dictionary `state`, so that a checkpoint needs no pickle."""
 
     def __init__(self, network: nn.Module) -> None:
-        self.parameters = dict(network.named_parameters())
-        self.state = {
-            f"{moment}.{name}": torch.zeros_like(parameter)
-            for name, parameter in self.parameters.items()
-            for moment in (("mean",) if _is_hidden(parameter) else ("mean", "square"))
-        }
+        self._others: list[Tensor] = []
+        self._hidden: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for one in network.parameters():
+            (self._hidden[one.shape] if _is_hidden(one) else self._others).append(one)
+        flat = torch.cat([one.detach().flatten() for one in self._others])
+        self.state = {name: torch.zeros_like(flat) for name in ("mean", "square")}
+        for shape, group in self._hidden.items():
+            self.state[f"mean.{shape}"] = flat.new_zeros(len(group), shape[0], shape[1:].numel())
 
     @torch.no_grad()
     def step(self, number: int, rate: float) -> None:
         """Take step `number`, counted from 1, at `rate` times the full learning rate."""
-        for name, parameter in self.parameters.items():
-            gradient, parameter.grad = parameter.grad, None
-            assert gradient is not None
-            mean = self.state[f"mean.{name}"].lerp_(gradient, 1 - _MOMENTUM)
-            if _is_hidden(parameter):
-                update = _orthogonalised(gradient.lerp(mean, _MOMENTUM).flatten(1))
-                parameter.mul_(1 - rate * _MUON_RATE * _WEIGHT_DECAY)
-                parameter.sub_(update.view(parameter.shape), alpha=rate * _MUON_RATE)
-            else:
-                square = self.state[f"square.{name}"].lerp_(gradient.square(), 0.01)
-                spread = (square / (1 - 0.99**number)).sqrt() + 1e-8
-                parameter.sub_(mean / (1 - _MOMENTUM**number) / spread, alpha=rate * _ADAM_RATE)
+        for shape, group in self._hidden.items():
+            gradients = torch.stack([_taken_gradient(one) for one in group]).flatten(2)
+            mean = self.state[f"mean.{shape}"].lerp_(gradients, 1 - _MOMENTUM)
+            updates = _orthogonalised(gradients.lerp(mean, _MOMENTUM)).view(-1, *shape)
+            for one, update in zip(group, updates, strict=True):
+                one.mul_(1 - rate * _MUON_RATE * _WEIGHT_DECAY)
+                one.sub_(update, alpha=rate * _MUON_RATE)
+
+        gradient = torch.cat([_taken_gradient(one).flatten() for one in self._others])
+        mean = self.state["mean"].lerp_(gradient, 1 - _MOMENTUM)
+        square = self.state["square"].lerp_(gradient.square(), 0.01)
+        spread = (square / (1 - 0.99**number)).sqrt() + 1e-8
+        change = rate * _ADAM_RATE / (1 - _MOMENTUM**number) * mean / spread
+        changes = change.split([one.numel() for one in self._others])
+        for one, own in zip(self._others, changes, strict=True):
+            one.sub_(own.view(one.shape))
 
 
 def _is_hidden(parameter: Tensor) -> bool:
+    if parameter.ndim == 2:
+        return len(parameter) >= _MIN_HIDDEN_ROWS
     return parameter.ndim == 4 and parameter.shape[-1] > 1
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Push all singular values towards 1 by Newton-Schulz steps, on the small Gram matrix."""
-    matrix = matrix / (matrix.norm() + 1e-7)
-    gram = matrix @ matrix.T
-    identity = torch.eye(len(gram), device=gram.device)
-    product = identity
+def _taken_gradient(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return gradient
+
+
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    """Push all singular values towards 1 by Newton-Schulz steps, on the small Gram matrices."""
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    gram = matrices.bmm(matrices.mT)
+    product = torch.eye(gram.shape[1], device=gram.device).expand_as(gram)
+    diagonal = 3.4445 * product
     for _ in range(5):
-        factor = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram
-        product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+        factor = diagonal.add(gram, alpha=-4.775).baddbmm(gram, gram, alpha=2.0315)
+        product, gram = factor.bmm(product), factor.bmm(gram).bmm(factor)
+    return product.bmm(matrices)

@@ -7,49 +7,39 @@ import sperm_core
 from flows.cli.main import execute
 from sperm_core.errors import InputError
 from sperm_core.formats.labelme import encode_labelme
-from sperm_core.formats.parsing import encode_mask, mask_name
 from sperm_core.segment.maps import CENTRELINE, FLOW
 from sperm_core.segment.model import load_model
 from sperm_core.sperm import Part
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from sperm_core.training import crops, trainer
 from sperm_core.training.examples import make_example
-from tests.support import SHAPE, UM_PER_PX, small_smear, write_field
+from sperm_core.training.parts_course import PartsCourse
+from tests.support import SHAPE, UM_PER_PX, small_smear
 
-
-@pytest.fixture
-def labelled(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_BATCH", 2)
-    monkeypatch.setattr(trainer, "_WARM_UP_STEPS", 2)
-    monkeypatch.setattr(trainer, "_CHECKPOINT_STEPS", 2)
-    write_field(tmp_path / "images" / "f.png", 0)
-    (tmp_path / "parsing").mkdir()
-    for number, one in enumerate(small_smear(0).sperm, 1):
-        (tmp_path / "parsing" / mask_name("f", number)).write_bytes(encode_mask(one, SHAPE))
-    return tmp_path
+PARTS = PartsCourse(batch=2)
 
 
 def test_the_loss_falls_and_the_weights_load(labelled):
-    losses = [loss for _, loss in trainer.train(labelled, labelled / "out", UM_PER_PX, 24)]
+    losses = [loss for _, loss in trainer.train(PARTS, labelled, labelled / "out", UM_PER_PX, 24)]
     assert np.mean(losses[-5:]) < 0.7 * np.mean(losses[:5])
-    assert load_model(labelled / "out" / trainer.WEIGHTS).um_per_px == 0.106
+    assert load_model(labelled / "out" / PARTS.weights_name).um_per_px == 0.106
 
 
 def test_a_resumed_run_gives_the_weights_of_an_undisturbed_one(labelled):
     def train(out, seed=0):
-        return trainer.train(labelled, labelled / out, UM_PER_PX, 5, seed, "cpu")
+        return trainer.train(PARTS, labelled, labelled / out, UM_PER_PX, 5, seed, "cpu")
 
     list(train("whole"))
     list(train("other seed", 1))
     list(itertools.islice(train("resumed"), 3))
-    assert [step for step, _ in train("resumed")] == [3, 4, 5]
+    assert [step for step, _ in train("resumed")] == [4, 5]
     whole, resumed, other = (
-        load_model(labelled / out / trainer.WEIGHTS, "cpu").network.state_dict()
+        load_model(labelled / out / PARTS.weights_name, "cpu").network.state_dict()
         for out in ("whole", "resumed", "other seed")
     )
     assert all(whole[name].equal(resumed[name]) for name in whole)
     assert not whole["stem.0.weight"].equal(other["stem.0.weight"])
-    with pytest.raises(InputError, match="another seed"):
+    with pytest.raises(InputError, match="differs in its seed"):
         list(train("whole", 1))
 
 
@@ -59,7 +49,7 @@ def test_targets_turn_and_mirror_with_the_crop(monkeypatch):
     examples = [make_example(smear.image, smear.sperm, UM_PER_PX)]
     rng, n_checked = np.random.default_rng(0), 0
     for _ in range(30):
-        _, target = crops.random_crop(examples, rng)
+        _, target = crops.random_crop(examples, rng, 128)
         midpiece, tail = (target[..., part] > 0.5 for part in (Part.MIDPIECE, Part.TAIL))
         if min(midpiece.sum(), tail.sum()) > 150:
             angle = np.angle((np.argwhere(tail).mean(0) - np.argwhere(midpiece).mean(0)) @ [1j, 1])
@@ -82,7 +72,7 @@ def test_the_shipped_model_is_fine_tuned_on_labelme_files(labelled):
 
     before, after = (
         sperm_core.analyse(small_smear(0).image, UM_PER_PX, {"segment.weights": weights}).sperm
-        for weights in ("", str(tuned / trainer.WEIGHTS))
+        for weights in ("", str(tuned / PARTS.weights_name))
     )
     assert len(before) == len(after) == 2
     assert before[0].confidence != after[0].confidence

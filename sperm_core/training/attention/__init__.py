@@ -1,0 +1,1 @@
+"""What the `attention` network is taught, and how it is marked."""
