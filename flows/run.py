@@ -11,14 +11,14 @@ from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.settings import make_settings
 from tasks.admission import Admission, HeldBackError, other_id
 from tasks.ingest import remembered
+from tasks.inputs import find_sources
 from tasks.label_files import attach_labels
 from tasks.result import finished_result
-from tasks.sample_sheet import read_sheet
 from tasks.scales import with_pixel_sizes
-from tasks.sheet_cells import SHEET_SUFFIXES
-from tasks.sources import SlideSource, find_slides
+from tasks.sources import SlideSource
 from tasks.store.analysis import STAGES, adopt_analysis, describe_analysis, read_analysis
 from tasks.store.corrections import read_corrections
+from tasks.store.locations import Location
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.slides import all_slides
 from tasks.store.store import STORAGE_ERRORS, Store, create_store, find_store, unwritable
@@ -27,8 +27,8 @@ from tasks.work import Job
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    input: Path
-    out: Path
+    input: Location
+    out: Location
     um_per_px: float | None
     engine: str | None = None
     given: dict[str, Any] = field(default_factory=dict)
@@ -65,10 +65,7 @@ def run(request: Request) -> tuple[Store, Tally]:
 def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     """Nothing is written until all that the user gave has been checked."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
-    if request.input.suffix.lower() in SHEET_SUFFIXES and request.input.is_file():
-        sources = read_sheet(request.input, request.prefix)
-    else:
-        sources = find_slides(request.input, request.prefix, labels=request.labels)
+    sources = find_sources(request.input, request.prefix, request.labels)
     sources.slides = with_pixel_sizes(sources.slides, um_per_px)
     store = find_store(request.out)
     if request.labels:

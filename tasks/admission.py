@@ -12,9 +12,10 @@ from tasks.merge_labels import merge_labels
 from tasks.sources import SlideSource
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Corrections, read_corrections, save_corrections
+from tasks.store.locations import Location, stored_location
 from tasks.store.slides import SlideRecord, content_digest, read_slide
 from tasks.store.store import Store
-from tasks.work import Job, Slide
+from tasks.work import Job, Slide, fetch
 
 
 class HeldBackError(Exception):
@@ -36,7 +37,7 @@ class Admission:
         self._job, self._store = job, job.store
         self._ids_in_run = {source.slide_id for source in sources}
         self._owners_in_run: dict[str, str] = {}
-        self._claimed: dict[str, Path] = {}
+        self._claimed: dict[str, Location] = {}
 
     def identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
         """Writes nothing."""
@@ -66,6 +67,7 @@ class Admission:
         # What a sheet once said stays with the slide, but not with another that takes its name.
         is_same = known is not None and bool(_good_digests(known) & set(digests))
         described = known if known and is_same and source.metadata is None else source
+        files = {str(file.image): ingested[file.field_id] for file in source.fields}
         return Slide(
             job=self._job,
             slide_id=slide_id,
@@ -74,7 +76,8 @@ class Admission:
             stain=described.stain or "",
             metadata=described.metadata or {},
             fields=fields,
-            stamps={str(file.image): ingested[file.field_id].stamp for file in source.fields},
+            stamps={name: file.stamp for name, file in files.items()},
+            n_pixels={name: file.n_pixels for name, file in files.items()},
             corrections=corrections,
             is_duplicate=owner not in (None, key),
             notes=notes
@@ -102,7 +105,7 @@ class Admission:
         stored = read_corrections(self._store, key)
         if owner and stored == Corrections():
             before = read_slide(self._store, owner)
-            if before and not any(Path(field.file).exists() for field in before.fields):
+            if before and not any(stored_location(field.file).is_file() for field in before.fields):
                 return read_corrections(self._store, owner)
         return stored
 
@@ -152,7 +155,8 @@ def other_id(store: Store, source: SlideSource) -> str | None:
             with suppress(KeyError, OSError, InputError):
                 if (
                     field.is_image
-                    and image_digest(files[Path(field.file).name], field.plane) == field.digest
+                    and image_digest(fetch(files[Path(field.file).name])[0], field.plane)
+                    == field.digest
                 ):
                     return known.slide_id
     return None

@@ -75,7 +75,7 @@ def lost_fields(known: SlideRecord | None, fields: list[FieldRecord]) -> list[st
 
 
 def notes_on(source: SlideSource, ingested: dict[str, Ingested]) -> list[str]:
-    notes = []
+    notes = list(source.notes)
     for file in source.fields:
         read = ingested[file.field_id]
         notes += [f"{file.image.name}: {read.note}"] if read.note else []

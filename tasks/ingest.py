@@ -16,7 +16,7 @@ from tasks.stages import PassingFailureError
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Correction, keep_masks, masks_path
 from tasks.store.store import DamagedRecordError, Store, cause, digest_of
-from tasks.work import Job, stamp
+from tasks.work import Job, fetch, image_stamp, stamp
 
 
 class IngestedField(BaseModel):
@@ -58,7 +58,7 @@ def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
     known = {}
     for file in source.fields if memory.reader == _reader(job) else ():
         old = memory.files.get(file.field_id)
-        if old is None or old.stamp != stamp(file.image):
+        if old is None or old.stamp != image_stamp(file.image):
             continue
         if not file.labels:
             old.labels_stamp = ""
@@ -86,39 +86,42 @@ def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> 
     return files
 
 
-def image_digest(file: Path, plane: int | None) -> str:
+def image_digest(content: Path | bytes, plane: int | None) -> str:
     """A page is known by its pixels, so that it stays itself when others are added."""
+    if plane is not None:
+        content = decode_image(content, plane).tobytes()
     return (
-        file_digest(file)
-        if plane is None
-        else hashlib.sha256(decode_image(file, plane).tobytes()).hexdigest()
+        file_digest(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
     )
 
 
 def _read(job: Job, file: FieldSource) -> Ingested:
     # Stamped first: a file that changes while it is read is read again by the next run.
-    result = Ingested(stamp=stamp(file.image), labels_stamp=_labels_stamp(file))
+    content, fetched = fetch(file.image)
+    result = Ingested(stamp=fetched, labels_stamp=_labels_stamp(file))
     try:
-        contents = inspect_image(file.image, job.settings.preprocess.tiff_pages)
+        contents = inspect_image(content, job.settings.preprocess.tiff_pages)
         result.n_pixels = contents.n_pixels
         result.um_per_px, result.note = contents.um_per_px, contents.note
         for number, plane in enumerate(contents.planes, 1):
             field_id = file.field_id + f"#{number}" * (len(contents.planes) > 1)
-            digest = image_digest(file.image, plane)
+            digest = image_digest(content, plane)
             result.fields.append(IngestedField(field_id=field_id, digest=digest, plane=plane))
     except InputError as error:
         result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
         return result
     for field in result.fields:
         if field.field_id in file.labels:
-            _import_labels(job.store, file, field)
+            _import_labels(job.store, file, content, field)
     return result
 
 
-def _import_labels(store: Store, file: FieldSource, field: IngestedField) -> None:
+def _import_labels(
+    store: Store, file: FieldSource, content: Path | bytes, field: IngestedField
+) -> None:
     files = file.labels[field.field_id]
     try:
-        labels = read_labels(files, field.field_id, decode_image(file.image, field.plane).shape[:2])
+        labels = read_labels(files, field.field_id, decode_image(content, field.plane).shape[:2])
         if labels.by_person:
             if labels.receipt and labels.receipt.image_digest != field.digest:
                 raise InputError(

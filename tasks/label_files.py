@@ -18,6 +18,7 @@ from sperm_core.formats.parsing import (
 )
 from sperm_core.sperm import Shape
 from tasks.sources import Sources, as_text, listed, slide_folder
+from tasks.store.locations import local_only
 
 LabelFiles = dict[str, tuple[Path, ...]]
 """By field."""
@@ -34,7 +35,7 @@ def match_labels(
     `field_ids` is by slide. `images` may lie among the labels, and are not taken for masks.
     A slide that is `known_as` another id was exported under that one.
     """
-    if not root.is_dir():
+    if not local_only(root, "--labels").is_dir():
         raise InputError(f"The labels folder {root} does not exist. Check --labels.")
     root = root.resolve()
     matched: dict[str, LabelFiles] = {}
@@ -73,6 +74,7 @@ def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | Non
         one.image.parent.resolve() / one.image.name
         for slide in sources.slides
         for one in slide.fields
+        if isinstance(one.image, Path)
     }
     matched, notes = match_labels(root, field_ids, images, known_as)
     slides = []

@@ -1,6 +1,5 @@
 """Publish: attach the names to a slide's results, and write its three tables."""
 
-import secrets
 from collections import defaultdict
 
 from sperm_core.crowding import is_crowded
@@ -37,10 +36,7 @@ def publish(slide: Slide) -> tuple[SlideRecord, bool]:
     # Without its sizes the record says "not published", however the next lines end.
     save_slide(store, record)
     for table in TABLES:
-        # Readers take every file in a table's folder, so none may be half-written there.
-        staged = f"staging/{secrets.token_hex(8)}"
-        store.write(staged, files[table])
-        store.objects.rename(staged, table_path(table, slide.key))
+        store.publish(table_path(table, slide.key), files[table])
     record.table_sizes = {table: len(data) for table, data in files.items()}
     save_slide(store, record)
     return record, True

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -11,11 +10,13 @@ from sperm_core.errors import InputError
 from sperm_core.formats.images import decode_image
 from sperm_core.sperm import Shape, Sperm
 from tasks.ingest import image_digest
+from tasks.store.locations import stored_location
 from tasks.store.masks import read_masks
 from tasks.store.parquet import Row, decode_rows
 from tasks.store.slides import FieldRecord, SlideRecord, all_slides, published_masks
 from tasks.store.store import Store, cause
 from tasks.store.tables import TABLES, table_path
+from tasks.work import fetch
 
 
 def published_slides(store: Store) -> list[SlideRecord]:
@@ -53,11 +54,12 @@ def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
 
 def source_image(field: FieldRecord) -> np.ndarray:
     """The image that the field's masks were made from, and never a later one of its name."""
-    file = Path(field.file)
+    file = stored_location(field.file)
     try:
-        if image_digest(file, field.plane) != field.digest:
+        content, _ = fetch(file)
+        if image_digest(content, field.plane) != field.digest:
             raise OSError("it has changed")
-        return decode_image(file, field.plane)
+        return decode_image(content, field.plane)
     except (OSError, InputError) as error:
         raise InputError(
             f"Cannot use {file}: {cause(error)}. Run `spermflow run` on its slide again."

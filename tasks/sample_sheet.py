@@ -1,20 +1,21 @@
 """Sample sheets: one row for each folder, file or pattern of a slide."""
 
-import glob
 import os
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from unicodedata import normalize
 
 from sperm_core.errors import InputError
 from sperm_core.grade.settings import STAIN_PROFILES
 from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from tasks.folders import files_on_disk, files_on_s3
 from tasks.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
 from tasks.sources import Sources, prefixed, slide_of, sort_files
+from tasks.store.locations import Location, S3Path, cause, check_reach, parse_location
 
 _OURS = {
     "slideid": "slide_id",
@@ -33,28 +34,34 @@ Row = dict[str, str]
 class _Draft:
     """A slide, from all its rows so far."""
 
-    places: list[Path] = field(default_factory=list)
-    images: list[Path] = field(default_factory=list)
+    places: list[Location] = field(default_factory=list)
+    images: list[Location] = field(default_factory=list)
     values: Row = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
-def read_sheet(sheet: Path, prefix: str = "") -> Sources:
+def read_sheet(sheet: Location, prefix: str = "") -> Sources:
     """All of the sheet's errors are reported together."""
     sources, errors = Sources(), []
     drafts: dict[str, _Draft] = {}
-    claimed: dict[Path, int] = {}
+    claimed: dict[str, int] = {}
+    finder = _Finder(sheet)
     for number, row in _rows(sheet):
         slide_id, path = row.pop("slide_id", ""), row.pop("path", "")
         faults = _normalise(row) + ["slide_id is empty"] * (not slide_id)
-        path = os.path.expanduser(path.replace("\\", "/"))  # noqa: PTH111 (it keeps "" empty)
-        place = Path(os.path.realpath(sheet.parent / path.replace("\0", "")))
-        images = sort_files(_files_at(path, sheet), place, sources.notes) if path else []
+        try:
+            place, files = finder.find(path)
+        except InputError as error:
+            raise InputError(f"Row {number} of {sheet}: {error}") from None
+        draft = drafts.setdefault(slide_id, _Draft())
+        images = sort_files(files, place, draft.notes)
         if not images:
             faults.append(f"there are no images at {place}" if path else "path is empty")
-        if earlier := {claimed.setdefault(image.resolve(), number) for image in images} - {number}:
+        if earlier := {claimed.setdefault(str(image.resolve()), number) for image in images} - {
+            number
+        }:
             faults.append(f"row {min(earlier)} already has some of these images")
 
-        draft = drafts.setdefault(slide_id, _Draft())
         draft.places.append(place)
         draft.images += images
         faults += [
@@ -73,11 +80,19 @@ def read_sheet(sheet: Path, prefix: str = "") -> Sources:
         size, stain = draft.values.pop("um_per_px", None), draft.values.pop("stain", "")
         slide = slide_of(prefixed(prefix, slide_id), draft.places[0], draft.images)
         size_um = float(size) if size else None
-        sources.slides.append(replace(slide, um_per_px=size_um, stain=stain, metadata=draft.values))
+        sources.slides.append(
+            replace(
+                slide,
+                um_per_px=size_um,
+                stain=stain,
+                metadata=draft.values,
+                notes=tuple(draft.notes),
+            )
+        )
     return sources
 
 
-def _rows(sheet: Path) -> list[tuple[int, Row]]:
+def _rows(sheet: Location) -> list[tuple[int, Row]]:
     """Numbered as a spreadsheet shows them, and without their empty cells."""
     try:
         found = [
@@ -86,9 +101,7 @@ def _rows(sheet: Path) -> list[tuple[int, Row]]:
             if (rows := _below_header(table, sheet)) is not None
         ]
     except OSError as error:
-        raise InputError(
-            f"Cannot read {sheet}: {error.strerror}. Check its permissions."
-        ) from error
+        raise InputError(f"Cannot read {sheet}: {cause(error)}. Check its permissions.") from error
     if not found:
         raise InputError(
             f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs "
@@ -99,7 +112,7 @@ def _rows(sheet: Path) -> list[tuple[int, Row]]:
     return max(found, key=len)
 
 
-def _below_header(table: Table, sheet: Path) -> list[tuple[int, Row]] | None:
+def _below_header(table: Table, sheet: Location) -> list[tuple[int, Row]] | None:
     for number, cells in enumerate(table, 1):
         header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
         if {"slide_id", "path"} <= set(header):
@@ -113,7 +126,7 @@ def _below_header(table: Table, sheet: Path) -> list[tuple[int, Row]] | None:
     return None
 
 
-def _refuse_misspelt(header: list[str], sheet: Path) -> None:
+def _refuse_misspelt(header: list[str], sheet: Location) -> None:
     """It would pass for metadata, and its slides would get another pixel size or stain."""
     missing = [key for key, name in _OURS.items() if name not in header]
     for name in header:
@@ -161,18 +174,34 @@ def _squeezed(text: str) -> str:
     return re.sub(r"[\W_]", "", text.casefold().replace("μ", "u"))
 
 
-def _files_at(path: str, sheet: Path) -> list[Path]:
-    """A name that exists is never a pattern, and nor is the sheet's own folder."""
-    base = sheet.absolute().parent
-    files: set[Path] = set()
-    # Files that were named on a Mac keep their accents as separate characters.
-    for spelling in (path, normalize("NFD", path)):
-        with suppress(OSError, ValueError):
-            matches = glob.iglob(spelling, root_dir=base, recursive=True)  # noqa: PTH207
-            for match in [spelling] if (base / spelling).exists() else matches:
-                files |= set(
-                    (base / match).iterdir() if (base / match).is_dir() else [base / match]
-                )
-        if files:
-            break
-    return sorted(file for file in files if not file.name.startswith(".") and not file.is_dir())
+class _Finder:
+    """Finds the place and the files that a row's path stands for."""
+
+    def __init__(self, sheet: Location) -> None:
+        self._base = sheet.absolute().parent
+        self._entries = lru_cache(maxsize=64)(S3Path.entries)
+        self._buckets: set[str] = set()
+
+    def find(self, typed: str) -> tuple[Location, list[Location]]:
+        path = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111 (it keeps "" empty)
+        # Files that were named on a Mac keep their accents as separate characters.
+        spellings = dict.fromkeys([path, normalize("NFD", path)] if path else [])
+        files = next(filter(None, map(self._files, spellings)), [])
+        place = self._place(path.replace("\0", ""))
+        place = Path(os.path.realpath(place)) if isinstance(place, Path) else place
+        return place, [file for file in files if not file.name.startswith(".")]
+
+    def _place(self, path: str) -> Location:
+        is_url = "://" in path
+        if not is_url and isinstance(self._base, Path):
+            return self._base / path
+        return parse_location(path if is_url else str(self._base / path))
+
+    def _files(self, path: str) -> list[Location]:
+        place = self._place(path)
+        if isinstance(place, Path):
+            return [*sorted(files_on_disk(Path(str(self._base)), path))]
+        if place.bucket not in self._buckets:
+            check_reach(place)
+            self._buckets.add(place.bucket)
+        return [*sorted(files_on_s3(place, self._entries))]

@@ -7,14 +7,16 @@ from sperm_core.errors import InputError
 from sperm_core.formats.images import metadata_um_per_px
 from sperm_core.pixel_size import HOW_TO_FIND, checked_um_per_px
 from tasks.sources import SlideSource, listed
+from tasks.store.threads import overlapped
 
 
 def with_pixel_sizes(slides: list[SlideSource], given: float | None) -> list[SlideSource]:
-    sized = []
-    for slide in slides:
+    def with_size(slide: SlideSource) -> SlideSource:
         stated = slide.um_per_px or given
         size = stated or _from_metadata(slide)
-        sized.append(replace(slide, um_per_px=size, is_size_from_metadata=not stated))
+        return replace(slide, um_per_px=size, is_size_from_metadata=not stated)
+
+    sized = list(overlapped(slides[0].location, with_size, slides)) if slides else []
     if missing := [slide.slide_id for slide in sized if not slide.um_per_px and not slide.error]:
         raise InputError(
             f"The pixel size of {listed(missing)} is missing: the images have none in OME or "
@@ -29,7 +31,7 @@ def _from_metadata(slide: SlideSource) -> float | None:
     size = None
     for field in slide.fields:
         with suppress(InputError, OSError):
-            size = metadata_um_per_px(field.image)
+            size = metadata_um_per_px(field.image.open("rb"))
         if size:
             try:
                 return checked_um_per_px(size)

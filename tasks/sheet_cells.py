@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, time
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
 from sperm_core.errors import InputError
+from tasks.store.locations import Location
 
 SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
 MAX_SHEET_MB = 50
@@ -25,14 +25,17 @@ UNCLOSED_QUOTE, _END = "\ue000", "\ue001"
 Table = list[list[str]]
 
 
-def possible_tables(sheet: Path) -> Iterator[Table]:
+def possible_tables(sheet: Location) -> Iterator[Table]:
     """Each worksheet, or the text split by each delimiter. The header shows which is meant."""
-    if sheet.stat().st_size > MAX_SHEET_MB * 1e6:
-        raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sample sheet.")
+    with sheet.open("rb") as file:
+        if file.seek(0, io.SEEK_END) > MAX_SHEET_MB * 1e6:
+            raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sample sheet.")
+        file.seek(0)
+        data = file.read()
     if sheet.suffix.lower() == ".xlsx":
-        yield from _worksheets(sheet)
+        yield from _worksheets(data, sheet)
         return
-    decoded = charset_normalizer.from_path(sheet, threshold=1, cp_isolation=_ENCODINGS).best()
+    decoded = charset_normalizer.from_bytes(data, threshold=1, cp_isolation=_ENCODINGS).best()
     if decoded is None:
         raise InputError(f"{sheet} is not text. Save it as CSV UTF-8, or as xlsx.")
     yield from (_split(str(decoded), delimiter) for delimiter in ",;\t|")
@@ -47,12 +50,14 @@ def _split(text: str, delimiter: str) -> Table:
     return table[:-1] if table[-1:] == [[_END]] else [*table[:-1], [UNCLOSED_QUOTE]]
 
 
-def _worksheets(sheet: Path) -> list[Table]:
+def _worksheets(data: bytes, sheet: Location) -> list[Table]:
     import openpyxl
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            book, typed = (openpyxl.load_workbook(sheet, data_only=x) for x in (True, False))
+            book, typed = (
+                openpyxl.load_workbook(io.BytesIO(data), data_only=x) for x in (True, False)
+            )
     except Exception as error:
         raise InputError(f"{sheet} is not a readable xlsx file. Save it again as xlsx.") from error
     pages = [page for page in book.worksheets if page.sheet_state == "visible"]

@@ -1,16 +1,21 @@
 """Finding the slides and fields in INPUT, without opening any file."""
 
+import json
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import IMAGE_SUFFIXES
-from sperm_core.formats.parsing import RECEIPTS_FILE, group_masks
-from tasks.store.store import MARKER
+from sperm_core.formats.parsing import group_masks
+from tasks.folders import walk
+from tasks.store.locations import Location, S3Path, cause, stored_location
 
 _UNREAD_SUFFIXES = frozenset(
     {
@@ -37,23 +42,67 @@ class FieldSource:
     """One image file, which is one field unless it has pages."""
 
     field_id: str
-    image: Path
+    image: Location
     labels: dict[str, tuple[Path, ...]] = field(default_factory=dict)
     """Label files by field. The file's fields are `field_id`, or `field_id#<page>`."""
 
 
-@dataclass(frozen=True)
+class PackedFields(Sequence[FieldSource]):
+    """Compressed, because a run holds those of a whole archive: millions of paths."""
+
+    __slots__ = ("_length", "_packed")
+
+    def __init__(self, images: dict[str, Location]) -> None:
+        rows = [
+            [
+                field_id,
+                str(image),
+                *((image.etag, image.modified_at) if isinstance(image, S3Path) else ()),
+            ]
+            for field_id, image in images.items()
+        ]
+        self._length, self._packed = len(rows), zlib.compress(json.dumps(rows).encode())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[FieldSource]:
+        for field_id, text, *listed in json.loads(zlib.decompress(self._packed)):
+            image = stored_location(text)
+            if isinstance(image, S3Path):
+                image = S3Path(image.bucket, image.key, *listed)
+            yield FieldSource(field_id, image)
+
+    def __getitem__(self, position: Any) -> Any:
+        return list(self)[position]
+
+
+@dataclass(frozen=True, slots=True)
 class SlideSource:
     slide_id: str
-    location: Path
+    location: Location
     """The folder, or the one image, with links resolved."""
-    fields: tuple[FieldSource, ...]
+    fields: Sequence[FieldSource]
     error: str | None = None
     um_per_px: float | None = None
     is_size_from_metadata: bool = False
     stain: str | None = None
     metadata: dict[str, str] | None = None
     """This and `stain` come from a sample sheet. None leaves what the store knows."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def modified_at(self) -> float | None:
+        """The Unix time of its newest change. Copying may keep an old mtime, but not ctime."""
+        times = []
+        for place in (self.location, *(one.image for one in self.fields)):
+            if isinstance(place, S3Path):
+                times.append(place.modified_at)
+            else:
+                with suppress(OSError):
+                    status = place.stat()
+                    times += [status.st_mtime, status.st_ctime]
+        return max(times, default=0) or None
 
 
 @dataclass
@@ -67,18 +116,11 @@ def as_text(name: str) -> str:
     return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 
-def find_slides(given: Path, prefix: str = "", labels: Path | None = None) -> Sources:
+def find_slides(given: Location, prefix: str = "", labels: Path | None = None) -> Sources:
     """Each folder that holds images is a slide. Masks below `labels` are passed over."""
-    root = Path(os.path.abspath(given))  # noqa: PTH100 (a link keeps the name that was typed)
-    try:
-        root.stat()
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the input {given}: {error.strerror}. Check the path."
-        ) from error
-
+    root, is_folder = _look_at(given)
     found = Sources()
-    if not root.is_dir():
+    if not is_folder:
         if root.suffix.lower() not in IMAGE_SUFFIXES:
             kind = root.suffix[1:].upper() if root.suffix.lower() in _UNREAD_SUFFIXES else None
             what = f"is in the {kind} format, which is not read" if kind else "is not an image"
@@ -86,21 +128,23 @@ def find_slides(given: Path, prefix: str = "", labels: Path | None = None) -> So
         found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
         return found
 
-    skip = (
-        labels.resolve() if labels and not root.resolve().is_relative_to(labels.resolve()) else None
-    )
-    for folder, files in _walk(root):
-        slide_id = prefixed(
-            prefix, folder.relative_to(root).as_posix() if folder != root else root.name
-        )
+    skip = labels.resolve() if labels else None
+    if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
+        skip = None
+    for folder, files in walk(root):
+        below = str(folder).removeprefix(str(root)).lstrip("/")
+        slide_id = prefixed(prefix, below or root.name)
         if isinstance(files, OSError):
-            error_text = f"Cannot list {folder}: {files.strerror}."
+            error_text = f"Cannot list {folder}: {cause(files)}."
             found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
             continue
-        if skip and folder.resolve().is_relative_to(skip) and _are_masks(files):
+        if skip and Path(str(folder)).resolve().is_relative_to(skip) and _are_masks(files):
             continue
-        if images := sort_files(files, folder, found.notes):
-            found.slides.append(slide_of(slide_id, folder, images))
+        notes: list[str] = []
+        if images := sort_files(files, folder, notes):
+            found.slides.append(replace(slide_of(slide_id, folder, images), notes=tuple(notes)))
+        else:
+            found.notes += notes
     if not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
         raise InputError(
@@ -113,6 +157,21 @@ def find_slides(given: Path, prefix: str = "", labels: Path | None = None) -> So
             clash = f"{first.location} and {other.location} would have one slide_id. Rename one."
             found.slides[position] = SlideSource(other.slide_id, other.location, (), clash)
     return found
+
+
+def _look_at(given: Location) -> tuple[Location, bool]:
+    """Its full name, and whether it is a folder."""
+    if isinstance(given, S3Path):
+        file = given.as_file()
+        return file or given, file is None
+    root = Path(os.path.abspath(given))  # noqa: PTH100 (a link keeps the name that was typed)
+    try:
+        root.stat()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the input {given}: {error.strerror}. Check the path."
+        ) from error
+    return root, root.is_dir()
 
 
 def prefixed(prefix: str, name: str) -> str:
@@ -128,7 +187,7 @@ def slide_folder(root: Path, slide_id: str) -> Path:
     return root.joinpath(*(escaped.get(part, part) for part in parts))
 
 
-def sort_files(files: list[Path], where: Path, notes: list[str]) -> list[Path]:
+def sort_files(files: Sequence[Location], where: Location, notes: list[str]) -> list[Location]:
     """The images among these files. Those in a format that is not read get a note."""
     if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
         notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {where}.")
@@ -140,41 +199,19 @@ def listed(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + more
 
 
-def slide_of(slide_id: str, location: Path, images: list[Path]) -> SlideSource:
+def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> SlideSource:
     by_id = defaultdict(list)
     for image in images:
         by_id[as_text(image.stem)].append(image)
     clashes = [" and ".join(one.name for one in same) for same in by_id.values() if len(same) > 1]
     error = f"{listed(clashes)} would have one field_id. Rename or move one." if clashes else None
-    fields = tuple(FieldSource(field_id, same[0]) for field_id, same in sorted(by_id.items()))
+    fields = PackedFields({field_id: by_id[field_id][0] for field_id in sorted(by_id)})
     return SlideSource(slide_id, location.resolve(), fields, error)
 
 
-def _are_masks(files: list[Path]) -> bool:
+def _are_masks(listed: Sequence[Location]) -> bool:
     """LabelMe saves beside the images, so a labels folder may be a slide too."""
+    files = [file for file in listed if isinstance(file, Path)]
     images = {file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
     masks = {file for field in group_masks(files).values() for file in field}
     return images == masks and not {file.with_suffix(".json") for file in images} & set(files)
-
-
-def _walk(root: Path) -> Iterator[tuple[Path, list[Path] | OSError]]:
-    """Each folder once, in order, with its files. A folder's own name wins over a link to it."""
-    seen: set[Path] = set()
-    waiting = [root]
-    while waiting:
-        folder = waiting.pop()
-        if folder.resolve() in seen:
-            continue
-        seen.add(folder.resolve())
-        try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-            entries = [entry for entry in entries if not entry.name.startswith(".")]
-            folders = [Path(entry) for entry in entries if os.path.isdir(entry)]  # noqa: PTH112
-        except OSError as error:
-            yield folder, error
-            continue
-        # Our own output holds pictures too.
-        if not {MARKER, RECEIPTS_FILE} & {entry.name for entry in entries}:
-            yield folder, sorted({Path(entry) for entry in entries} - set(folders))
-            links = [one for one in reversed(folders) if one.is_symlink()]
-            waiting = links + waiting + [one for one in reversed(folders) if one not in links]

@@ -3,17 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.settings import Settings, make_settings
 from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifact
 from tasks.store.corrections import Correction
+from tasks.store.locations import Location, S3Path, stored_location
 from tasks.store.slides import FieldRecord
 from tasks.store.store import Store, digest_of
 
 Result = TypeVar("Result")
+
+
+def image_stamp(file: Location) -> str:
+    """Of a file that was just listed."""
+    return file.etag if isinstance(file, S3Path) else stamp(file)
+
+
+def fetch(file: Location) -> tuple[Path | bytes, str]:
+    """What a decoder takes, and the file's stamp from before it is decoded."""
+    return file.download() if isinstance(file, S3Path) else (file, stamp(file))
 
 
 def stamp(*files: Path) -> str:
@@ -45,18 +56,23 @@ class FieldWork:
     index: int
     um_per_px: float
     stain: str
-    file: Path
+    file: Location
     plane: int | None
     stamp: str
     labels: str | None
     artifacts: dict[str, Artifact]
+    n_pixels: int = 0
+    """Of its file's largest picture."""
+    in_hand: dict[str, Any] = field(default_factory=dict)
+    """What earlier stages have left of this field in the worker's memory."""
 
-    def read(self, decode: Callable[[Path, int | None], Result]) -> Result:
+    def read(self, decode: Callable[[Path | bytes, int | None], Result]) -> Result:
         """What is cached under an image's digest must come from that image."""
+        content, fetched = fetch(self.file)
         try:
-            return decode(self.file, self.plane)
+            return decode(content, self.plane)
         finally:
-            if stamp(self.file) != self.stamp:
+            if self.stamp != (stamp(content) if isinstance(content, Path) else fetched):
                 raise OSError("the file changed during the run")
 
 
@@ -66,7 +82,7 @@ class Slide:
 
     job: Job
     slide_id: str
-    location: Path
+    location: Location
     um_per_px: float
     stain: str
     """Empty unless a sample sheet gave one."""
@@ -77,7 +93,13 @@ class Slide:
     corrections: dict[str, Correction]
     is_duplicate: bool
     notes: list[str]
+    n_pixels: dict[str, int] = field(default_factory=dict)
+    """By file."""
     artifacts: dict[str, Artifact] = field(default_factory=dict)
+    unsaved: dict[str, dict[int, Any]] = field(default_factory=dict)
+    """Fields' results that are in no artifact yet, by stage and index."""
+    suspects: set[int] = field(default_factory=set)
+    """The images that were on a worker when it died or hung."""
 
     @property
     def key(self) -> str:
@@ -105,9 +127,10 @@ class Slide:
             index=index,
             um_per_px=self.um_per_px,
             stain=self.stain or self.job.settings.grade.stain,
-            file=Path(image.file),
+            file=stored_location(image.file),
             plane=image.plane,
             stamp=self.stamps[image.file],
             labels=self.labels_of(image),
             artifacts=self.artifacts,
+            n_pixels=self.n_pixels.get(image.file, 0),
         )

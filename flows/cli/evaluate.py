@@ -4,7 +4,7 @@ from pathlib import Path
 from flows.terminal import warn
 
 
-def evaluate(store: Path, /, *, labels: Path) -> None:
+def evaluate(store: str, /, *, labels: Path) -> None:
     """Score a store's masks against labels. Prints JSON, in percent.
 
     Example: `spermflow evaluate results --labels val/parsing`
@@ -12,7 +12,7 @@ def evaluate(store: Path, /, *, labels: Path) -> None:
     Parameters
     ----------
     store
-        The folder that `--out` named.
+        The folder or `s3://` URL that `--out` named.
     labels
         LabelMe files or parsing masks, in a folder per slide unless the store has only one.
     """

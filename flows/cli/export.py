@@ -7,7 +7,7 @@ from flows.terminal import counted, say, warn
 Format = Literal["parquet", "csv", "xlsx", "parsing", "labelme", "coco", "geojson"]
 
 
-def export(store: Path, /, *, format: Format, to: Path) -> int:
+def export(store: str, /, *, format: Format, to: Path) -> int:
     """Write a store's tables or masks for other tools. An edited file is never overwritten.
 
     Example: `spermflow export results --format xlsx --to for-the-lab`
@@ -15,7 +15,7 @@ def export(store: Path, /, *, format: Format, to: Path) -> int:
     Parameters
     ----------
     store
-        The folder that `--out` named.
+        The folder or `s3://` URL that `--out` named.
     format
         `parquet`, `csv` and `xlsx` are the tables. The others are masks, in a folder per slide.
     to

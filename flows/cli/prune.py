@@ -1,9 +1,7 @@
-from pathlib import Path
-
 from flows.terminal import counted, say
 
 
-def prune(store: Path, /, *, yes: bool = False) -> None:
+def prune(store: str, /, *, yes: bool = False) -> None:
     """Free the artifacts that no published result uses. Tables and labels are never touched.
 
     Example: `spermflow prune results --yes`
@@ -11,7 +9,7 @@ def prune(store: Path, /, *, yes: bool = False) -> None:
     Parameters
     ----------
     store
-        The folder that `--out` named.
+        The folder or `s3://` URL that `--out` named.
     yes
         Delete. Without it, only show what would go.
     """

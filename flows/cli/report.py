@@ -1,10 +1,8 @@
-from pathlib import Path
-
 from flows.exit_status import DONE, DONE_EXCEPT
 from flows.terminal import say, warn
 
 
-def report(store: Path, /) -> int:
+def report(store: str, /) -> int:
     """Write HTML pages of the slides to `STORE/report/`. They open offline.
 
     Example: `spermflow report results`
@@ -12,7 +10,7 @@ def report(store: Path, /) -> int:
     Parameters
     ----------
     store
-        The folder that `--out` named.
+        The folder or `s3://` URL that `--out` named.
     """
     from flows.report.report import write_report
     from tasks.store.store import open_store

@@ -10,10 +10,10 @@ Device = Literal["auto", "cpu", "cuda"]
 
 
 def run(
-    input: Path,
+    input: str,
     /,
     *,
-    out: Path,
+    out: str,
     um_per_px: float | None = None,
     engine: Literal["parts", "speheatal", "attention"] | None = None,
     labels: Path | None = None,
@@ -33,9 +33,9 @@ def run(
     Parameters
     ----------
     input
-        An image, a folder or a sample sheet. Each folder that holds images is one slide.
+        An image, a folder or a sample sheet, local or on `s3://`. Each folder of images is a slide.
     out
-        The store: a new folder, or one from an earlier run.
+        The store: a new folder or `s3://` URL, or one from an earlier run.
     um_per_px
         The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
     engine
@@ -62,11 +62,12 @@ def run(
     from flows import run as runner
     from flows.summary import print_summary
     from sperm_core.settings import read_given
+    from tasks.store.locations import parse_location
 
     store, tally = runner.run(
         runner.Request(
-            input=input,
-            out=out,
+            input=parse_location(input),
+            out=parse_location(out),
             um_per_px=um_per_px,
             engine=engine,
             given=read_given(config, assignments or []),
@@ -81,5 +82,5 @@ def run(
     )
     print_summary(store, tally.record, tally.published)
     if tally.published:
-        say(f"To check the results by eye: spermflow report {shlex.quote(str(out))}")
+        say(f"To check the results by eye: spermflow report {shlex.quote(out)}")
     return tally.exit_status

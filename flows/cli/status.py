@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -8,7 +7,7 @@ from flows.terminal import counted, say
 
 
 def status(
-    store: Path,
+    store: str,
     /,
     *,
     run: str | None = None,
@@ -21,7 +20,7 @@ def status(
     Parameters
     ----------
     store
-        The folder that `--out` named.
+        The folder or `s3://` URL that `--out` named.
     run
         A run's id. By default the last run.
     as_json

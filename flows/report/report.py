@@ -15,6 +15,7 @@ from flows.terminal import messages
 from sperm_core.errors import InputError
 from tasks.code_digest import file_digest
 from tasks.published import published_fields, published_rows, published_slides
+from tasks.store.locations import Location
 from tasks.store.parquet import Row, decode_rows
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store, digest_of
@@ -32,7 +33,7 @@ _PAGES.filters["words"] = lambda name: name.replace("_", " ")
 _PAGES.globals |= {"reasons": reasons, "verdict": verdict, "flag_meanings": FLAG_MEANINGS}
 
 
-def write_report(store: Store) -> tuple[Path, list[str]]:
+def write_report(store: Store) -> tuple[Location, list[str]]:
     """The index page, and a message for each slide that has no page or lacks pictures."""
     slides = published_slides(store)
     summaries, problems = [], []

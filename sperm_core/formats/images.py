@@ -46,7 +46,7 @@ def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Content
         return Contents(image.n_pixels, planes, image.um_per_px(), note)
 
 
-def metadata_um_per_px(source: Path) -> float | None:
+def metadata_um_per_px(source: Path | BinaryIO) -> float | None:
     with _opened(source) as image:
         return image.um_per_px() if isinstance(image, Tiff) else None
 
@@ -68,7 +68,8 @@ def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
             return as_rgb(turned_upright(deep, image.getexif().get(_ORIENTATION_TAG, 1)))
         if image.format in ("JPEG", "MPO") and _ends_in_grey(image):
             raise InputError("The image is damaged: the file is truncated.")
-        return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def _ends_in_grey(jpeg: Image.Image) -> bool:
@@ -78,10 +79,10 @@ def _ends_in_grey(jpeg: Image.Image) -> bool:
 
 
 @contextmanager
-def _opened(source: Path | bytes) -> Iterator[Tiff | Image.Image]:
+def _opened(source: Path | bytes | BinaryIO) -> Iterator[Tiff | Image.Image]:
     """A fault of the file is an InputError. A fault of the disk stays an OSError."""
-    file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-    with file:
+    source = io.BytesIO(source) if isinstance(source, bytes) else source
+    with source.open("rb") if isinstance(source, Path) else source as file:
         is_tiff = file.read(4) in _TIFF_MAGIC
         file.seek(0)
         try:

@@ -11,6 +11,7 @@ from tasks.exports.geojson import export_geojson
 from tasks.exports.label_files import export_label_files
 from tasks.exports.target import Target
 from tasks.published import published_slides
+from tasks.store.locations import local_only
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store, cause
 
@@ -28,8 +29,9 @@ _EACH_SLIDE: dict[str, Callable[[Store, SlideRecord, Target], None]] = {
 
 
 def export(store: Store, form: str, root: Path) -> Target:
+    local_only(root, "--to")
     slides = published_slides(store)
-    if any(
+    if isinstance(store.root, Path) and any(
         root.resolve().is_relative_to(store.root / name)
         for name in ("tables", "artifacts", "slides", "runs")
     ):

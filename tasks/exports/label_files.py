@@ -15,6 +15,7 @@ from tasks.exports.target import Target, replace_file
 from tasks.label_files import read_labels
 from tasks.published import published_fields, source_image
 from tasks.sources import slide_folder
+from tasks.store.locations import stored_location
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
@@ -66,9 +67,11 @@ class _LabelMeFolder:
         return [file] if file.exists() else []
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
-        image = os.path.relpath(record.file, self._folder.resolve())
+        file = stored_location(record.file)
+        is_local = isinstance(file, Path)
+        image = os.path.relpath(record.file, self._folder.resolve()) if is_local else file.name
         # LabelMe would open a file's first page, and cannot show every kind of TIFF.
-        is_plain = record.plane is None and Path(record.file).suffix.lower() in _LABELME_OPENS
+        is_plain = is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS
         picture = None if is_plain else source_image(record)
         data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
         replace_file(self._folder / f"{record.field_id}.json", data)

@@ -41,12 +41,13 @@ def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
         artifact = store.load(manifest_path(stage, key), Artifact)
     except DamagedRecordError:
         return None
-    # Zarr reads a missing chunk as zeros, which would look like a field with no sperm.
-    if artifact and all(
-        store.size(f"{artifact.folder}/{name}") == size for name, size in artifact.sizes.items()
-    ):
-        return artifact
-    return None
+    return artifact if artifact and is_whole(store, artifact) else None
+
+
+def is_whole(store: Store, artifact: Artifact) -> bool:
+    """Zarr reads a missing chunk as zeros, which would look like a field with no sperm."""
+    found = store.sizes(artifact.folder)
+    return all(found.get(f"{artifact.folder}/{n}") == size for n, size in artifact.sizes.items())
 
 
 def commit_artifact(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from tasks.store.artifacts import find_artifact, manifest_path
 from tasks.store.runs import read_run, run_ids
@@ -47,6 +48,8 @@ def delete_unused(store: Store, on_wait: Callable[[str], None]) -> dict[str, int
 
 
 def _remove_empty_folders(store: Store, paths: list[str]) -> None:
+    if not isinstance(store.root, Path):
+        return
     for path in paths:
         for folder in list((store.root / path).relative_to(store.root).parents)[:-3]:
             with suppress(OSError):

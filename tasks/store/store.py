@@ -3,23 +3,32 @@
 import hashlib
 import hmac
 import json
+import mimetypes
 import os
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
-from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import LocalStore
+from obstore.exceptions import AlreadyExistsError
+from obstore.store import LocalStore, S3Store
 from pydantic import BaseModel
 
 from sperm_core.errors import InputError
+from tasks.store.locations import (
+    STORAGE_ERRORS,
+    Location,
+    S3Path,
+    cause,
+    check_reach,
+    parse_location,
+)
+from tasks.store.s3 import s3_client
 
 FORMAT_VERSION = 1
 MARKER = "spermflow-store.json"
-STORAGE_ERRORS = (OSError, BaseError)
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -33,12 +42,18 @@ def digest_of(*values: Any) -> str:
 class Store:
     """Every write is atomic: an object is there whole, or not at all."""
 
-    root: Path = field(repr=False)
+    root: Location = field(repr=False)
     secret: str = field(repr=False)
 
     @cached_property
-    def objects(self) -> LocalStore:
+    def objects(self) -> LocalStore | S3Store:
+        if isinstance(self.root, S3Path):
+            return s3_client(self.root.bucket, self.root.key)
         return LocalStore(self.root, automatic_cleanup=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `objects`, which holds the credentials."""
+        return Store, (self.root, self.secret)
 
     def key(self, name: str) -> str:
         """What stands for a name outside the store, where it might identify a patient."""
@@ -48,7 +63,20 @@ class Store:
         return bytes(self.objects.get(path).bytes())
 
     def write(self, path: str, data: bytes) -> None:
-        self.objects.put(path, data, use_multipart=False)
+        # A browser shows the report from S3 only if it is told what each file is.
+        is_shown = isinstance(self.root, S3Path) and path.startswith("report/")
+        kind = mimetypes.guess_type(path)[0] if is_shown else None
+        attributes = {"Content-Type": kind} if kind else None
+        self.objects.put(path, data, attributes=attributes, use_multipart=False)
+
+    def publish(self, path: str, data: bytes) -> None:
+        """Write into a folder whose readers take every file, even a temporary one."""
+        if isinstance(self.root, S3Path):
+            self.write(path, data)
+        else:
+            staged = f"staging/{secrets.token_hex(8)}"
+            self.write(staged, data)
+            self.objects.rename(staged, path)
 
     def create(self, path: str, data: bytes) -> bool:
         """Write only if nothing is there. Of several writers, one is told True."""
@@ -70,7 +98,12 @@ class Store:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every object below a folder, by path."""
-        return {one["path"]: one["size"] for batch in self.objects.list(folder) for one in batch}
+        return dict(self.walk(folder))
+
+    def walk(self, folder: str) -> Iterator[tuple[str, int]]:
+        """The same, as they are listed, for a folder that grows with the store."""
+        for batch in self.objects.list(folder, chunk_size=1000):
+            yield from ((one["path"], one["size"]) for one in batch)
 
     def load(self, path: str, kind: type[Record]) -> Record | None:
         try:
@@ -95,40 +128,51 @@ def encode(record: BaseModel) -> bytes:
     return json.dumps(record.model_dump(), indent=1).encode()
 
 
-class _Marker(BaseModel):
+class _Version(BaseModel):
+    """All that the marker of a later format is sure to hold."""
+
     format_version: int
-    secret: str = ""
 
 
-def find_store(location: Path) -> Store | None:
+class _Marker(_Version):
+    secret: str
+
+
+def find_store(given: Location | str) -> Store | None:
     """The store at this place, or None if there is none."""
-    if location.parts and location.parts[0].endswith(":"):
-        raise InputError("A store must be a local or mounted folder. URLs are not supported.")
+    location = parse_location(given)
+    check_reach(location)
     try:
-        if not (location / MARKER).exists():
+        if not (location / MARKER).is_file():
             return None
+        version = Store(location.resolve(), "").load(MARKER, _Version)
+        assert version is not None
+        if version.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"The store {location} has format version {version.format_version}, and this "
+                f"spermflow reads up to {FORMAT_VERSION}. Upgrade spermflow."
+            )
         marker = Store(location.resolve(), "").load(MARKER, _Marker)
     except STORAGE_ERRORS as error:
-        raise InputError(f"Cannot read the store {location}: {cause(error)}.") from error
+        raise InputError(f"Cannot read the store {location}: {cause(error)}.") from None
     assert marker is not None
-    if marker.format_version > FORMAT_VERSION:
-        raise InputError(
-            f"The store {location} has format version {marker.format_version}, and this spermflow "
-            f"reads up to {FORMAT_VERSION}. Upgrade spermflow."
-        )
     return Store(location.resolve(), marker.secret)
 
 
-def open_store(location: Path) -> Store:
-    if store := find_store(location):
+def open_store(given: Location | str) -> Store:
+    if store := find_store(given):
         return store
-    raise InputError(f"{location} is not a store. Give the folder that --out named in a run.")
+    raise InputError(f"{given} is not a store. Give the folder that --out named in a run.")
 
 
-def create_store(location: Path) -> Store:
+def create_store(given: Location | str) -> Store:
+    location = parse_location(given)
     try:
-        location.mkdir(parents=True, exist_ok=True)
-        names = [entry.name for entry in location.iterdir()]
+        if isinstance(location, S3Path):
+            names = [entry.name for kind in location.entries() for entry in kind]
+        else:
+            location.mkdir(parents=True, exist_ok=True)
+            names = [entry.name for entry in location.iterdir()]
         others = [name for name in names if not name.startswith((".", MARKER, "lost+found"))]
         if others and MARKER not in names:
             raise InputError(
@@ -138,20 +182,12 @@ def create_store(location: Path) -> Store:
         marker = _Marker(format_version=FORMAT_VERSION, secret=secrets.token_hex(32))
         Store(location.resolve(), "").create(MARKER, encode(marker))
     except STORAGE_ERRORS as error:
-        raise unwritable(location, error) from error
+        raise unwritable(location, error) from None
     return open_store(location)
 
 
-def unwritable(location: Path, error: Exception) -> InputError:
+def unwritable(location: Location, error: Exception) -> InputError:
     return InputError(
         f"Cannot write the store {location}: {cause(error)}. Give --out a folder that you may "
         "write to, on a disk with room."
     )
-
-
-def cause(error: BaseException) -> str:
-    """One line, without the debugging detail that the storage library adds."""
-    if isinstance(error, FileExistsError):
-        return "it is a file"
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return text.splitlines()[0].rstrip(".")

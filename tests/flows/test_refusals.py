@@ -39,7 +39,7 @@ GOOD = "run slide --out store --um-per-px 0.1"
         ("run slide --out notes.txt --um-per-px 0.1", ["Cannot write", "it is a file"]),
         ("run slide --out notes.txt/store --um-per-px 0.1", ["Cannot write", "--out"]),
         ("run slide --out slide --um-per-px 0.1", ["holds other files"]),
-        ("run slide --out s3://bucket/store --um-per-px 0.1", ["URL"]),
+        ("run slide --out gs://bucket/store --um-per-px 0.1", ["URL", "s3://"]),
         (f"{GOOD} --set grade.acrosome_min_fration=1", ["'grade.acrosome_min_fraction'?"]),
         (f"{GOOD} --set untangle.min_confidence=2", ["untangle.min_confidence", "less than"]),
         (f"{GOOD} --set untangle.method", ["stage.key=value"]),

@@ -1,0 +1,100 @@
+"""Clients for S3. Each process makes its own from its environment, so no key ever travels."""
+
+import os
+import re
+from datetime import timedelta
+from functools import cache
+
+from obstore.store import S3Store
+
+PATIENCE_S = 60
+"""How long a request is tried again while S3 is down."""
+
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+# With none of these sets, obstore would ask the instance-metadata address.
+_CREDENTIALS = (
+    _KEYS,
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+)
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d+)?(/[\w./-]*)?", re.ASCII)
+_CHECK_KEYS = f"Check {' and '.join(_KEYS)}"
+_REMEDIES = {
+    "NoSuchBucket": "Check the bucket's name, or create it",
+    "InvalidAccessKeyId": _CHECK_KEYS,
+    "SignatureDoesNotMatch": _CHECK_KEYS,
+    "AccessDenied": f"{_CHECK_KEYS}, and what they are allowed",
+    "ExpiredToken": "Renew AWS_SESSION_TOKEN",
+    "AuthorizationHeaderMalformed": "Check AWS_REGION",
+    "RequestTimeTooSkewed": "Set this machine's clock",
+}
+
+
+def s3_client(bucket: str, prefix: str = "", is_patient: bool = True) -> S3Store:
+    """A faulty environment is an OSError: it is this process's, and must never be cached."""
+    names = sorted(name for name in os.environ if name.startswith("AWS_"))
+    environment = tuple((name, os.environ[name]) for name in names)
+    return _client(bucket, prefix, PATIENCE_S if is_patient else 2, environment)
+
+
+@cache
+def _client(
+    bucket: str, prefix: str, patience_s: float, environment: tuple[tuple[str, str], ...]
+) -> S3Store:
+    variables = dict(environment)
+    _check(variables)
+    try:
+        return S3Store(
+            bucket,
+            prefix=prefix or None,
+            client_options={
+                "allow_http": any(
+                    variables.get(name, "").startswith("http:") for name in _ENDPOINTS
+                ),
+                "read_timeout": timedelta(seconds=max(patience_s, 10)),
+                "timeout": timedelta(minutes=30),
+            },
+            retry_config={
+                "max_retries": 1000,
+                "retry_timeout": timedelta(seconds=patience_s),
+                "backoff": {"max_backoff": timedelta(seconds=2)},
+            },
+        )
+    except Exception:
+        raise OSError("An AWS_ variable has a value that is not valid. Correct it") from None
+
+
+def _check(variables: dict[str, str]) -> None:
+    """The storage library crashes on these, or prints them."""
+    for name in _ENDPOINTS:
+        if name in variables and not _PLAIN_URL.fullmatch(variables[name]):
+            raise OSError(f"{name} must look like https://host:port, with no password in it")
+    for name in (*_KEYS, "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        if not re.fullmatch(r"[!-~]*", variables.get(name, "")):
+            raise OSError(f"{name} holds a space, a line break or an accent. Set it again")
+    if not (
+        any(all(variables.get(name) for name in names) for names in _CREDENTIALS)
+        or variables.get("AWS_SKIP_SIGNATURE") == "true"
+        or variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+    ):
+        raise OSError(
+            f"There are no credentials for S3. Set {' and '.join(_KEYS)} or, to use an EC2 "
+            "instance's role, AWS_EC2_METADATA_DISABLED=false"
+        )
+
+
+def s3_cause(text: str) -> str | None:
+    """Of an error from S3, whose own text names the object and may quote our token."""
+    if not re.search(r"Generic S3 error|Error performing|Generic HTTP error", text):
+        return None
+    if code := re.search(r"<Code>(\w{1,50})</Code>", text):
+        return ". ".join(filter(None, [f"S3 answered {code[1]}", _REMEDIES.get(code[1])]))
+    if "redirect" in text.lower():
+        return "The bucket is in another region. Set AWS_REGION"
+    if status := re.search(r"status code: (\d{3})", text):
+        return f"S3 answered with status {status[1]}. Check AWS_ENDPOINT_URL and the keys"
+    if "certificate" in text.lower():
+        return "The certificate of S3 is not trusted. Name its authority's file in SSL_CERT_FILE"
+    return "S3 does not answer. Check AWS_ENDPOINT_URL, and that the service is running"
