@@ -1,6 +1,7 @@
 """SeaweedFS as a plain process."""
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,9 +19,18 @@ class S3(Service):
     def __init__(self, folder: Path, port: int, secrets: dict[str, str]) -> None:
         self.endpoint = f"http://{LOOPBACK}:{port}"
         self.access_key, self.secret_key = secrets["S3_ACCESS_KEY"], secrets["S3_SECRET_KEY"]
+        self._ports = range(port, port + self.N_PORTS)
         environment = {"PATH": os.environ["PATH"], "BIND": LOOPBACK, "S3_PORT": str(port)}
-        command = [str(HERE / "serve.sh"), "s3"]
+        command = [str(HERE / "seaweedfs.sh")]
         super().__init__("s3", folder / "s3", command, environment | secrets, self._takes_objects)
+
+    def stop(self) -> None:
+        super().stop()
+        # SeaweedFS leaves these behind, and has no option for another place.
+        for port in self._ports:
+            for file in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                with suppress(OSError):
+                    file.unlink()
 
     @property
     def client_environment(self) -> dict[str, str]:
@@ -45,7 +55,8 @@ class S3(Service):
         )
 
     def _takes_objects(self) -> bool:
-        """SeaweedFS makes a bucket when the first object is written to it."""
+        if not (self.folder / "has-buckets").exists():
+            return False
         try:
             for bucket in BUCKETS:
                 objects = self.objects(f"s3://{bucket}")

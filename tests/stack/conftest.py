@@ -14,16 +14,15 @@ from tests.flows.conftest import *  # noqa: F403 (its fixtures serve here too)
 
 @pytest.fixture(scope="session", autouse=True)
 def s3_server(tmp_path_factory):
-    """It comes first, so that every worker and command inherits its address and keys."""
+    """Not yet started. It comes first, so that every worker inherits its address and keys."""
     folder = tmp_path_factory.mktemp("s3")
     server = S3(folder, free_ports(S3.N_PORTS), make_secrets(folder / "secrets"))
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with mock.patch.dict(os.environ, others | server.client_environment, clear=True):
         try:
-            server.start()
             yield server
         finally:
-            server.stop()
+            server.kill()
 
 
 @pytest.fixture
