@@ -17,6 +17,14 @@ from sperm_core.sperm import HEAD, Part, Shape, Sperm
 _NEAR_BORDER_UM = 2.0
 _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
+_HEAD_PART_COLUMNS = (
+    "acrosome_area_um2",
+    "acrosome_fraction",
+    "nucleus_area_um2",
+    "vacuole_count",
+    "vacuole_area_um2",
+    "nucleus_vacuole_count",
+)
 
 _Result = tuple[dict[str, Any], list[Flag]]
 
@@ -69,7 +77,10 @@ class _Parts:
         if head.in_pieces:
             flags.append(Flag.HEAD_IN_PIECES)
         neck = complex(flagellum.line.points[0]) if flagellum else None
-        return place | head_columns(head, neck, self.um_per_px, self.settings), flags
+        columns = place | head_columns(head, neck, self.um_per_px, self.settings)
+        if Flag.HEAD_PARTS_UNCLEAR in self.sperm.flags:
+            columns |= dict.fromkeys(_HEAD_PART_COLUMNS)
+        return columns, flags
 
     def midpiece(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
         area_px = cv2.countNonZero(self.midpiece_mask)
@@ -96,7 +107,7 @@ class _Parts:
         area_px = cv2.countNonZero(self.tail_mask)
         if hides_clump(flagellum, area_px, columns["tail_width_um"], self.um_per_px):
             flags.append(Flag.TAIL_CLUMPED)
-        if not flags:
+        if not flags and Flag.TAIL_TIP_UNSEEN not in self.sperm.flags:
             columns["tail_length_um"] = columns["tail_visible_length_um"]
         if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:
             flags.append(Flag.TAIL_GAP_BRIDGED)

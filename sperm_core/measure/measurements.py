@@ -14,11 +14,13 @@ class Flag(StrEnum):
     HEAD_NEAR_BORDER = "head_near_border"
     DEGENERATE_HEAD = "degenerate_head"
     HEAD_IN_PIECES = "head_in_pieces"
+    HEAD_PARTS_UNCLEAR = "head_parts_unclear"
     NO_MIDPIECE = "no_midpiece"
     MIDPIECE_AT_BORDER = "midpiece_at_border"
     DEGENERATE_MIDPIECE = "degenerate_midpiece"
     NO_TAIL = "no_tail"
     TAIL_LEAVES_FIELD = "tail_leaves_field"
+    TAIL_TIP_UNSEEN = "tail_tip_unseen"
     DEGENERATE_TAIL = "degenerate_tail"
     TAIL_GAP_BRIDGED = "tail_gap_bridged"
     TAIL_PARTLY_TRACED = "tail_partly_traced"
@@ -27,6 +29,7 @@ class Flag(StrEnum):
 
 
 _NO_HEAD = "the head is missing, degenerate or cut by the border"
+_NO_PARTS = f"{_NO_HEAD}, or its parts cannot be told apart"
 _NO_MIDPIECE = "the midpiece is missing, degenerate or cut by the border"
 _NO_AXES = "the head or midpiece was not measured, or the head is too round to have a long axis"
 _NO_TAIL = "the tail is missing, degenerate or nothing but a clump"
@@ -72,16 +75,16 @@ class Measurements:
         "`normal`, `tapered`, `pyriform`, `round` or `amorphous`, from the outline.", _NO_HEAD
     )
     acrosome_area_um2: float | None = column(
-        "Area of the acrosome, with the vacuoles in it.", _NO_HEAD
+        "Area of the acrosome, with the vacuoles in it.", _NO_PARTS
     )
-    acrosome_fraction: float | None = column("Acrosome area / A.", _NO_HEAD)
+    acrosome_fraction: float | None = column("Acrosome area / A.", _NO_PARTS)
     nucleus_area_um2: float | None = column(
-        "Area of the head behind the acrosome, with the vacuoles in it.", _NO_HEAD
+        "Area of the head behind the acrosome, with the vacuoles in it.", _NO_PARTS
     )
-    vacuole_count: int | None = column("Separate vacuoles in the head.", _NO_HEAD)
-    vacuole_area_um2: float | None = column("Their total area; 0 if there are none.", _NO_HEAD)
+    vacuole_count: int | None = column("Separate vacuoles in the head.", _NO_PARTS)
+    vacuole_area_um2: float | None = column("Their total area; 0 if there are none.", _NO_PARTS)
     nucleus_vacuole_count: int | None = column(
-        "Vacuoles whose rim is more nucleus than acrosome.", _NO_HEAD
+        "Vacuoles whose rim is more nucleus than acrosome.", _NO_PARTS
     )
     head_midpiece_angle_deg: float | None = column(
         "Angle between the head's long axis and the line joining the midpiece's ends; 0 in line.",
@@ -103,7 +106,8 @@ class Measurements:
     )
     tail_length_um: float | None = column(
         "Length of the centreline from midpiece to tip, bridged gaps included.",
-        "the tail is missing, degenerate, clumped or partly traced, or reaches the border",
+        "the tail is missing, degenerate, clumped or partly traced, reaches the border, or its "
+        "tip is not seen",
     )
     tail_visible_length_um: float | None = column(
         "Length of the centreline that was traced inside the field.", _NO_TAIL

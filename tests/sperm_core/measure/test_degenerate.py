@@ -104,3 +104,17 @@ def test_a_whole_sperm_fills_every_column_and_keeps_its_own_flags(measure):
 def test_shape_limits_must_be_in_order():
     with pytest.raises(ValidationError, match="head_min_ellipticity"):
         MeasureSettings(head_min_ellipticity=2.5)
+
+
+def test_what_an_engine_says_it_cannot_see_is_null(measure):
+    sperm = SpermGeometry(10, 10, 0.5, vacuole_diameter_um=0.8).rasterise((1000, 1200), 0.053)
+    plain = vars(measure(sperm))
+
+    def lost(flag):
+        doubted = vars(measure(replace(sperm, flags=(flag,))))
+        assert flag in doubted["flags"]
+        return {name for name in plain if doubted[name] is None and plain[name] is not None}
+
+    assert lost("tail_tip_unseen") == {"tail_length_um"}
+    inside_the_head = ("acrosome", "nucleus", "vacuole")
+    assert lost("head_parts_unclear") == {n for n in plain if n.startswith(inside_the_head)}
