@@ -7,6 +7,8 @@ from sperm_core.resample import resize, scaled_shape
 
 GLASS_UM_PER_PX = 0.85
 GLASS_WINDOW_UM = 20.0
+DARK_OFFSET = 4
+"""In grey levels. It keeps the noise of a nearly black nucleus from exploding."""
 
 
 def estimate_glass(
@@ -26,6 +28,5 @@ def estimate_glass(
 
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
     """ln(glass / image) per channel: 0 on bare glass, and additive where stained things overlap."""
-    # The offset keeps the noise of a nearly black nucleus from exploding.
-    offset = np.float32(4)
+    offset = np.float32(DARK_OFFSET)
     return np.log((resize(glass, image.shape[:2]) + offset) / (image + offset))

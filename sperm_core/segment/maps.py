@@ -21,6 +21,8 @@ N_CHANNELS = FLOW.stop
 
 LEVELS = 100
 """Maps are kept in whole percent, which is finer than the network is sure of."""
+LEAST_STAINED = 4
+"""A pixel with a lower percentage of not being background is bare glass."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class PartMaps(Segmentation):
         channels = np.rint(maps * LEVELS).astype(np.int8)
         channels[0] = LEVELS - channels[0]
         # Most of a field is glass, and zeros cost nothing to store.
-        channels *= channels[0] >= 4
+        channels *= channels[0] >= LEAST_STAINED
         return cls(channels, field_shape, field_um_per_px)
 
     def parts(self) -> np.ndarray:

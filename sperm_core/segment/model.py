@@ -1,15 +1,20 @@
 """Weights files. Each carries the pixel size that it was trained at."""
 
 import json
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
 
+from sperm_core.device import choose_device
 from sperm_core.errors import InputError
 from sperm_core.segment.network import PartsNetwork
 
@@ -19,16 +24,7 @@ class Model:
     network: PartsNetwork
     um_per_px: float
     device: torch.device
-
-
-def choose_device(name: str) -> torch.device:
-    """`auto` is CUDA where there is one."""
-    if name not in ("auto", "cpu", "cuda"):
-        raise InputError(f"'{name}' is not a device. Use auto, cpu or cuda.")
-    has_cuda = name != "cpu" and torch.cuda.is_available()
-    if name == "cuda" and not has_cuda:
-        raise InputError("PyTorch finds no CUDA GPU here. Use --device cpu or --device auto.")
-    return torch.device("cuda" if has_cuda else "cpu")
+    precision: torch.dtype = torch.float32
 
 
 def save_model(
@@ -60,11 +56,26 @@ def load_model(path: Path, device: str = "auto") -> Model:
     return Model(network, um_per_px, where)
 
 
+def for_inference(model: Model, precision: torch.dtype) -> Model:
+    """A copy with each batch norm folded into the convolution before it. It cannot be trained."""
+    network = deepcopy(model.network)
+    for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+        for position, (first, second) in enumerate(pairwise(list(layers))):
+            if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
+                layers[position] = fuse_conv_bn_eval(first, second)
+                layers[position + 1] = nn.Identity()
+    network.to(precision, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return replace(model, network=network, precision=precision)
+
+
 def cached_model(path: Path, device: str) -> Model:
-    """Load once per process, and again when the file changes."""
-    return _load_version(path, device, path.stat().st_ctime_ns)
+    """Ready for inference. It is loaded once per process, and again when the file changes."""
+    version = path.stat().st_ctime_ns if path.exists() else 0
+    return _load_version(path, choose_device(device).type, version)
 
 
 @lru_cache(maxsize=2)
 def _load_version(path: Path, device: str, _version: int) -> Model:
-    return load_model(path, device)
+    # Folded on the CPU, so that every device starts from the same numbers.
+    model = for_inference(load_model(path, "cpu"), torch.half if device == "cuda" else torch.float)
+    return replace(model, network=model.network.to(device), device=torch.device(device))
