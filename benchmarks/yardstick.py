@@ -10,16 +10,13 @@ _DETECTIONS = 8
 
 
 @torch.inference_mode()
-def yardstick_s(device: str = "cpu", shrunk: bool = False, repeats: int = 3) -> float:
-    """The median time for a field of 1280 x 1024 px, in float32 with random weights.
-
-    If `shrunk`, the field is first reduced to 1000 x 800 px, as torchvision does by default.
-    """
+def yardstick_s(device: str = "cpu", repeats: int = 3) -> float:
+    """The median time for a field of 1280 x 1024 px, in float32 with random weights."""
     torch.manual_seed(0)
     network = maskrcnn_resnet50_fpn(
         weights=None,
         weights_backbone=None,
-        min_size=800 if shrunk else 1024,
+        min_size=1024,  # or the field would be shrunk first
         box_score_thresh=0,
         box_detections_per_img=_DETECTIONS,
     )

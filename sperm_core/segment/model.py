@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -25,17 +23,6 @@ class Model:
     um_per_px: float
     device: torch.device
     precision: torch.dtype = torch.float32
-
-
-def save_model(
-    network: PartsNetwork, um_per_px: float, provenance: dict[str, Any], path: Path
-) -> None:
-    # Half precision halves the file, and moves no map by a whole percent.
-    tensors = {
-        name: tensor.to("cpu", torch.half if tensor.ndim == 4 else tensor.dtype).contiguous()
-        for name, tensor in network.state_dict().items()
-    }
-    save_file(tensors, path, {"spermflow": json.dumps({"um_per_px": um_per_px, **provenance})})
 
 
 def load_model(path: Path, device: str = "auto") -> Model:
