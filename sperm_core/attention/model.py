@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sperm_core.attention.network import AttentionNetwork
+from sperm_core.device import choose_device
 from sperm_core.errors import InputError
-from sperm_core.segment.model import choose_device
 
 SHIPPED_WEIGHTS = Path(__file__).parent / "weights" / "attention.safetensors"
 

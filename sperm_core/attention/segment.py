@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sperm_core.attention.backbones import P2_STRIDE, STRIDE
-from sperm_core.attention.model import SHIPPED_WEIGHTS, Model, cached_model, load_model
+from sperm_core.attention.model import SHIPPED_WEIGHTS, Model, cached_model
 from sperm_core.attention.network import reprojected
 from sperm_core.layers import to_layers
 from sperm_core.preprocess.illumination import optical_density
@@ -27,15 +27,19 @@ _CONTEXT_PX = 40
 
 
 def check(settings: SegmentSettings, device: str) -> None:
-    load_model(Path(settings.weights or SHIPPED_WEIGHTS), device)
+    _model(settings, device)
 
 
 def segment(
     fields: Sequence[StainedField], settings: SegmentSettings, device: str
 ) -> list[Segmentation]:
     """The channels are label layers, and the details score each mask."""
-    model = cached_model(Path(settings.weights or SHIPPED_WEIGHTS), device)
+    model = _model(settings, device)
     return [_segment_field(model, field, settings) for field in fields]
+
+
+def _model(settings: SegmentSettings, device: str) -> Model:
+    return cached_model(Path(settings.weights or SHIPPED_WEIGHTS), device)
 
 
 def _segment_field(model: Model, field: StainedField, settings: SegmentSettings) -> Segmentation:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from sperm_core.segment.model import choose_device
+from sperm_core.device import choose_device
 from sperm_core.synthetic import random_smear
 from sperm_core.synthetic.clutter import Clutter, draw_clutter
 from sperm_core.training.attention.course import AttentionCourse
