@@ -51,7 +51,7 @@ def test_from_s3_to_s3(first_run, s3, s3_url, upload, run, cli, store, computed,
         assert cli("export", store, "--format", form, "--to", tmp_path / form).exit_status == 0
     assert json.loads((tmp_path / "labelme/a/f1.json").read_text())["imageData"]
     scores = json.loads(cli("evaluate", store, "--labels", tmp_path / "parsing").out)
-    assert scores["ap50"] == 100
+    assert scores["ap_50"] == 100
 
     upload(write_field(tmp_path / "more/b/f2.png", 4).parent.parent, archive)
     run(archive, out=store)
