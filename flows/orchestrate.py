@@ -1,75 +1,111 @@
 """Starting Prefect and Dask, running the flow on them, and stopping them again."""
 
 import logging
+import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from contextvars import copy_context
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 import httpx
 
+from flows.abandoned import flow_runs_open
 from flows.progress import RunProgress
-from flows.services.dask_cluster import dask_cluster, default_workers
+from flows.services.dask_cluster import connect, own_cluster
 from flows.services.owned import ServiceError, workspace
-from flows.services.prefect_server import prefect_server
-from flows.session import SESSIONS, Session
+from flows.services.prefect_server import check_given_server, own_server, use_given_server
 from flows.tally import Tally
 from tasks.admission import Admission
 from tasks.sources import SlideSource
 from tasks.work import Job
 
-_DRAIN_S = 10
+if TYPE_CHECKING:
+    from flows.run import Request
+    from flows.session import Session
+
 _WIND_DOWN_S = 5
 
 
 def orchestrate(
-    job: Job,
-    admission: Admission,
-    todo: list[SlideSource],
-    tally: Tally,
-    workers: int | None,
-    scheduler: str | None,
+    job: Job, admission: Admission, todo: list[SlideSource], tally: Tally, request: "Request"
 ) -> None:
-    n_fields = sum(len(source.fields) for source in todo)
-    # What goes wrong reaches the user through the summary, without tracebacks.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
-    with (
-        RunProgress(n_fields) as progress,
-        workspace() as where,
-        prefect_server(where) as wait_for_server,
-        dask_cluster(where, workers or default_workers(), scheduler) as connect,
-    ):
-        from flows.pipeline import SLIDES_PER_FLOW_RUN, analyse_slides
+    has_own_server = not os.environ.get("PREFECT_API_URL")
+    with ExitStack() as stack:
+        progress = stack.enter_context(RunProgress(sum(len(source.fields) for source in todo)))
+        where = cache(lambda: stack.enter_context(workspace()))
+        # Both start first, so that the workers load the model while the server and Prefect load.
+        if has_own_server:
+            wait_for_server = stack.enter_context(own_server(where()))
+        else:
+            use_given_server()
+            wait_for_server = check_given_server
+        if request.scheduler is None:
+            cluster = own_cluster(where(), job.analysis.engine, request.workers, job.device)
+            connect_to_cluster = stack.enter_context(cluster)
+        else:
+            connect_to_cluster = partial(connect, request.scheduler)
+        from flows.session import SESSIONS, Session
+        from flows.workers.pool import Pool
 
-        client = connect()
-        wait_for_server()
-        n_workers = sum(client.nthreads().values())
-        if not n_workers:
-            raise ServiceError(f"The Dask scheduler at {scheduler} has no workers.")
-        sources = {job.store.key(source.slide_id): source for source in todo}
-        session = Session(job, admission, tally, progress, client, n_workers, sources)
-        run_id, keys = tally.record.run_id, list(sources)
+        # What goes wrong reaches the user through the summary, without tracebacks.
+        logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+        client = stack.enter_context(connect_to_cluster())
+        pool = stack.enter_context(closing(Pool(client, job, tally.note)))
+        import flows.pipeline  # noqa: F401
 
-        def run_flows() -> None:
-            for first in range(0, len(keys), SLIDES_PER_FLOW_RUN):
-                if session.stop.is_set():
-                    return
-                batch = keys[first : first + SLIDES_PER_FLOW_RUN]
-                state = analyse_slides(run_id, batch, return_state=True)
-                if not state.is_completed() and state.name not in ("DoneExcept", "Interrupted"):
-                    raise ServiceError(f"The flow run ended as {state.name}: {state.message}")
-            _drain(run_id)
-
-        SESSIONS[run_id] = session
+        session = Session(job, admission, tally, progress, pool, request.field_timeout_s, len(todo))
+        SESSIONS[tally.record.run_id] = session
+        stack.callback(SESSIONS.pop, tally.record.run_id)
         try:
-            _interruptible(run_flows, session.stop)
+            wait_for_server()
+            pool.wait_until_ready()
+            _interruptible(partial(_run_flows, session, todo, has_own_server), session.stop)
         except httpx.HTTPError as error:
             raise ServiceError(f"The Prefect server failed ({type(error).__name__}).") from error
 
 
+def _run_flows(session: "Session", todo: list[SlideSource], has_own_server: bool) -> None:
+    from prefect.context import SyncClientContext
+    from prefect.runtime import flow_run
+
+    from flows.flow_runs import send_remaining_events, settle_tasks
+    from flows.pipeline import SLIDES_PER_FLOW_RUN, analyse_slides
+    from flows.session import SlideRun
+
+    store, run_id = session.job.store, session.tally.record.run_id
+    with (
+        nullcontext() if has_own_server else flow_runs_open(store, run_id, flow_run.id),
+        SyncClientContext.get_or_create() as context,
+    ):
+        # Each flow run is settled after the next, by when the server has long caught up.
+        unsettled: list[Callable[[], None]] = []
+        for first in range(0, len(todo), SLIDES_PER_FLOW_RUN):
+            if session.stop.is_set():
+                break
+            batch = enumerate(todo[first : first + SLIDES_PER_FLOW_RUN])
+            slides = [SlideRun(store.key(one.slide_id), one, rank) for rank, one in batch]
+            session.slides, session.task_states = {one.key: one for one in slides}, {}
+            session.content_locks.clear()
+            # This client waits for a server that is restarting. A subflow's new one would not.
+            context.client.hello()
+            state = analyse_slides(run_id, list(session.slides), return_state=True)
+            if state.is_crashed() or state.name == "Failed":
+                raise ServiceError(f"The flow run ended as {state.name}: {state.message}")
+            while unsettled:
+                unsettled.pop()()
+            flow_run_id = state.state_details.flow_run_id
+            assert flow_run_id is not None
+            unsettled = [partial(settle_tasks, context.client, flow_run_id, session.task_states)]
+        send_remaining_events()
+        while unsettled:
+            unsettled.pop()()
+
+
 def _interruptible(work: Callable[[], None], stop: threading.Event) -> None:
-    """Work in a thread, so that Ctrl-C lands here and not somewhere inside Prefect."""
+    """Work in a thread, so that Ctrl-C or SIGTERM lands here and not somewhere inside Prefect."""
     outcome: Future[None] = Future()
 
     def run() -> None:
@@ -79,32 +115,12 @@ def _interruptible(work: Callable[[], None], stop: threading.Event) -> None:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    # With the caller's context, the flow runs are subflows of the caller's.
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     try:
         outcome.result()
-    except KeyboardInterrupt:
+    except BaseException:
         stop.set()
         with suppress(Exception):
             outcome.result(_WIND_DOWN_S)
         raise
-
-
-def _drain(run_id: str) -> None:
-    """Task states reach the server late, as events. Wait until it has recorded them all."""
-    from prefect import get_client
-    from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=_DRAIN_S)
-    APILogWorker.drain_all(timeout=_DRAIN_S)
-    ours = FlowRunFilter(name=FlowRunFilterName(any_=[run_id])).model_dump(mode="json")
-    ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
-    deadline = time.monotonic() + _DRAIN_S
-    with get_client(sync_client=True) as client:
-        while time.monotonic() < deadline:
-            query = {"flow_runs": ours, "task_runs": ended}
-            recorded = client.request("POST", "/task_runs/count", json=query).json()
-            if recorded >= len(SESSIONS[run_id].task_runs):
-                return
-            time.sleep(0.2)

@@ -9,10 +9,13 @@ from typing import Any
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
-from prefect.states import Completed, Failed, State
+from prefect.states import Cancelled, Completed, Failed, State
 
-from flows.dask_mapper import StoppedError
-from flows.session import SESSIONS, Session
+from flows.operators import showing_progress, state_for, write_summary
+from flows.services.owned import ServiceError
+from flows.session import SESSIONS, Session, SlideRun
+from flows.terminal import counted
+from flows.workers.mapper import StoppedError
 from sperm_core.errors import InputError
 from tasks import ingest, stages
 from tasks.admission import HeldBackError
@@ -23,6 +26,9 @@ from tasks.store.store import cause
 
 SLIDES_PER_FLOW_RUN = 200
 _RETRY_DELAYS_S: list[float] = [1, 4]
+_MOST_SLIDES_IN_FLIGHT = 16
+_MOST_ABORTED_IN_A_ROW = 8
+_FIELDS_FAILED = "FieldsFailed"
 
 
 class StageError(Exception):
@@ -31,20 +37,26 @@ class StageError(Exception):
 
 @flow(name="analyse-slides", flow_run_name="{run_id}", persist_result=False)
 def analyse_slides(run_id: str, slide_keys: list[str]) -> State:
+    """Each task is one stage of one slide. `spermflow status STORE --run NAME` names the slides."""
     session = SESSIONS[run_id]
-    problems_before = len(session.tally.record.problems)
-    _in_parallel(session, partial(_run_stages, run_id, STAGES[:1]), slide_keys)
-    admitted = [key for key in slide_keys if key in session.ingested and _admit(session, key)]
-    _in_parallel(session, partial(_analyse, run_id), admitted)
-    if session.stop.is_set():
-        return Failed(name="Interrupted", message="The user ended the run.")
-    if n_problems := len(session.tally.record.problems) - problems_before:
-        return Failed(name="DoneExcept", message=f"{n_problems} not done. See `spermflow status`.")
-    return Completed()
+    slides = [session.slides[key] for key in slide_keys]
+    with showing_progress(session) as was_cancelled:
+        _in_parallel(session, partial(_run_stages, session, STAGES[:1]), slides)
+        admitted = [one for one in slides if _admit(session, one)]
+        _in_parallel(session, partial(_analyse, session), admitted)
+    record = session.tally.record
+    write_summary([record], key="spermflow-run")
+    if was_cancelled.is_set():
+        return Cancelled()
+    # The first flow run also answers for what failed before it began.
+    problems = record.problems[session.n_problems_shown :]
+    session.n_problems_shown = len(record.problems)
+    return state_for(problems, [session.tally.exit_status])
 
 
 def _may_pass(_task: Any, _run: Any, state: State) -> bool:
-    return str(state.data) not in {kind.__name__ for kind in (HeldBackError, StoppedError)}
+    lasting = {kind.__name__ for kind in (HeldBackError, StoppedError)}
+    return state.name != _FIELDS_FAILED and str(state.data) not in lasting
 
 
 @task(
@@ -56,17 +68,22 @@ def _may_pass(_task: Any, _run: Any, state: State) -> bool:
     persist_result=False,
 )
 def run_stage(run_id: str, slide_key: str, stage: str) -> State:
-    session = SESSIONS[run_id]
+    session, n_try = SESSIONS[run_id], task_run.run_count
+    one = session.slides[slide_key]
     try:
-        computed = _work(session, slide_key, stage, task_run.run_count > len(_RETRY_DELAYS_S))
+        computed, n_failed = _work(session, one, stage, n_try)
     except Exception as error:
-        session.errors[slide_key] = error
+        one.error = error
+        if isinstance(error, ServiceError):
+            session.abort(error)
         kind = StoppedError if session.stop.is_set() else type(error)
     else:
-        session.errors.pop(slide_key, None)
+        one.error = None
         session.tally.count(stage, "computed" if computed else "cached")
-        session.progress.reached(slide_key, stage, len(session.sources[slide_key].fields))
-        return Completed() if computed else Completed(name="Cached")
+        if n_failed:
+            message = f"{counted(n_failed, 'field')} failed. The slide goes on with the rest."
+            return Failed(name=_FIELDS_FAILED, message=message)
+        return Completed(name="Retried" if n_try > 1 else "Completed" if computed else "Cached")
     # Raised outside the handler, so that no traceback leads back to the real error.
     raise StageError(kind.__name__)
 
@@ -74,66 +91,90 @@ def run_stage(run_id: str, slide_key: str, stage: str) -> State:
 _TASKS = {stage: run_stage.with_options(name=stage) for stage in STAGES}
 
 
-def _work(session: Session, key: str, stage: str, is_last_try: bool) -> bool:
-    """Whether anything had to be computed."""
-    job, source, mapper = session.job, session.sources[key], session.mapper(key, stage)
+def _work(session: Session, one: SlideRun, stage: str, n_try: int) -> tuple[bool, int]:
+    """Whether anything had to be computed, and how many fields failed in that."""
+    job, source, is_last_try = session.job, one.source, n_try > len(_RETRY_DELAYS_S)
+    mapper = session.mapper(one, stage, is_retry=n_try > 1)
     if stage == "ingest":
-        is_known = len(ingest.remembered(job, source)) == len(source.fields)
-        session.ingested[key] = ingest.ingest(job, source, mapper, is_last_try)
-        return not is_known
-    slide = session.slides[key]
+        known = ingest.remembered(job, source)
+        one.ingested = ingest.ingest(job, source, mapper, is_last_try)
+        read = [file for stem, file in one.ingested.items() if stem not in known]
+        fields = [field for file in read for field in file.fields]
+        return bool(read), sum(bool(field.failure or field.labels_failure) for field in fields)
+    assert one.slide is not None
+    slide = one.slide
     if stage == "publish":
-        result, written = publish(slide)
-        session.tally.slide_done(source.slide_id, slide, result)
-        return written
-    cached = stages.find_cached(slide, stage)
-    slide.artifacts[stage] = cached or stages.compute(slide, stage, mapper, is_last_try)
-    return cached is None
+        result, was_written = publish(slide)
+        session.tally.slide_done(source.slide_id, slide, result, was_written)
+        return was_written, 0
+    if cached := stages.find_cached(slide, stage):
+        slide.artifacts[stage] = cached
+        return False, 0
+    failed_before = {index for artifact in slide.artifacts.values() for index in artifact.failures}
+    slide.artifacts[stage] = stages.compute(slide, stage, mapper, is_last_try)
+    return True, len(slide.artifacts[stage].failures.keys() - failed_before)
 
 
-def _admit(session: Session, key: str) -> bool:
-    try:
-        session.slides[key] = session.admission.admit(
-            session.sources[key], session.ingested.pop(key)
-        )
-    except Exception as error:
-        _report(session, key, "publish", error)
-    return key in session.slides
+def _admit(session: Session, one: SlideRun) -> bool:
+    ingested, one.ingested = one.ingested, None
+    if ingested is not None and not session.stop.is_set():
+        one.largest_field_px = max((file.n_pixels for file in ingested.values()), default=0)
+        try:
+            one.slide = session.admission.admit(one.source, ingested)
+        except Exception as error:
+            _report(session, one, "publish", error)
+    if one.slide is None:
+        _end(session, one)
+    return one.slide is not None
 
 
-def _analyse(run_id: str, key: str) -> None:
-    session = SESSIONS[run_id]
+def _analyse(session: Session, one: SlideRun) -> None:
+    assert one.slide is not None
     # Slides with the same images take turns, so that the second finds the first's artifacts.
-    with session.content_locks[content_digest([one.digest for one in session.slides[key].fields])]:
-        _run_stages(run_id, STAGES[1:], key)
-    del session.slides[key]
+    with session.content_locks[content_digest([field.digest for field in one.slide.fields])]:
+        _run_stages(session, STAGES[1:], one)
+    _end(session, one)
 
 
-def _run_stages(run_id: str, names: tuple[str, ...], key: str) -> None:
-    session = SESSIONS[run_id]
+def _end(session: Session, one: SlideRun) -> None:
+    one.slide = one.error = None
+    if not session.stop.is_set():
+        session.n_slides_ended += 1
+        session.progress.slide_ended(one.key, len(one.source.fields))
+
+
+def _run_stages(session: Session, names: tuple[str, ...], one: SlideRun) -> None:
     for stage in names:
         if session.stop.is_set():
             return
-        session.task_runs.append(f"{stage}-{key}")
-        if not _TASKS[stage](run_id, key, stage, return_state=True).is_completed():
-            _report(session, key, stage, session.errors.pop(key, StageError("Prefect gave up")))
+        state = _TASKS[stage](session.tally.record.run_id, one.key, stage, return_state=True)
+        session.task_states[f"{stage}-{one.key}"] = state.type.value, state.name or ""
+        if not state.is_completed() and state.name != _FIELDS_FAILED:
+            _report(session, one, stage, one.error or StageError("Prefect gave up"))
             return
+    session.n_aborted_in_a_row = 0
 
 
-def _report(session: Session, key: str, stage: str, error: Exception) -> None:
-    slide_id = session.sources[key].slide_id
+def _report(session: Session, one: SlideRun, stage: str, error: Exception) -> None:
     if isinstance(error, HeldBackError):
-        session.tally.slide_failed(slide_id, stage, str(error), error.retry_helps)
+        session.tally.slide_failed(one.source, stage, str(error), error.retry_helps)
     elif isinstance(error, InputError):
-        session.tally.slide_failed(slide_id, stage, str(error))
+        session.tally.slide_failed(one.source, stage, str(error))
     elif not session.stop.is_set():
         message = f"{stage} failed with {type(error).__name__}: {cause(error)}."
-        session.tally.slide_failed(slide_id, stage, message, retry_helps=True)
+        session.tally.slide_failed(one.source, stage, message, retry_helps=True)
         session.tally.cut_short()
+        session.n_aborted_in_a_row += 1
+        if session.n_aborted_in_a_row >= _MOST_ABORTED_IN_A_ROW:
+            session.abort(ServiceError("Slide after slide failed, so the rest were not tried."))
 
 
-def _in_parallel(session: Session, function: Callable[[str], None], keys: list[str]) -> None:
+def _in_parallel(
+    session: Session, function: Callable[[SlideRun], None], slides: list[SlideRun]
+) -> None:
     """Enough slides are in flight to keep the workers busy, and no more."""
-    with ThreadPoolExecutor(session.n_workers + 1) as threads:
-        for future in [threads.submit(copy_context().run, function, key) for key in keys]:
+    n_threads = session.pool.n_threads
+    n_busy = n_threads["other"] + n_threads["segment"] * session.pool.has_gpu
+    with ThreadPoolExecutor(min(n_busy + 1, _MOST_SLIDES_IN_FLIGHT)) as threads:
+        for future in [threads.submit(copy_context().run, function, one) for one in slides]:
             future.result()

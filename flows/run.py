@@ -1,12 +1,15 @@
 """A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from flows.abandoned import close_abandoned
 from flows.services.owned import ServiceError
 from flows.tally import Tally
-from sperm_core.engines import DEFAULT_ENGINE, ENGINES
+from flows.workers.checks import check_model_here
+from sperm_core.engines import DEFAULT_ENGINE
 from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.settings import make_settings
 from tasks.admission import Admission, HeldBackError, other_id
@@ -18,6 +21,7 @@ from tasks.scales import with_pixel_sizes
 from tasks.sources import SlideSource
 from tasks.store.analysis import STAGES, adopt_analysis, describe_analysis, read_analysis
 from tasks.store.corrections import read_corrections
+from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.locations import Location
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.slides import all_slides
@@ -39,34 +43,50 @@ class Request:
     workers: int | None = None
     device: str = "auto"
     scheduler: str | None = None
+    field_timeout_s: float | None = None
+    source: str | None = None
+    """A deployment's name for the input: the one name that Prefect may see."""
+    stain: str | None = None
+    """For the slides that no sample sheet gives one."""
+    settle_s: float = 0
+    """A slide with a file that changed more recently may still be arriving, and waits."""
 
 
 def run(request: Request) -> tuple[Store, Tally]:
-    """Raises InputError before any work, and before any server starts."""
-    job, sources, tally = _prepare(request)
+    """Raises InputError before any work."""
+    job, sources, tally = prepare(request)
+    carry_out(request, job, sources, tally)
+    return job.store, tally
+
+
+def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tally) -> None:
     admission = Admission(job, sources)
     with tally.recording():
         try:
-            todo = [source for source in sources if _needs_work(job, admission, source, tally)]
+            close_abandoned(job.store)
+            waiting = set(tally.record.waiting)
+            settled = (source for source in sources if source.slide_id not in waiting)
+            todo = [source for source in settled if _needs_work(job, admission, source, tally)]
             if todo:
                 # Prefect and Dask take seconds to import.
                 from flows.orchestrate import orchestrate
 
-                orchestrate(job, admission, todo, tally, request.workers, request.scheduler)
+                orchestrate(job, admission, todo, tally, request)
         except KeyboardInterrupt:
             tally.cut_short("Interrupted.")
         except ServiceError as error:
             tally.cut_short(str(error))
         if request.replace:
             _note_other_analyses(job, tally)
-    return job.store, tally
 
 
-def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
+def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     """Nothing is written until all that the user gave has been checked."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
     sources = find_sources(request.input, request.prefix, request.labels)
-    sources.slides = with_pixel_sizes(sources.slides, um_per_px)
+    changes = [source.modified_at for source in sources.slides]
+    settled, arriving = _split_by_age(sources.slides, changes, request.settle_s)
+    sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
     store = find_store(request.out)
     if request.labels:
         known_as = {one.slide_id: other_id(store, one) for one in sources.slides} if store else {}
@@ -74,13 +94,20 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     stored = read_analysis(store) if store else None
     analysis = describe_analysis(stored, request.engine, request.given)
     settings = make_settings(analysis.given)
-    if request.scheduler is None and (
+    is_unusual = (
         request.device == "cuda" or settings.segment.weights or analysis.engine != DEFAULT_ENGINE
-    ):
-        ENGINES[analysis.engine].segmenter().check(settings.segment, request.device)
+    )
+    # A store must not adopt a model that cannot be loaded. Later, the workers' checks suffice.
+    is_new = stored is None or (request.replace and stored.id != analysis.id)
+    if request.scheduler is None and is_unusual and is_new:
+        check_model_here(analysis.engine, settings.segment, request.device)
 
     store = store or create_store(request.out)
+    newest = max(filter(None, changes), default=None)
     record = RunRecord(
+        source=request.source,
+        last_delivery=as_time(newest) if newest else None,
+        waiting=[source.slide_id for source in arriving],
         input=str(request.input.absolute()),
         um_per_px=um_per_px,
         n_slides=len(sources.slides),
@@ -90,6 +117,10 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     )
     try:
         adopt_analysis(store, analysis, request.replace)
+        if request.source:
+            record.last_delivery = note_delivery(
+                store, request.source, record.run_id, record.last_delivery
+            )
         save_run(store, record)
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
@@ -97,10 +128,29 @@ def _prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     return job, sources.slides, Tally(store, record)
 
 
+def _split_by_age(
+    slides: list[SlideSource], changes: list[float | None], settle_s: float
+) -> tuple[list[SlideSource], list[SlideSource]]:
+    """Those that have settled, and the rest. A time far in the future is a wrong clock's."""
+    now = time.time()
+    settled: list[SlideSource] = []
+    arriving: list[SlideSource] = []
+    for slide, changed in zip(slides, changes, strict=True):
+        (arriving if changed and abs(now - changed) < settle_s else settled).append(slide)
+    return settled, arriving
+
+
+def _with_stain(slides: list[SlideSource], stain: str | None) -> list[SlideSource]:
+    if not stain:
+        return slides
+    checked = make_settings({"grade.stain": stain}).grade.stain
+    return [replace(slide, stain=slide.stain or checked) for slide in slides]
+
+
 def _needs_work(job: Job, admission: Admission, source: SlideSource, tally: Tally) -> bool:
     """Settle a slide here if that takes no reading of images."""
     if source.error:
-        tally.slide_failed(source.slide_id, "ingest", source.error)
+        tally.slide_failed(source, "ingest", source.error)
         return False
     ingested = remembered(job, source)
     if len(ingested) < len(source.fields):
@@ -109,7 +159,7 @@ def _needs_work(job: Job, admission: Admission, source: SlideSource, tally: Tall
         slide = admission.identify(source, ingested)
     except HeldBackError as error:
         tally.count("ingest", "cached")
-        tally.slide_failed(source.slide_id, "publish", str(error))
+        tally.slide_failed(source, "publish", str(error))
         return False
     result = finished_result(slide)
     if result is None or slide.corrections != read_corrections(job.store, slide.key).current:

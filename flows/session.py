@@ -1,15 +1,16 @@
 """What the flow and its tasks look up by a run's id, because Prefect may see only keys."""
 
-import itertools
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
-from distributed import Client
-
-from flows.dask_mapper import DaskMapper
 from flows.progress import RunProgress
+from flows.services.owned import ServiceError
 from flows.tally import Tally
+from flows.workers.mapper import DaskMapper
+from flows.workers.needs import INGEST_TIMEOUT_S, NEEDS, in_usual_fields
+from flows.workers.pool import Pool
 from tasks.admission import Admission
 from tasks.ingest import Ingested
 from tasks.sources import SlideSource
@@ -17,35 +18,74 @@ from tasks.work import Job, Slide
 
 
 @dataclass(repr=False)
-class Session:
-    """The dictionaries are by slide key."""
+class SlideRun:
+    """One slide on its way through a flow run."""
 
+    key: str
+    source: SlideSource
+    rank: int
+    """Earlier slides get workers first, so that one is published while the next is computed."""
+    ingested: dict[str, Ingested] | None = None
+    slide: Slide | None = None
+    largest_field_px: int = 0
+    error: Exception | None = None
+    """The real error behind the nameless one that Prefect was given."""
+
+
+@dataclass(repr=False)
+class Session:
     job: Job
     admission: Admission
     tally: Tally
     progress: RunProgress
-    client: Client
-    n_workers: int
-    sources: dict[str, SlideSource]
-    ingested: dict[str, dict[str, Ingested]] = field(default_factory=dict)
-    slides: dict[str, Slide] = field(default_factory=dict)
-    errors: dict[str, Exception] = field(default_factory=dict)
-    """The real error behind the nameless one that Prefect was given."""
-    task_runs: list[str] = field(default_factory=list)
-    stop: threading.Event = field(default_factory=threading.Event)
+    pool: Pool
+    field_timeout_s: float | None
+    n_slides: int
+    slides: dict[str, SlideRun] = field(default_factory=dict)
+    """Those of the current flow run, by key."""
     content_locks: dict[str, threading.Lock] = field(
         default_factory=lambda: defaultdict(threading.Lock)
     )
+    task_states: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The type and name that each task run ended with, by its name, until the server has them."""
+    n_slides_ended: int = 0
+    n_problems_shown: int = 0
+    n_aborted_in_a_row: int = 0
+    stop: threading.Event = field(default_factory=threading.Event)
 
-    def mapper(self, slide_key: str, stage: str) -> DaskMapper:
-        done = itertools.count(1)
+    def abort(self, error: ServiceError) -> None:
+        self.tally.cut_short(str(error))
+        self.stop.set()
+
+    def mapper(self, one: SlideRun, stage: str, is_retry: bool) -> DaskMapper:
+        def on_done(item: Any) -> None:
+            for done in getattr(item, "stages", [stage]):
+                self.progress.passed(one.key, done, _n_fields(item), of=len(one.source.fields))
+
         return DaskMapper(
-            self.client,
-            f"{stage}-{slide_key}",
-            most_in_flight=2 * self.n_workers,
+            self.pool,
+            f"{stage}-{one.key}",
+            role="segment" if stage == "segment" else "other",
+            rank=one.rank,
+            is_retry=is_retry,
+            timeout_s=lambda item: self._timeout_s(one, stage, item),
+            on_done=on_done,
             stop=self.stop,
-            on_field=lambda: self.progress.reached(slide_key, stage, next(done)),
         )
+
+    def _timeout_s(self, one: SlideRun, stage: str, item: Any) -> float:
+        if stage == "ingest":
+            return max(INGEST_TIMEOUT_S, self.field_timeout_s or 0)
+        assert one.source.um_per_px is not None
+        n_pixels = getattr(item, "n_pixels", one.largest_field_px)
+        size = max(_n_fields(item), in_usual_fields(n_pixels, one.source.um_per_px))
+        if self.field_timeout_s:
+            return self.field_timeout_s * size
+        return NEEDS[self.job.analysis.engine].timeout_s(size)
+
+
+def _n_fields(item: Any) -> int:
+    return len(getattr(item, "works", [item]))
 
 
 SESSIONS: dict[str, Session] = {}

@@ -1,10 +1,13 @@
-"""What a person sees at the end of a run, and in `status`."""
+"""What a person sees at the end of a run."""
+
+from collections.abc import Callable
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from flows.terminal import counted, printable, results, say, warn
+from tasks.sources import listed
 from tasks.store.runs import RunRecord
 from tasks.store.store import Store
 from tasks.store.tables import table_path
@@ -28,36 +31,38 @@ def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None
         say(f"Published {written}{unchanged}, in {record.duration_s:.0f} s.")
     print_settings(record)
     say(f"Tables: {store.root / 'tables'}")
-    print_problems(record, _MOST_PROBLEMS)
+    print_notes(record, warn)
+    _print_problems(record)
 
 
 def print_settings(record: RunRecord) -> None:
-    if given := record.analysis.given:
+    if record.analysis and (given := record.analysis.given):
         say("Settings: " + ", ".join(f"{name}={value}" for name, value in given.items()))
 
 
-def print_stages(record: RunRecord) -> None:
-    table = _table("stage", "computed", "cached", "failed")
-    for stage, counts in record.stages.items():
-        table.add_row(stage, *map(str, counts.values()))
-    results.print(table)
-
-
-def print_problems(record: RunRecord, most: int | None = None) -> None:
+def print_notes(record: RunRecord, show: Callable[[str], None]) -> None:
     for note in record.notes:
-        warn(note)
-    for problem in record.problems[:most]:
+        show(note)
+    if record.waiting:
+        say(f"Still arriving, and left for the next run: {listed(record.waiting)}.")
+    if record.n_removed:
+        say(f"Passed over {counted(record.n_removed, 'slide')} that `prune --slide` removed.")
+
+
+def _print_problems(record: RunRecord) -> None:
+    for problem in record.problems[:_MOST_PROBLEMS]:
         field = f", field {problem.field_id}" if problem.field_id else ""
         retry = " Running again may help." if problem.retry_helps else ""
-        warn(f"Not done: {problem.slide_id}{field}: {problem.message}{retry}")
-    if most and len(record.problems) > most:
-        warn(f"`spermflow status` lists {len(record.problems) - most} more.")
+        lead = "Not done" if problem.is_new else "Still not done"
+        warn(f"{lead}: {problem.slide_id}{field}: {problem.message}{retry}")
+    if len(record.problems) > _MOST_PROBLEMS:
+        warn(f"`spermflow status` lists {len(record.problems) - _MOST_PROBLEMS} more.")
 
 
 def _print_slides(store: Store, slide_ids: list[str]) -> None:
     from tasks.store.parquet import decode_rows
 
-    table = _table("slide", "fields", "sperm", "assessed", "normal % (95% CI)")
+    table = plain_table("slide", "fields", "sperm", "assessed", "normal % (95% CI)")
     table.add_column("flags", overflow="fold")
     for slide_id in slide_ids[:_MOST_SLIDES]:
         (row,) = decode_rows(store.read(table_path("slides", store.key(slide_id))))
@@ -73,7 +78,7 @@ def _print_slides(store: Store, slide_ids: list[str]) -> None:
     results.print(table)
 
 
-def _table(first: str, *numeric: str) -> Table:
+def plain_table(first: str, *numeric: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for name in numeric:

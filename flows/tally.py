@@ -2,13 +2,17 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from flows.exit_status import ABORTED, DONE, DONE_EXCEPT
+from flows.exit_status import ABORTED, DONE, DONE_EXCEPT, REFUSED
+from sperm_core.errors import InputError
+from tasks.sources import SlideSource
+from tasks.store.known_failures import read_known_failures, save_known_failures
 from tasks.store.runs import LEASE_S, Outcome, Problem, RunRecord, save_run
-from tasks.store.slides import SlideRecord
-from tasks.store.store import STORAGE_ERRORS, Store
+from tasks.store.slides import FieldRecord, SlideRecord
+from tasks.store.store import STORAGE_ERRORS, Store, cause, digest_of
 from tasks.work import Slide
 
 
@@ -16,54 +20,78 @@ class Tally:
     """Safe to use from several threads."""
 
     def __init__(self, store: Store, record: RunRecord) -> None:
-        self.record = record
+        self.store, self.record = store, record
         self.published: list[str] = []
         """The ids of the run's slides whose tables are up to date."""
-        self._store = store
         self._lock = threading.Lock()
         self._began = time.monotonic()
-        self._was_cut_short = False
+        self._failures: dict[str, set[str]] = defaultdict(set)
+        self._keys_done: set[str] = set()
+        self._was_cut_short = self._was_refused = False
 
     @property
     def exit_status(self) -> int:
+        if self._was_refused:
+            return REFUSED
         return ABORTED if self._was_cut_short else DONE_EXCEPT if self.record.problems else DONE
 
     def count(self, stage: str, outcome: Outcome) -> None:
         with self._lock:
             self.record.stages[stage][outcome] += 1
 
-    def slide_done(self, asked_id: str, slide: Slide, result: SlideRecord) -> None:
+    def note(self, text: str) -> None:
+        with self._lock:
+            self.record.notes.append(text)
+
+    def removed(self) -> None:
+        with self._lock:
+            self.record.n_removed += 1
+
+    def slide_done(
+        self, asked_id: str, slide: Slide, result: SlideRecord, was_written: bool = False
+    ) -> None:
+        notes = [f"{result.slide_id}: {note}" for note in slide.notes]
+        if asked_id != result.slide_id:
+            notes.insert(
+                0, f"The store knows {asked_id} as {result.slide_id}, and keeps it under that id."
+            )
+        for field in result.fields:
+            if correction := slide.corrections.get(field.digest or ""):
+                notes += [f"{result.slide_id}: {one}" for one in correction.warnings]
+            if field.failure:
+                problem = Problem(
+                    slide_id=result.slide_id,
+                    field_id=field.field_id,
+                    slide_key=slide.key,
+                    stage=_failed_in(slide, field),
+                    message=field.failure.message,
+                    retry_helps=field.failure.passing,
+                )
+                self._add(problem, field.digest or slide.stamps.get(field.file))
         with self._lock:
             self.published.append(result.slide_id)
-            if asked_id != result.slide_id:
-                self.record.notes.append(
-                    f"The store knows {asked_id} as {result.slide_id}, and keeps it under that id."
-                )
-            self.record.notes += [f"{result.slide_id}: {note}" for note in slide.notes]
-            for field in result.fields:
-                if correction := slide.corrections.get(field.digest or ""):
-                    self.record.notes += [
-                        f"{result.slide_id}: {one}" for one in correction.warnings
-                    ]
-                if field.failure:
-                    problem = self._problem(
-                        result.slide_id, field.failure.message, field.failure.passing
-                    )
-                    problem.field_id = field.field_id
-                    self.record.problems.append(problem)
+            self.record.published += [result.slide_id] * was_written
+            self.record.notes += notes
+            self._keys_done |= {slide.key, self.store.key(asked_id)}
 
     def slide_failed(
-        self, slide_id: str, stage: str, message: str, retry_helps: bool = False
+        self, source: SlideSource, stage: str, message: str, retry_helps: bool = False
     ) -> None:
         self.count(stage, "failed")
-        with self._lock:
-            self.record.problems.append(self._problem(slide_id, message, retry_helps))
+        problem = Problem(
+            slide_id=source.slide_id,
+            slide_key=self.store.key(source.slide_id),
+            stage=stage,
+            message=message,
+            retry_helps=retry_helps,
+        )
+        self._add(problem, source.modified_at)
 
     def cut_short(self, note: str | None = None) -> None:
         """Work is left that the same command may well finish."""
         with self._lock:
             self._was_cut_short = True
-            self.record.notes += [note] if note else []
+            self.record.notes += [note] if note and note not in self.record.notes else []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -80,26 +108,46 @@ class Tally:
         renewer.start()
         try:
             yield
-        except BaseException:
-            self.cut_short()
+        except InputError as error:
+            self._was_refused = True
+            self.note(str(error))
+            raise
+        except BaseException as error:
+            self.cut_short(f"Stopped by {type(error).__name__}: {cause(error)}.")
             raise
         finally:
             ended.set()
             renewer.join()
             self._close()
 
+    def _add(self, problem: Problem, state_of_files: object) -> None:
+        digest = digest_of(problem.field_id, problem.message, state_of_files)
+        with suppress(*STORAGE_ERRORS):
+            problem.is_new = digest not in read_known_failures(self.store, problem.slide_key)
+        with self._lock:
+            self._failures[problem.slide_key].add(digest)
+            self.record.problems.append(problem)
+
     def _close(self) -> None:
         record = self.record
-        record.problems.sort(key=lambda problem: (problem.slide_id, problem.field_id or ""))
-        record.state = "aborted" if self._was_cut_short else "finished"
+        record.problems.sort(key=lambda one: (not one.is_new, one.slide_id, one.field_id or ""))
+        record.published.sort()
         record.exit_code = self.exit_status
+        if record.exit_code in (DONE, DONE_EXCEPT):
+            record.state = "finished"
+        else:
+            record.state = "refused" if self._was_refused else "aborted"
         self._save()
+        # What an aborted run found stays new: its alert was about something else.
+        if record.state == "finished":
+            save_known_failures(self.store, self._failures, self._keys_done)
 
     def _save(self) -> None:
         with self._lock:
             self.record.duration_s = round(time.monotonic() - self._began, 1)
-            save_run(self._store, self.record)
+            save_run(self.store, self.record)
 
-    def _problem(self, slide_id: str, message: str, retry_helps: bool) -> Problem:
-        key = self._store.key(slide_id)
-        return Problem(slide_id=slide_id, slide_key=key, message=message, retry_helps=retry_helps)
+
+def _failed_in(slide: Slide, field: FieldRecord) -> str:
+    stages = (stage for stage, one in slide.artifacts.items() if field.index in one.failures)
+    return next(stages, "ingest")

@@ -12,6 +12,14 @@ from tasks.work import Result
 class Mapper(Protocol):
     """Calls a function on each item, wherever it likes, and yields the outcomes in order."""
 
+    @property
+    def n_workers(self) -> int:
+        """How many items of this stage are worked on at once."""
+
+    @property
+    def has_gpu(self) -> bool:
+        """Whether segmentation has workers of its own. The same for every stage."""
+
     def __call__(
         self, function: Callable[[Any], Result], items: Sequence[Any]
     ) -> Iterator[Result | Failure]: ...

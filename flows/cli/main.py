@@ -17,7 +17,9 @@ from flows.cli.report import report
 from flows.cli.run import run
 from flows.cli.status import status
 from flows.cli.train import train
+from flows.cli.ui import ui
 from flows.exit_status import ABORTED, DONE, REFUSED
+from flows.services.owned import ServiceError
 from flows.terminal import warn
 from sperm_core.errors import InputError
 
@@ -38,6 +40,7 @@ _VERBS: list[Callable[..., int | None]] = [
     export,
     evaluate,
     prune,
+    ui,
     train,
 ]
 for position, verb in enumerate(_VERBS):
@@ -54,6 +57,9 @@ def execute(arguments: list[str]) -> int:
     except InputError as error:
         warn(str(error))
         return REFUSED
+    except ServiceError as error:
+        warn(str(error))
+        return ABORTED
     except KeyboardInterrupt:
         warn("Interrupted. Run the same command again to finish.")
         return ABORTED

@@ -25,6 +25,9 @@ def run(
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
     device: Device = "auto",
     scheduler: str | None = None,
+    field_timeout: Annotated[
+        float | None, Parameter(validator=validators.Number(gte=1, lte=86400))
+    ] = None,
 ) -> int:
     """Analyse slides into a store. Only what is new or has changed is computed.
 
@@ -53,11 +56,13 @@ def run(
     replace
         Allow other settings, a newer spermflow or other images to replace published results.
     workers
-        Worker processes. By default one per core, up to 8.
+        Worker processes. By default one per core, as far as they fit in 8 GB.
     device
         Where the network runs.
     scheduler
         The address of a Dask cluster to use in place of a local one.
+    field_timeout
+        Seconds after which a field of the usual size counts as hung. By default set by the engine.
     """
     from flows import run as runner
     from flows.summary import print_summary
@@ -78,6 +83,7 @@ def run(
             workers=workers,
             device=device,
             scheduler=scheduler,
+            field_timeout_s=field_timeout,
         )
     )
     print_summary(store, tally.record, tally.published)

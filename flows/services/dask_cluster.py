@@ -1,90 +1,132 @@
-"""The Dask cluster: the user's if there is an address, otherwise one that the run owns."""
+"""The Dask cluster that a run owns, and connecting to that one or to the user's."""
 
+import ctypes.util
 import json
 import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flows.services.owned import OwnedProcess, ServiceError, Workspace, end_with_parent
+from flows.workers.needs import GPU_WORKER_BYTES, MOST_BYTES, NEEDS
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_MOST_DEFAULT_WORKERS = 8
-_WORKER_BYTES = 1.5e9
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    "OPENCV_FOR_THREADS_NUM",
+)
+WORKER_ENVIRONMENT = dict.fromkeys(_THREAD_VARIABLES, "1") | {
+    # Dask's default gives memory back so eagerly that the network runs slower.
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
+_QUIET_WHEN_IDLE = {
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.worker.profile.enabled": False,
+}
 _SCRATCH = "dask"
 _CONNECTION = "connection.json"
-_WORKERS_VARIABLE = "SPERMFLOW_CLUSTER_WORKERS"
-_ONE_THREAD = ("OMP", "MKL", "OPENBLAS")
-
-
-def default_workers() -> int:
-    from dask.system import CPU_COUNT
-    from distributed.system import MEMORY_LIMIT
-
-    return max(1, min(CPU_COUNT, int(MEMORY_LIMIT / _WORKER_BYTES), _MOST_DEFAULT_WORKERS))
+_ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
 
 
 @contextmanager
-def dask_cluster(
-    where: Workspace, n_workers: int, address: str | None
-) -> Iterator[Callable[[], "Client"]]:
-    """Yields at once, with a function that waits for the cluster and gives a client."""
-    from distributed import Client, Security
+def connect(address: str, **options: Any) -> Iterator["Client"]:
+    """For a tls:// address, Dask takes the certificates from its own configuration."""
+    from distributed import Client
 
-    with ExitStack() as stack:
-        if address is None:
-            shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
-            environment = {**os.environ, _WORKERS_VARIABLE: str(n_workers)}
-            environment |= {f"{library}_NUM_THREADS": "1" for library in _ONE_THREAD}
-            environment["OPENCV_FOR_THREADS_NUM"] = "1"
-            process = stack.enter_context(closing(OwnedProcess(__name__, where, environment)))
-
-        def connect() -> Client:
-            target, security = address, None
-            if address is None:
-                file = where.folder / _SCRATCH / _CONNECTION
-                process.wait_until(file.exists, "The Dask cluster")
-                keys = json.loads(file.read_text())
-                target, security = keys.pop("address"), Security(require_encryption=True, **keys)
-            try:
-                client = Client(target, security=security, set_as_default=False)
-            except (OSError, ValueError) as error:
-                raise ServiceError(f"No Dask scheduler answers at {target}.") from error
-            stack.callback(client.close, timeout=2)
-            return client
-
-        yield connect
+    try:
+        client = Client(address, set_as_default=False, **options)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise ServiceError(
+            f"No Dask scheduler answers at {address} ({type(error).__name__}). Check the address, "
+            "and for TLS the DASK_DISTRIBUTED__COMM__TLS__* variables."
+        ) from error
+    try:
+        yield client
+    finally:
+        with suppress(OSError):
+            client.close(timeout=2)
 
 
-def _serve(n_workers: int) -> None:
+@contextmanager
+def own_cluster(
+    where: Workspace, engine: str, n_workers: int | None, device: str
+) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
+    """Yields at once, with a function that waits for the cluster and connects to it."""
+    shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
+    order = {_ORDER_VARIABLE: json.dumps([engine, n_workers, device])}
+    process = OwnedProcess(__name__, where, {**os.environ, **WORKER_ENVIRONMENT, **order})
+
+    def wait_and_connect() -> AbstractContextManager["Client"]:
+        from distributed import Security
+
+        file = where.folder / _SCRATCH / _CONNECTION
+        process.wait_until(file.exists, "The Dask cluster")
+        keys = json.loads(file.read_text())
+        address, security = keys.pop("address"), Security(require_encryption=True, **keys)
+        return connect(address, security=security, direct_to_workers=True)
+
+    with closing(process):
+        yield wait_and_connect
+
+
+def worker_options(
+    engine: str, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
+) -> list[dict[str, Any]]:
+    """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
+    if gpus:
+        n_workers = n_workers or NEEDS["parts"].default_workers(
+            n_cores, min(memory_bytes, MOST_BYTES) - len(gpus) * GPU_WORKER_BYTES
+        )
+        return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
+            {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
+        ]
+    n_workers = n_workers or NEEDS[engine].default_workers(n_cores, memory_bytes)
+    n_threads = NEEDS[engine].threads(n_cores, n_workers)
+    return [{"env": dict.fromkeys(_THREAD_VARIABLES, str(n_threads))}] * n_workers
+
+
+def _visible_gpus() -> list[str]:
+    # Without the driver's library there is no need to spend seconds on importing PyTorch.
+    if not ctypes.util.find_library("cuda"):
+        return []
+    import torch
+
+    n_gpus = torch.cuda.device_count()
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
+
+
+def _serve(engine: str, n_workers: int | None, device: str) -> None:
     import dask
-    from distributed import LocalCluster, Security
+    from dask.system import CPU_COUNT
+    from distributed import Nanny, Scheduler, Security, SpecCluster
+    from distributed.system import MEMORY_LIMIT
 
-    dask.config.set(
-        {
-            "distributed.scheduler.allowed-failures": 1,
-            "distributed.worker.profile.enabled": False,
-            # Dask's default gives memory back so eagerly that the network runs slower.
-            "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**28,
-            "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
-        }
-    )
+    gpus = [] if device == "cpu" else _visible_gpus()
+    workers = worker_options(engine, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
+    # Libraries read their thread counts when they load, before a worker sets its own variables.
+    before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
+    dask.config.set(_QUIET_WHEN_IDLE | {"distributed.nanny.pre-spawn-environ": before_start})
     # Whoever reaches a scheduler can run code as this user, so even loopback needs a key.
     security = Security.temporary()
-    cluster = LocalCluster(
-        n_workers=n_workers,
-        threads_per_worker=1,
-        memory_limit=0,
-        host="127.0.0.1",
+    shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security}
+    shared |= {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    scratch = str(Path(_SCRATCH).absolute())
+    nanny = shared | {"nthreads": 1, "memory_limit": 0, "local_directory": scratch}
+    cluster = SpecCluster(
+        scheduler={"cls": Scheduler, "options": shared | {"port": 0, "allowed_failures": 0}},
+        workers={n: {"cls": Nanny, "options": nanny | one} for n, one in enumerate(workers)},
         security=security,
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        local_directory=str(Path(_SCRATCH).absolute()),
     )
     names = ("tls_ca_file", "tls_client_cert", "tls_client_key")
     keys = {name: getattr(security, name) for name in names}
@@ -96,4 +138,4 @@ def _serve(n_workers: int) -> None:
 
 if __name__ == "__main__":
     end_with_parent()
-    _serve(int(os.environ[_WORKERS_VARIABLE]))
+    _serve(*json.loads(os.environ[_ORDER_VARIABLE]))

@@ -1,17 +1,19 @@
 """The record of each run: what it was asked, with what software, and how it went."""
 
+import os
 import platform
 import secrets
 import time
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from sperm_core.errors import InputError
 from tasks.store.analysis import STAGES, Analysis
-from tasks.store.store import Store
+from tasks.store.store import Store, digest_of
 
 LEASE_S = 60
 """A run that has not saved its record for this long is dead."""
@@ -30,8 +32,11 @@ class Problem(BaseModel):
     field_id: str | None = None
     slide_key: str
     """The slide's name in Prefect and Dask."""
+    stage: str = ""
     message: str
     retry_helps: bool = False
+    is_new: bool = True
+    """No earlier run has finished with this failure, of these same files."""
 
 
 def _new_id() -> str:
@@ -42,24 +47,49 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
 
 
+def _process_table() -> str | None:
+    """The same for two processes only if they see the same process ids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return digest_of(platform.node(), boot, str(Path("/proc/self/ns/pid").readlink()))
+    except OSError:
+        return None
+
+
 class RunRecord(BaseModel):
     run_id: str = Field(default_factory=_new_id)
-    state: Literal["running", "finished", "aborted"] = "running"
+    state: Literal["running", "finished", "aborted", "refused"] = "running"
     exit_code: int | None = None
     started_at: str = Field(default_factory=lambda: datetime.now(UTC).isoformat("T", "seconds"))
     duration_s: float = 0
     lease_until: float = 0
+    pid: int = Field(default_factory=os.getpid)
+    process_table: str | None = Field(default_factory=_process_table)
+    source: str | None = None
+    """A deployment's name for the input. Unlike `input`, Prefect may see it."""
     input: str
     um_per_px: float | None
     n_slides: int
-    analysis_id: str
-    analysis: Analysis
+    last_delivery: str | None = None
+    """When a file of the input last changed."""
+    analysis_id: str | None = None
+    analysis: Analysis | None = None
     versions: dict[str, str] = Field(default_factory=_versions)
     stages: dict[str, dict[Outcome, int]] = {
         stage: {"computed": 0, "cached": 0, "failed": 0} for stage in STAGES
     }
     problems: list[Problem] = []
     notes: list[str] = []
+    published: list[str] = []
+    """The slides whose tables this run wrote."""
+    waiting: list[str] = []
+    """The slides that were still being copied."""
+    n_removed: int = 0
+    """Slides passed over, because `prune --slide` had removed them."""
+
+    @property
+    def new_problems(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.is_new]
 
 
 def save_run(store: Store, record: RunRecord) -> None:
@@ -82,6 +112,20 @@ def read_run(store: Store, run_id: str | None = None) -> RunRecord:
         raise InputError(f"The store has no run '{run_id}'. The latest: {', '.join(known[-5:])}.")
     record = store.load(f"runs/{run_id or known[-1]}.json", RunRecord)
     assert record is not None
-    if record.state == "running" and record.lease_until < time.time():
-        record.state = "aborted"
+    if record.state == "running" and _has_died(record):
+        # It may have saved for the last time since we read it.
+        record = store.load(f"runs/{record.run_id}.json", RunRecord) or record
+        if record.state == "running" and _has_died(record):
+            record.state = "aborted"
     return record
+
+
+def _has_died(record: RunRecord) -> bool:
+    if record.process_table and record.process_table == _process_table():
+        try:
+            os.kill(record.pid, 0)  # Signal 0 only asks whether it exists.
+        except ProcessLookupError:
+            return True
+        except PermissionError:
+            pass
+    return record.lease_until < time.time()

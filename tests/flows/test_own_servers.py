@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -93,9 +94,8 @@ def test_everything_stays_on_loopback(undisturbed):
 
 def test_prefect_has_every_task_state_by_the_end(undisturbed):
     _, _, tasks = undisturbed
-    assert sorted((name.split("-")[0], state) for name, state in tasks) == sorted(
-        (stage, "Completed") for stage in STAGES * 4
-    )
+    assert Counter(name.split("-")[0] for name, _ in tasks) == dict.fromkeys(STAGES, 4)
+    assert Counter(state for _, state in tasks) == {"Completed": 26, "FieldsFailed": 2}
 
 
 def test_no_name_reaches_prefect_or_dask(undisturbed, folder):

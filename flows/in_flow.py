@@ -1,0 +1,57 @@
+"""Runs inside a deployment's flow run, where Prefect records every error and all that is logged."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from prefect.states import State
+
+from flows.exit_status import ABORTED, REFUSED
+from flows.operators import state_for, write_summary
+from flows.run import Request, carry_out, prepare
+from sperm_core.errors import InputError
+from tasks.store.deliveries import note_delivery
+from tasks.store.runs import RunRecord, save_run
+from tasks.store.store import cause, create_store, find_store
+
+
+def run_in_flow(requests: Sequence[Request]) -> State:
+    """Runs each in turn, writes the summary, and gives the state for the flow to return."""
+    records = [_run(request) for request in requests]
+    write_summary(records, key="spermflow-summary")
+    problems = [problem for record in records for problem in record.problems]
+    return state_for(problems, [record.exit_code for record in records])
+
+
+def _run(request: Request) -> RunRecord:
+    """No error gets out: its text may name a patient, and the other sources are still to run."""
+    try:
+        job, sources, tally = prepare(request)
+    except Exception as error:
+        return _record_refusal(request, error)
+    try:
+        carry_out(request, job, sources, tally)
+    except Exception:
+        # The tally has recorded the cause, unless the store is what failed.
+        if tally.record.exit_code != REFUSED:
+            tally.record.state, tally.record.exit_code = "aborted", ABORTED
+    return tally.record
+
+
+def _record_refusal(request: Request, error: Exception) -> RunRecord:
+    is_refusal = isinstance(error, InputError)
+    record = RunRecord(
+        state="refused" if is_refusal else "aborted",
+        exit_code=REFUSED if is_refusal else ABORTED,
+        source=request.source,
+        input=str(request.input),
+        um_per_px=None,
+        n_slides=0,
+        notes=[str(error) if is_refusal else f"Stopped by {type(error).__name__}: {cause(error)}."],
+    )
+    # If the store is at fault, `status` says what is wrong with it.
+    with suppress(Exception):
+        store = find_store(request.out) or create_store(request.out)
+        if request.source:
+            record.last_delivery = note_delivery(store, request.source, record.run_id, None)
+        save_run(store, record)
+    return record

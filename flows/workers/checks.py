@@ -1,0 +1,59 @@
+"""What a worker must show before it gets any field. Each raises InputError with the cause."""
+
+import pickle
+import subprocess
+import sys
+from contextlib import redirect_stdout
+
+from flows.exit_status import REFUSED
+from flows.services.owned import ServiceError
+from sperm_core.engines import ENGINES
+from sperm_core.errors import InputError
+from sperm_core.segment.settings import SegmentSettings
+from tasks.code_digest import file_digest
+from tasks.store.locations import check_reach
+from tasks.store.store import MARKER
+from tasks.work import Job
+
+
+def check_store(job: Job) -> None:
+    check_reach(job.store.root)
+    if job.store.size(MARKER) is None:
+        raise InputError(f"It does not see the store at {job.store.root}.")
+
+
+def check_model(job: Job) -> None:
+    engine = ENGINES[job.analysis.engine]
+    engine.segmenter().check(job.settings.segment, job.device)
+    file = engine.weights_file(job.settings.segment)
+    if file and file_digest(file) != job.analysis.weights["segment.weights"]:
+        raise InputError(f"Its {file} holds other weights than the run's.")
+
+
+def check_model_here(engine: str, settings: SegmentSettings, device: str) -> None:
+    """In a process of its own, so that the command keeps neither the model nor a GPU's memory."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=pickle.dumps((engine, settings, device)),
+        stdout=subprocess.PIPE,
+    )
+    if child.returncode == REFUSED:
+        raise InputError(child.stdout.decode(errors="replace"))
+    if child.returncode:
+        raise ServiceError("Loading the model crashed, perhaps for lack of memory.")
+
+
+def _check_given_model() -> None:
+    engine, settings, device = pickle.load(sys.stdin.buffer)
+    try:
+        with redirect_stdout(sys.stderr):
+            ENGINES[engine].segmenter().check(settings, device)
+    except InputError as error:
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
+        sys.exit(REFUSED)
+    except KeyboardInterrupt:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _check_given_model()

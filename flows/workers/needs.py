@@ -1,0 +1,43 @@
+"""The memory and time that each engine needs of a worker."""
+
+from dataclasses import dataclass
+
+INGEST_TIMEOUT_S = 900
+"""For one file, whose size is not yet known."""
+_USUAL_PIXELS, _USUAL_UM_PER_PX = 1280 * 1024, 0.053
+MOST_BYTES = 8e9
+"""For a local run as a whole, unless the user asks for more workers."""
+GPU_WORKER_BYTES = 2.5e9
+_BYTES_BESIDE_WORKERS = 1e9
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The times are far above those of a slow core: they only tell a hang from hard work."""
+
+    worker_bytes: float
+    call_s: float
+    field_s: float
+    gains_from_threads: bool
+
+    def default_workers(self, n_cores: int, memory_bytes: float) -> int:
+        room = min(memory_bytes, MOST_BYTES) - _BYTES_BESIDE_WORKERS
+        return max(1, min(n_cores, int(room / self.worker_bytes)))
+
+    def threads(self, n_cores: int, n_workers: int) -> int:
+        return max(1, n_cores // n_workers) if self.gains_from_threads else 1
+
+    def timeout_s(self, n_usual_fields: float) -> float:
+        return self.call_s + self.field_s * n_usual_fields
+
+
+NEEDS = {
+    "parts": Needs(1.1e9, call_s=120, field_s=30, gains_from_threads=False),
+    "attention": Needs(2e9, call_s=180, field_s=240, gains_from_threads=True),
+    "speheatal": Needs(4e9, call_s=600, field_s=1800, gains_from_threads=True),
+}
+
+
+def in_usual_fields(n_pixels: int, um_per_px: float) -> float:
+    """Decoding costs by the pixel, and the networks by the area of glass."""
+    return n_pixels / _USUAL_PIXELS * max(1, (um_per_px / _USUAL_UM_PER_PX) ** 2)
