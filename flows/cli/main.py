@@ -47,12 +47,12 @@ for position, verb in enumerate(_VERBS):
     app.command(verb, sort_key=position)
 
 
-def execute(arguments: list[str]) -> int:
+def execute(arguments: list[str], app: App = app) -> int:
     """Run one command, and give its exit status."""
     try:
         return app(arguments, exit_on_error=False, print_error=False) or DONE
     except CycloptsError as error:
-        warn(f"{error}\nSee `spermflow {' '.join([*(error.command_chain or ()), '--help'])}`.")
+        warn(f"{error}\nSee `{app.name[0]} {' '.join([*(error.command_chain or ()), '--help'])}`.")
         return REFUSED
     except InputError as error:
         warn(str(error))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from flows.services.owned import OwnedProcess, ServiceError, Workspace, end_with_parent
 
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
@@ -49,7 +49,7 @@ _RESTARTS = 3
 
 
 def use_given_server() -> None:
-    os.environ.update(_NO_TELEMETRY | _CLIENT)
+    os.environ.update(NO_TELEMETRY | _CLIENT)
 
 
 def check_given_server() -> None:
@@ -91,7 +91,7 @@ def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callabl
     # The port stays ours while the server restarts, and requests wait in its queue.
     with socket.create_server(("127.0.0.1", ui_port or 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        os.environ.update(_NO_TELEMETRY | _CLIENT)
+        os.environ.update(NO_TELEMETRY | _CLIENT)
         os.environ.update(
             PREFECT_HOME=str(home), PREFECT_API_URL=url, PREFECT_API_AUTH_STRING=login
         )
