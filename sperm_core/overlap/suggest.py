@@ -12,6 +12,9 @@ Suggestion = tuple[Place, Place, np.ndarray]
 
 _PATCH_PX = 8
 _LEAST_MATCH, _LEAST_BORDER_MATCH = 0.8, 0.7
+_MOST_MATCHES, _MOST_BORDER_MATCHES = 4, 16
+"""For each head. Any head resembles a share of all others, but none as much as itself. Without
+these limits the shifts to verify would grow with the square of a slide's fields."""
 
 
 def suggest_shifts(views: Sequence[View], um_per_px: float) -> Iterator[Suggestion]:
@@ -32,11 +35,12 @@ def _between_whole_heads(heads: list[tuple[Place, View, np.ndarray]]) -> Iterato
         centre = (head + 0.5) * view.shrink - 0.5
         patch += cv2.getRectSubPix(view.detail, size, centre.tolist()).ravel()
         patch /= np.linalg.norm(patch) + 1e-6
-    for number, (place, _, head) in enumerate(heads):
-        for earlier in np.flatnonzero(patches[:number] @ patches[number] > _LEAST_MATCH):
+    fields = np.array([field for (field, _), _, _ in heads])
+    for (place, _, head), patch in zip(heads, patches, strict=True):
+        matches = patches[: np.searchsorted(fields, place[0])] @ patch
+        for earlier in _best(matches, _LEAST_MATCH, _MOST_MATCHES):
             other, _, other_head = heads[earlier]
-            if other[0] != place[0]:
-                yield other, place, head - other_head
+            yield other, place, head - other_head
 
 
 def _at_borders(
@@ -48,14 +52,18 @@ def _at_borders(
         if min(*head, *(view.shape[::-1] - head)) * um_per_px > HEAD_RADIUS_UM:
             continue
         patch, corner = view.patch(head, _PATCH_PX)
-        for (other, other_view, _), (area, area_corner) in zip(heads, wide, strict=True):
-            if other[0] != place[0] and patch.size and np.less_equal(patch.shape, area.shape).all():
-                _, match, _, at = cv2.minMaxLoc(
-                    cv2.matchTemplate(area, patch, cv2.TM_CCOEFF_NORMED)
-                )
-                if match > _LEAST_BORDER_MATCH:
-                    yield (
-                        place,
-                        other,
-                        (area_corner + at) / other_view.shrink - corner / view.shrink,
-                    )
+        matches, places = np.zeros(len(heads)), np.zeros((len(heads), 2))
+        for number, (area, _) in enumerate(wide):
+            fits = 0 < len(patch) <= len(area) and 0 < patch.shape[1] <= area.shape[1]
+            if fits and heads[number][0][0] != place[0]:
+                scores = cv2.matchTemplate(area, patch, cv2.TM_CCOEFF_NORMED)
+                _, matches[number], _, places[number] = cv2.minMaxLoc(scores)
+        for number in _best(matches, _LEAST_BORDER_MATCH, _MOST_BORDER_MATCHES):
+            other, other_view, _ = heads[number]
+            found = (wide[number][1] + places[number]) / other_view.shrink
+            yield place, other, found - corner / view.shrink
+
+
+def _best(matches: np.ndarray, least: float, most: int) -> np.ndarray:
+    good = np.flatnonzero(matches > least)
+    return np.sort(good[np.argsort(-matches[good], kind="stable")[:most]])

@@ -41,7 +41,7 @@ class View:
         picture = self.thumbnail.astype(np.float32)
         return picture - cv2.GaussianBlur(picture, (0, 0), 2)
 
-    @property
+    @cached_property
     def shrink(self) -> np.ndarray:
         """Thumbnail pixels per pixel of the field, in x and y."""
         return np.divide(self.thumbnail.shape[::-1], self.shape[::-1])

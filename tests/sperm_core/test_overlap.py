@@ -6,6 +6,7 @@ import pytest
 
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.overlap.duplicates import find_duplicates
+from sperm_core.overlap.suggest import suggest_shifts
 from sperm_core.overlap.view import View
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
@@ -85,3 +86,11 @@ def test_overlapping_crops_of_real_fields(data):
         n_counted, n_sperm = n_counted + counted, n_sperm + real
     assert n_views > n_sperm + 10
     assert n_counted == n_sperm
+
+
+def test_a_place_seen_many_times_takes_few_comparisons():
+    smear = random_smear(1, n_sperm=3, shape=(300, 400), um_per_px=0.1)
+    photographs = [photograph(smear.image, smear.sperm, 0.1, seed=n) for n in range(24)]
+    assert check(photographs, 0.1) == (3, 3)
+    views = [view for view, _ in photographs]
+    assert len(list(suggest_shifts(views, 0.1))) <= 4 * 3 * len(views)
