@@ -11,8 +11,7 @@ from sperm_core.overlap.duplicates import find_duplicates
 from sperm_core.overlap.view import View
 from sperm_core.sperm import LABELS
 from tasks.measure import read_measured
-from tasks.preprocess import read_preprocessed
-from tasks.stage_run import StageRun
+from tasks.preprocess import read_shape_and_flags, read_thumbnails
 from tasks.store.artifacts import Files
 from tasks.store.parquet import Row, as_record, decode_rows, encode_rows, schema_of
 from tasks.work import Slide
@@ -29,8 +28,7 @@ NOT_COUNTED: Row = vars(
 _GRADES, _SUMMARY = "grades.parquet", "summary.parquet"
 
 
-def run(stage: StageRun) -> Files:
-    slide = stage.slide
+def files(slide: Slide, _fields: object) -> Files:
     measured = {(row["index"], row["sperm_id"]): row for row in read_measured(slide)}
     sperm = {place: as_record(Measurements, row) for place, row in measured.items()}
     drawn = {place for place, row in measured.items() if row["mask_source"] == LABELS}
@@ -63,11 +61,12 @@ def _best_views(
     by_image = defaultdict(list)
     for (index, _), one in sperm.items():
         by_image[index].append(one)
-    views = []
-    for index, found in by_image.items():
-        image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], index)
+    views, preprocessed = [], (slide.job.store, slide.artifacts["preprocess"])
+    thumbnails = read_thumbnails(*preprocessed, by_image)
+    for (index, found), thumbnail in zip(by_image.items(), thumbnails, strict=True):
+        shape, _ = read_shape_and_flags(*preprocessed, index)
         by_person = [number for number in range(len(found)) if (index, number + 1) in drawn]
-        views.append(View(found, image.shape, image.thumbnail, by_person))
+        views.append(View(found, shape, thumbnail, by_person))
     indices = list(by_image)
     return {
         (indices[field], number + 1): (indices[best_field], best + 1)

@@ -5,7 +5,6 @@ import pyarrow as pa
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
 from sperm_core.sperm import ENGINE
-from tasks.stage_run import StageRun
 from tasks.store.artifacts import Files
 from tasks.store.masks import read_masks
 from tasks.store.parquet import Row, decode_rows, encode_rows, schema_of
@@ -15,26 +14,26 @@ from tasks.work import FieldWork, Slide
 _FILE = "measurements.parquet"
 
 
-def run(stage: StageRun) -> Files:
-    rows = [row for _, field_rows in stage.each_field(_measure) for row in field_rows]
+def run_field(work: FieldWork) -> list[Row]:
+    job, in_hand = work.job, work.in_hand.pop("untangle", None)
+    sperm, shape = in_hand or read_masks(job.store, work.artifacts["untangle"], work.index)
+    return [
+        {
+            "index": work.index,
+            "sperm_id": sperm_id,
+            "mask_source": one.source,
+            "confidence": float(one.confidence) if one.source == ENGINE else None,
+            **vars(measure_sperm(one, shape, work.um_per_px, job.settings.measure)),
+        }
+        for sperm_id, one in enumerate(sperm, 1)
+    ]
+
+
+def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
+    rows = [row for index in sorted(fields) for row in fields[index]]
     schema = schema_of(SpermRow, Measurements).insert(0, pa.field("index", pa.int64()))
     return {_FILE: encode_rows(rows, schema)}
 
 
 def read_measured(slide: Slide) -> list[Row]:
     return decode_rows(slide.artifacts["measure"].read(slide.job.store, _FILE))
-
-
-def _measure(work: FieldWork) -> list[Row]:
-    job = work.job
-    sperm, shape = read_masks(job.store, work.artifacts["untangle"], work.index)
-    return [
-        {
-            "index": work.index,
-            "sperm_id": sperm_id,
-            "mask_source": one.source,
-            "confidence": one.confidence if one.source == ENGINE else None,
-            **vars(measure_sperm(one, shape, work.um_per_px, job.settings.measure)),
-        }
-        for sperm_id, one in enumerate(sperm, 1)
-    ]

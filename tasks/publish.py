@@ -6,7 +6,7 @@ from sperm_core.crowding import is_crowded
 from tasks.admission import HeldBackError
 from tasks.grade import NOT_COUNTED, read_graded
 from tasks.measure import read_measured
-from tasks.preprocess import read_preprocessed
+from tasks.preprocess import read_shape_and_flags
 from tasks.result import describe_result
 from tasks.store.corrections import read_corrections
 from tasks.store.parquet import Row, encode_rows, schema_of
@@ -105,11 +105,11 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
 
 def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> Row:
     assert field.index is not None
-    image = read_preprocessed(slide.job.store, slide.artifacts["preprocess"], field.index)
+    shape, flags = read_shape_and_flags(slide.job.store, slide.artifacts["preprocess"], field.index)
     correction = slide.corrections.get(field.digest or "")
     once_labelled = any(one.field_id == field.field_id for one in slide.corrections.values())
     doubts = {
-        "crowded": not correction and is_crowded(n_sperm, image.shape, slide.um_per_px),
+        "crowded": not correction and is_crowded(n_sperm, shape, slide.um_per_px),
         "pixel_size_mismatch": field.is_size_disputed,
         "duplicate_field": is_copy,
         "ungrouped_polygon": correction and correction.warnings,
@@ -119,7 +119,7 @@ def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> 
         "status": "ok",
         "n_sperm": n_sperm,
         "mask_source": "labels" if correction else "engine",
-        "height_px": image.shape[0],
-        "width_px": image.shape[1],
-        "flags": [*image.flags, *(flag for flag in doubts if doubts[flag])],
+        "height_px": shape[0],
+        "width_px": shape[1],
+        "flags": [*flags, *(flag for flag in doubts if doubts[flag])],
     }

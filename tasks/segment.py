@@ -1,40 +1,64 @@
 """Segment: the engine's maps of each field."""
 
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
 from sperm_core.engines import ENGINES
 from sperm_core.errors import InputError
-from sperm_core.formats.images import decode_image
+from sperm_core.segment.feeding import segment_in_batches
 from sperm_core.segmentation import Segmentation, StainedField
-from tasks.preprocess import read_preprocessed
-from tasks.stage_run import StageRun
+from tasks.preprocess import image_and_glass
 from tasks.store.artifacts import Files
-from tasks.store.stack import StackWriter, read_field
-from tasks.work import FieldWork
+from tasks.store.stack import Packed, pack, read_field, stack_files
+from tasks.work import FieldWork, Job, Slide
 
 _MAPS = "maps"
 
-
-def run(stage: StageRun) -> Files:
-    stack = StackWriter(_MAPS, len(stage.slide.images))
-    um_per_px = stage.slide.um_per_px
-    for index, maps in stage.each_field(_segment):
-        stack.add(index, maps.channels, field_shape=maps.field_shape, details=maps.details)
-        um_per_px = maps.um_per_px
-    return stack.files(um_per_px)
+_Result = tuple[Packed, float]
+"""The maps, and their pixel size."""
 
 
-def read_segmentation(work: FieldWork) -> Segmentation:
+def run_field(work: FieldWork) -> _Result:
+    (maps,) = _segment(work.job, [_stained(work)])
+    # The next stage gets what it would have read from the store.
+    work.in_hand["segment"] = replace(maps, details=json.loads(json.dumps(maps.details)))
+    return _packed(maps)
+
+
+def run_together(works: Sequence[FieldWork]) -> list[Future[_Result]]:
+    """For a GPU, which is quicker than one thread can feed it."""
+    return segment_in_batches(works, _stained, partial(_segment, works[0].job), _packed)
+
+
+def files(slide: Slide, fields: dict[int, _Result]) -> Files:
+    um_per_px = fields[min(fields)][1] if fields else slide.um_per_px
+    maps = {index: packed for index, (packed, _) in fields.items()}
+    return stack_files(_MAPS, maps, len(slide.images), um_per_px)
+
+
+def segmentation_of(work: FieldWork) -> Segmentation:
+    if in_hand := work.in_hand.pop("segment", None):
+        return in_hand
     channels, about = read_field(work.job.store, work.artifacts["segment"], _MAPS, work.index)
     height, width = about["field_shape"]
     return Segmentation(channels, (height, width), work.um_per_px, about["details"])
 
 
-def _segment(work: FieldWork) -> Segmentation:
-    job = work.job
-    glass = read_preprocessed(job.store, work.artifacts["preprocess"], work.index).glass
-    field = StainedField(work.read(decode_image), glass, work.um_per_px, work.stain)
+def _stained(work: FieldWork) -> StainedField:
+    return StainedField(*image_and_glass(work), work.um_per_px, work.stain)
+
+
+def _segment(job: Job, fields: Sequence[StainedField]) -> list[Segmentation]:
     try:
         segmenter = ENGINES[job.analysis.engine].segmenter()
-        return segmenter.segment([field], job.settings.segment, job.device)[0]
+        return segmenter.segment(fields, job.settings.segment, job.device)
     except InputError as error:
         # The fault is this worker's, so it must not be cached as the field's.
         raise RuntimeError(error) from error
+
+
+def _packed(maps: Segmentation) -> _Result:
+    return pack(maps.channels, field_shape=maps.field_shape, details=maps.details), maps.um_per_px

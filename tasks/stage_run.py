@@ -1,27 +1,58 @@
-"""One stage's pass over one slide, with its fields worked on in parallel."""
+"""One stage's pass over one slide, with its fields worked on in parallel.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+A worker that has decoded a field takes it through the next stages as well. Their results wait in
+`Slide.unsaved` for those stages' turns. Whatever fails on the way is left to its own stage.
+"""
 
+from collections.abc import Sequence
+
+from tasks.batch import Batch, run_batch
 from tasks.mapper import Mapper
 from tasks.store.artifacts import Failure
-from tasks.work import FieldWork, Result, Slide
+from tasks.work import FieldWork, Slide
+
+_MOST_PER_CALL = 4
+_CALLS_PER_WORKER = 4
+"""For each slide, so that all workers finish it at about the same time."""
+_MOST_PER_GPU_CALL = 32
+_MOST_PIXELS_PER_CALL = 64_000_000
 
 
-@dataclass(repr=False)
-class StageRun:
-    """One stage's pass over one slide. It collects the fields that fail."""
+def run_fields(
+    slide: Slide, stages: Sequence[str], indices: Sequence[int], mapper: Mapper
+) -> dict[int, Failure]:
+    """Put these images' results of `stages[0]` in `slide.unsaved`, or say why there are none."""
+    images, done = slide.images, slide.unsaved.setdefault(stages[0], {})
+    todo = [slide.work(index, images[index]) for index in indices if index not in done]
+    failures: dict[int, Failure] = {}
 
-    slide: Slide
-    mapper: Mapper
-    failures: dict[int, Failure]
+    def run(batches: list[Batch]) -> None:
+        for batch, outcomes in zip(batches, mapper(run_batch, batches), strict=True):
+            if not isinstance(outcomes, Failure):
+                for work, of_field in zip(batch.works, outcomes, strict=True):
+                    for stage, outcome in zip(stages, of_field, strict=False):
+                        if not isinstance(outcome, Failure):
+                            slide.unsaved.setdefault(stage, {})[work.index] = outcome
+                        elif stage == stages[0]:
+                            failures[work.index] = outcome
+                continue
+            slide.suspects.update(work.index for work in batch.works)
+            if len(batch.works) == len(batch.stages) == 1:
+                failures[batch.works[0].index] = outcomes
 
-    def each_field(self, function: Callable[[FieldWork], Result]) -> Iterator[tuple[int, Result]]:
-        """The index and result of each image that has not failed, now or in an earlier stage."""
-        images = enumerate(self.slide.images)
-        todo = [self.slide.work(i, image) for i, image in images if i not in self.failures]
-        for work, outcome in zip(todo, self.mapper(function, todo), strict=True):
-            if isinstance(outcome, Failure):
-                self.failures[work.index] = outcome
-            else:
-                yield work.index, outcome
+    run(_batches([work for work in todo if work.index not in slide.suspects], stages, mapper))
+    # When a worker is lost, only taking them apart shows which field and stage were at fault.
+    left = [work for work in todo if work.index not in done and work.index not in failures]
+    run([Batch([work], stages[:1]) for work in left])
+    return failures
+
+
+def _batches(works: list[FieldWork], stages: Sequence[str], mapper: Mapper) -> list[Batch]:
+    is_for_gpu = mapper.has_gpu and stages[0] == "segment"
+    if is_for_gpu:
+        size = min(-(-len(works) // mapper.n_workers), _MOST_PER_GPU_CALL)
+    else:
+        size = min(len(works) // (_CALLS_PER_WORKER * mapper.n_workers), _MOST_PER_CALL)
+    largest = max((work.n_pixels for work in works), default=0)
+    size = max(1, min(size, _MOST_PIXELS_PER_CALL // max(largest, 1)))
+    return [Batch(works[i : i + size], stages, is_for_gpu) for i in range(0, len(works), size)]

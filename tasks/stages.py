@@ -4,11 +4,14 @@ from importlib import import_module
 
 from sperm_core.engines import ENGINES
 from tasks.mapper import Mapper
-from tasks.stage_run import StageRun
+from tasks.stage_run import run_fields
 from tasks.store.analysis import CACHED_STAGES
-from tasks.store.artifacts import Artifact, commit_artifact, find_artifact
+from tasks.store.artifacts import Artifact, Failure, commit_artifact, find_artifact
 from tasks.store.store import digest_of
 from tasks.work import Slide
+
+_FIELD_STAGES = ("preprocess", "segment", "untangle", "measure")
+"""Their modules have `run_field`, for the workers. Each cached stage's has `files`."""
 
 
 class PassingFailureError(Exception):
@@ -16,36 +19,65 @@ class PassingFailureError(Exception):
 
 
 def find_cached(slide: Slide, stage: str) -> Artifact | None:
-    return find_artifact(slide.job.store, stage, _key(slide, stage))
+    return find_artifact(slide.job.store, stage, stage_key(slide, stage))
 
 
 def compute(slide: Slide, stage: str, mapper: Mapper, is_last_try: bool) -> Artifact:
     """On the last try, fields that still fail do so alone."""
-    before = _previous(slide, stage)
+    before, key = _previous(slide, stage), stage_key(slide, stage)
+    if before and before.stage in slide.unsaved:
+        # Another run made that artifact first. What was worked out ahead may not match it.
+        slide.unsaved.clear()
     inherited = before.failures if before else {}
-    run = StageRun(slide, mapper, dict(inherited))
-    # Imported here, since a run that finds everything cached needs none of the science.
-    files = import_module(f"tasks.{stage}").run(run)
+    failures = (_rejected_labels(slide) if stage == "untangle" else {}) | inherited
+    if stage in _FIELD_STAGES:
+        todo = [index for index in range(len(slide.images)) if index not in failures]
+        failures |= run_fields(slide, _stages_at_once(slide, stage, mapper), todo, mapper)
 
-    key = _key(slide, stage)
-    passing = {
-        i: one.message for i, one in run.failures.items() if one.passing and i not in inherited
-    }
+    passing = {i: one.message for i, one in failures.items() if one.passing and i not in inherited}
     if passing:
         if not is_last_try:
             raise PassingFailureError
         # The next run looks under the usual key, finds nothing, and tries those fields again.
         key = digest_of(key, passing)
-    return commit_artifact(slide.job.store, stage, key, files, run.failures)
+    results = {i: one for i, one in slide.unsaved.get(stage, {}).items() if i not in failures}
+    # Imported here, since a run that finds everything cached needs none of the science.
+    files = import_module(f"tasks.{stage}").files(slide, results)
+    artifact = commit_artifact(slide.job.store, stage, key, files, failures)
+    if artifact.sizes == {name: len(data) for name, data in files.items()}:
+        slide.unsaved.pop(stage, None)
+    return artifact
 
 
-def _key(slide: Slide, stage: str) -> str:
-    """Each key holds the one before it, so a change reaches all later stages and no earlier."""
+def stage_key(slide: Slide, stage: str) -> str:
     before = _previous(slide, stage)
     inputs = before.key if before else [slide.um_per_px, [one.digest for one in slide.images]]
+    return _key_after(inputs, slide, stage)
+
+
+def _key_after(inputs: object, slide: Slide, stage: str) -> str:
+    """Each key holds the one before it, so a change reaches all later stages and no earlier."""
     return digest_of(
         stage, inputs, slide.job.analysis.stage_digest(stage), _particular(slide, stage)
     )
+
+
+def _stages_at_once(slide: Slide, stage: str, mapper: Mapper) -> list[str]:
+    """This stage, and those right after it that have no artifact and run on the same workers."""
+    stages, key = [stage], stage_key(slide, stage)
+    for later in _FIELD_STAGES[_FIELD_STAGES.index(stage) + 1 :]:
+        key = _key_after(key, slide, later)
+        changes_workers = mapper.has_gpu and "segment" in (stage, later)
+        if changes_workers or find_artifact(slide.job.store, later, key):
+            break
+        stages.append(later)
+    return stages
+
+
+def _rejected_labels(slide: Slide) -> dict[int, Failure]:
+    # The real cause names a file, so it stays out of the artifact.
+    failure = Failure(message="Its labels were rejected.")
+    return {index: failure for index, image in enumerate(slide.images) if image.failure}
 
 
 def _particular(slide: Slide, stage: str) -> object:

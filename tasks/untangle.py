@@ -1,31 +1,24 @@
 """Untangle: one mask per sperm, from the maps or from a person's labels."""
 
 from sperm_core.engines import ENGINES
-from sperm_core.sperm import Shape, Sperm
-from tasks.segment import read_segmentation
-from tasks.stage_run import StageRun
-from tasks.store.artifacts import Failure, Files
+from tasks.segment import segmentation_of
+from tasks.store.artifacts import Files
 from tasks.store.corrections import kept_masks
-from tasks.store.masks import MASKS, add_masks
-from tasks.store.stack import StackWriter
-from tasks.work import FieldWork
+from tasks.store.masks import MASKS, pack_masks
+from tasks.store.stack import Packed, stack_files
+from tasks.work import FieldWork, Slide
 
 
-def run(stage: StageRun) -> Files:
-    images = stage.slide.images
-    for index, image in enumerate(images):
-        if image.failure:
-            # The real cause names a file, so it stays out of the artifact.
-            stage.failures.setdefault(index, Failure(message="Its labels were rejected."))
-    stack = StackWriter(MASKS, len(images), is_labels=True)
-    for index, (sperm, shape) in stage.each_field(_untangle):
-        add_masks(stack, index, sperm, shape)
-    return stack.files(stage.slide.um_per_px)
-
-
-def _untangle(work: FieldWork) -> tuple[list[Sperm], Shape]:
-    job, segmentation = work.job, read_segmentation(work)
+def run_field(work: FieldWork) -> Packed:
+    job, segmentation = work.job, segmentation_of(work)
     if work.labels:
-        return kept_masks(job.store, work.labels), segmentation.field_shape
-    untangler = ENGINES[job.analysis.engine].untangler()
-    return untangler.find_sperm(segmentation, job.settings.untangle), segmentation.field_shape
+        sperm = kept_masks(job.store, work.labels)
+    else:
+        untangler = ENGINES[job.analysis.engine].untangler()
+        sperm = untangler.find_sperm(segmentation, job.settings.untangle)
+    work.in_hand["untangle"] = sperm, segmentation.field_shape
+    return pack_masks(sperm, segmentation.field_shape)
+
+
+def files(slide: Slide, fields: dict[int, Packed]) -> Files:
+    return stack_files(MASKS, fields, len(slide.images), slide.um_per_px, is_labels=True)

@@ -1,10 +1,18 @@
-"""A slide's images of one kind, as a sharded OME-Zarr array of field x channel x y x x."""
+"""A slide's images of one kind, as a sharded OME-Zarr array of field x channel x y x x.
 
+Workers compress the chunks, so that little travels and the one writer only lays them end to end.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
 import zarr
+from numcodecs import CRC32C, Zstd
 from zarr.codecs import ZstdCodec
 from zarr.storage import MemoryStore, ObjectStore
 
@@ -14,70 +22,140 @@ from tasks.store.store import Store
 _FIELDS_PER_SHARD = 64
 _LAYERS_PER_SHARD = 8
 _CHUNK_SIDE_PX = (64, 2048)
+_ZSTD = Zstd(level=3, checksum=True)
+_NO_CHUNK = 2**64 - 1
+
+Details = dict[str, Any]
+_Ints = tuple[int, ...]
 
 
-class StackWriter:
-    """Compresses fields as they arrive, and gives the files at the end. One thread writes."""
+@dataclass(frozen=True, repr=False)
+class Packed:
+    """One field's image as compressed chunks, by their place in its grid."""
 
-    def __init__(self, name: str, n_fields: int, is_labels: bool = False) -> None:
-        self._name, self._is_labels = name, is_labels
-        self._files: dict[str, Any] = {}
-        self._group = zarr.create_group(MemoryStore(self._files))
-        self._array: zarr.Array | None = None
-        self._details: list[dict[str, Any] | None] = [None] * n_fields
+    dtype: np.dtype
+    chunk_shape: _Ints
+    chunks: dict[_Ints, bytes]
+    details: Details
 
-    def add(self, index: int, image: np.ndarray, **details: Any) -> None:
-        """`image` is channel x y x x. A field smaller than others is padded with zeros."""
-        if self._array is None:
-            self._array = self._create(image)
-        needed = tuple(map(max, self._array.shape, (0, *image.shape)))
-        if needed != self._array.shape:
-            self._array.resize(needed)
-        self._array[_region(index, *image.shape)] = image
-        self._details[index] = {"shape": image.shape, **details}
 
-    def files(self, um_per_px: float) -> Files:
-        if self._array is None:
-            return {}
-        self._array.attrs["fields"] = self._details
-        self._group.attrs["ome"] = _ome_metadata(self._name, um_per_px, self._is_labels)
-        return {f"{self._name}.zarr/{path}": data.to_bytes() for path, data in self._files.items()}
+def pack(image: np.ndarray, is_labels: bool = False, **details: Any) -> Packed:
+    """`image` is channel x y x x."""
+    # The number of label layers differs from field to field.
+    depth = 1 if is_labels else max(len(image), 1)
+    chunk_shape = depth, *np.clip(image.shape[1:], *_CHUNK_SIDE_PX).tolist()
+    details = {"shape": image.shape, **details}
+    return Packed(image.dtype, chunk_shape, _compressed(image, chunk_shape), details)
 
-    def _create(self, first: np.ndarray) -> zarr.Array:
-        n_fields, n_channels = len(self._details), len(first)
-        sides = np.clip(first.shape[1:], *_CHUNK_SIDE_PX).tolist()
-        # The number of label layers differs from field to field.
-        per_chunk, per_shard = (1, _LAYERS_PER_SHARD) if self._is_labels else (n_channels,) * 2
-        return self._group.create_array(
-            "0",
-            shape=(n_fields, *first.shape),
-            dtype=first.dtype,
-            chunks=(1, per_chunk, *sides),
-            shards=(min(n_fields, _FIELDS_PER_SHARD), per_shard, *sides),
-            compressors=ZstdCodec(level=3, checksum=True),
-            dimension_names=("field", "channel", "y", "x"),
-        )
+
+def stack_files(
+    name: str,
+    fields: Mapping[int, Packed],
+    n_fields: int,
+    um_per_px: float,
+    is_labels: bool = False,
+) -> Files:
+    """A field smaller than others is padded with zeros."""
+    if not fields:
+        return {}
+    chunk_shape = Counter(one.chunk_shape for one in fields.values()).most_common(1)[0][0]
+    dtype = np.result_type(*{one.dtype for one in fields.values()})
+    per_shard = min(n_fields, _FIELDS_PER_SHARD), _LAYERS_PER_SHARD if is_labels else 1, 1, 1
+    metadata: dict[str, Any] = {}
+    group = zarr.create_group(
+        MemoryStore(metadata), attributes={"ome": _ome_metadata(name, um_per_px, is_labels)}
+    )
+    details = [fields[i].details if i in fields else None for i in range(n_fields)]
+    group.create_array(
+        "0",
+        shape=(n_fields, *np.max([one["shape"] for one in details if one], axis=0).tolist()),
+        dtype=dtype,
+        chunks=(1, *chunk_shape),
+        shards=tuple(np.multiply((1, *chunk_shape), per_shard).tolist()),
+        compressors=ZstdCodec(level=_ZSTD.level, checksum=True),
+        dimension_names=("field", "channel", "y", "x"),
+        attributes={"fields": cast(Any, details)},
+    )
+    shards: dict[str, dict[_Ints, bytes]] = defaultdict(dict)
+    for index in sorted(fields):
+        for place, chunk in _chunks_as(fields[index], dtype, chunk_shape).items():
+            shard, within = np.divmod((index, *place), per_shard)
+            shards["0/c/" + "/".join(map(str, shard))][tuple(within)] = chunk
+    files = {path: data.to_bytes() for path, data in metadata.items()}
+    files |= {path: _shard(chunks, per_shard) for path, chunks in shards.items()}
+    return {f"{name}.zarr/{path}": data for path, data in files.items()}
+
+
+def read_details(store: Store, artifact: Artifact, name: str, index: int) -> Details:
+    """What was packed with a field. Those of a whole slide take one read."""
+    return cast(list[Details], _open(store, artifact.folder, name).attrs["fields"])[index]
 
 
 def read_field(
     store: Store, artifact: Artifact, name: str, index: int
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """One field's image, and the details that were added with it."""
-    array = _open(store, f"{artifact.folder}/{name}.zarr/0")
-    details = cast(list[dict[str, Any]], array.attrs["fields"])[index]
-    image = np.asarray(array[_region(index, *details["shape"])])
-    if any(store.size(f"{artifact.folder}/{file}") is None for file in artifact.sizes):
-        raise FileNotFoundError(f"the {artifact.stage} artifact was deleted while in use")
-    return image, details
+) -> tuple[np.ndarray, Details]:
+    (image,) = read_images(store, artifact, name, [index])
+    return image, read_details(store, artifact, name, index)
 
 
-def _region(index: int, *shape: int) -> tuple[int | slice, ...]:
-    return index, *(slice(size) for size in shape)
+def read_images(
+    store: Store, artifact: Artifact, name: str, indices: Iterable[int]
+) -> Iterator[np.ndarray]:
+    """Neighbours in one shard are read together."""
+    for shard, group in groupby(indices, lambda index: index // _FIELDS_PER_SHARD):
+        shapes = {i: read_details(store, artifact, name, i)["shape"] for i in group}
+        region = slice(min(shapes), max(shapes) + 1), *map(slice, np.max([*shapes.values()], 0))
+        images = np.asarray(_open(store, artifact.folder, name)[region])
+        # Zarr reads a missing shard as zeros.
+        used = (file for file in artifact.sizes if file.startswith(f"{name}.zarr/0/c/{shard}/"))
+        if any(store.size(f"{artifact.folder}/{file}") is None for file in used):
+            raise FileNotFoundError(f"the {artifact.stage} artifact was deleted while in use")
+        for index, shape in shapes.items():
+            yield images[index - region[0].start, *map(slice, shape)]
 
 
-@lru_cache(maxsize=16)
-def _open(store: Store, path: str) -> zarr.Array:
-    return zarr.open_array(ObjectStore(store.objects, read_only=True), path=path, zarr_format=3)
+def _regions(shape: _Ints, chunk_shape: _Ints) -> Iterator[tuple[_Ints, tuple[slice, ...]]]:
+    for place in np.ndindex(*-(-np.array(shape) // chunk_shape)):
+        yield (
+            place,
+            tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, chunk_shape, strict=True)),
+        )
+
+
+def _compressed(image: np.ndarray, chunk_shape: _Ints) -> dict[_Ints, bytes]:
+    chunks = {}
+    for place, region in _regions(image.shape, chunk_shape):
+        chunk = image[region]
+        if chunk.shape != chunk_shape:
+            chunk = np.pad(chunk, [(0, gap) for gap in np.subtract(chunk_shape, chunk.shape)])
+        chunks[place] = _ZSTD.encode(np.ascontiguousarray(chunk))
+    return chunks
+
+
+def _chunks_as(packed: Packed, dtype: np.dtype, chunk_shape: _Ints) -> dict[_Ints, bytes]:
+    """An array has one grid and one type, so a field unlike the others is compressed again."""
+    if (packed.dtype, packed.chunk_shape) == (dtype, chunk_shape):
+        return packed.chunks
+    image = np.empty(packed.details["shape"], dtype)
+    for place, region in _regions(image.shape, packed.chunk_shape):
+        chunk = np.frombuffer(_ZSTD.decode(packed.chunks[place]), packed.dtype)
+        image[region] = chunk.reshape(packed.chunk_shape)[*map(slice, image[region].shape)]
+    return _compressed(image, chunk_shape)
+
+
+def _shard(chunks: dict[_Ints, bytes], per_shard: _Ints) -> bytes:
+    """Zarr's `sharding_indexed`: the chunks, then the offset and size of each, and a checksum."""
+    index, offset = np.full((*per_shard, 2), _NO_CHUNK, "<u8"), 0
+    for place, chunk in chunks.items():
+        index[place] = offset, len(chunk)
+        offset += len(chunk)
+    return b"".join([*chunks.values(), CRC32C(location="end").encode(index)])
+
+
+@lru_cache(maxsize=32)
+def _open(store: Store, folder: str, name: str) -> zarr.Array:
+    objects = ObjectStore(store.objects, read_only=True)
+    return zarr.open_array(objects, path=f"{folder}/{name}.zarr/0", zarr_format=3)
 
 
 def _ome_metadata(name: str, um_per_px: float, is_labels: bool) -> dict[str, Any]:
