@@ -18,13 +18,13 @@ def on_workers(servers):
             def setup(self, worker):
                 from tasks import preprocess
 
-                self.real = real = preprocess._preprocess
-                preprocess._preprocess = lambda work: fault(work) or real(work)
+                self.real = real = preprocess.run_field
+                preprocess.run_field = lambda work: fault(work) or real(work)
 
             def teardown(self, worker):
                 from tasks import preprocess
 
-                preprocess._preprocess = self.real
+                preprocess.run_field = self.real
 
         servers.register_plugin(Fault(), name="fault")
 
