@@ -35,7 +35,9 @@ def segment(
 ) -> list[Segmentation]:
     """The channels are label layers, and the details score each mask."""
     model = _model(settings, device)
-    return [_segment_field(model, field, settings) for field in fields]
+    # A GPU's shorter floats would now and then pick another box, and so another tail.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        return [_segment_field(model, field, settings) for field in fields]
 
 
 def _model(settings: SegmentSettings, device: str) -> Model:
