@@ -18,7 +18,7 @@ from flows.terminal import counted
 from flows.workers.mapper import StoppedError
 from sperm_core.errors import InputError
 from tasks import ingest, stages
-from tasks.admission import HeldBackError
+from tasks.held_back import HeldBackError, RemovedError
 from tasks.publish import publish
 from tasks.store.analysis import STAGES
 from tasks.store.slides import content_digest
@@ -121,6 +121,8 @@ def _admit(session: Session, one: SlideRun) -> bool:
         one.largest_field_px = max((file.n_pixels for file in ingested.values()), default=0)
         try:
             one.slide = session.admission.admit(one.source, ingested)
+        except RemovedError:
+            session.tally.removed()
         except Exception as error:
             _report(session, one, "publish", error)
     if one.slide is None:

@@ -8,21 +8,22 @@ from typing import Any
 from flows.abandoned import close_abandoned
 from flows.services.owned import ServiceError
 from flows.tally import Tally
+from flows.terminal import warn
 from flows.workers.checks import check_model_here
 from sperm_core.engines import DEFAULT_ENGINE
 from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.settings import make_settings
-from tasks.admission import Admission, HeldBackError, other_id
-from tasks.ingest import remembered
+from tasks.admission import Admission, other_id
+from tasks.held_back import RemovedError
 from tasks.inputs import find_sources
 from tasks.label_files import attach_labels
-from tasks.result import finished_result
 from tasks.scales import with_pixel_sizes
+from tasks.sift import Sifted, sift
 from tasks.sources import SlideSource
 from tasks.store.analysis import STAGES, adopt_analysis, describe_analysis, read_analysis
-from tasks.store.corrections import read_corrections
 from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.locations import Location
+from tasks.store.mentions import REMOVED
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.slides import all_slides
 from tasks.store.store import STORAGE_ERRORS, Store, create_store, find_store, unwritable
@@ -65,8 +66,9 @@ def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tal
         try:
             close_abandoned(job.store)
             waiting = set(tally.record.waiting)
-            settled = (source for source in sources if source.slide_id not in waiting)
-            todo = [source for source in settled if _needs_work(job, admission, source, tally)]
+            settled = [source for source in sources if source.slide_id not in waiting]
+            sifted = sift(job, admission, settled, on_wait=warn)
+            todo = [one.source for one in sifted if _needs_work(one, tally)]
             if todo:
                 # Prefect and Dask take seconds to import.
                 from flows.orchestrate import orchestrate
@@ -76,6 +78,7 @@ def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tal
             tally.cut_short("Interrupted.")
         except ServiceError as error:
             tally.cut_short(str(error))
+        _forget_removed(admission, tally.record)
         if request.replace:
             _note_other_analyses(job, tally)
 
@@ -147,28 +150,28 @@ def _with_stain(slides: list[SlideSource], stain: str | None) -> list[SlideSourc
     return [replace(slide, stain=slide.stain or checked) for slide in slides]
 
 
-def _needs_work(job: Job, admission: Admission, source: SlideSource, tally: Tally) -> bool:
+def _needs_work(sifted: Sifted, tally: Tally) -> bool:
     """Settle a slide here if that takes no reading of images."""
-    if source.error:
+    source = sifted.source
+    if isinstance(sifted.error, RemovedError):
+        tally.removed()
+    elif source.error:
         tally.slide_failed(source, "ingest", source.error)
-        return False
-    ingested = remembered(job, source)
-    if len(ingested) < len(source.fields):
-        return True
-    try:
-        slide = admission.identify(source, ingested)
-    except HeldBackError as error:
+    elif sifted.error:
         tally.count("ingest", "cached")
-        tally.slide_failed(source, "publish", str(error))
-        return False
-    result = finished_result(slide)
-    if result is None or slide.corrections != read_corrections(job.store, slide.key).current:
-        return True
-    admission.claim(slide)
-    for stage in STAGES:
-        tally.count(stage, "cached")
-    tally.slide_done(source.slide_id, slide, result)
-    return False
+        tally.slide_failed(source, "publish", str(sifted.error))
+    elif sifted.finished:
+        for stage in STAGES:
+            tally.count(stage, "cached")
+        tally.slide_done(source.slide_id, *sifted.finished)
+    return not (source.error or sifted.error or sifted.finished)
+
+
+def _forget_removed(admission: Admission, record: RunRecord) -> None:
+    """The record must not bring back a name that `prune --slide` took out of the store."""
+    record.waiting = [one for one in record.waiting if not admission.removed.has_id(one)]
+    if record.n_removed == record.n_slides:
+        record.input = REMOVED
 
 
 def _note_other_analyses(job: Job, tally: Tally) -> None:

@@ -6,15 +6,21 @@ from pathlib import Path
 from sperm_core.metrics.parsing import ScoredField, score_fields
 from tasks.label_files import LabelFiles, match_labels, read_labels
 from tasks.published import published_fields, published_slides
-from tasks.sources import listed
+from tasks.sources import listed, slide_folder
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 
 def evaluate(store: Store, labels: Path) -> tuple[dict[str, float], list[str]]:
     """The scores over all fields that have labels, and notes on what else bears on them."""
-    slides = published_slides(store)
-    field_ids = {slide.slide_id: {field.field_id for field in slide.fields} for slide in slides}
+    slides: list[SlideRecord] = []
+    field_ids: dict[str, set[str]] = {}
+    for slide in published_slides(store):
+        field_ids[slide.slide_id] = set()
+        # The first may be the only one, whose labels need no folder of their own.
+        if not slides or slide_folder(labels, slide.slide_id).is_dir():
+            slides.append(slide)
+            field_ids[slide.slide_id] = {field.field_id for field in slide.fields}
     images = {Path(field.file).resolve() for slide in slides for field in slide.fields}
     matched, notes = match_labels(labels, field_ids, images, {})
     labelled = [

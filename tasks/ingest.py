@@ -18,6 +18,8 @@ from tasks.store.corrections import Correction, keep_masks, masks_path
 from tasks.store.store import DamagedRecordError, Store, cause, digest_of
 from tasks.work import Job, fetch, image_stamp, stamp
 
+MEMORIES = "index/files"
+
 
 class IngestedField(BaseModel):
     field_id: str
@@ -52,7 +54,9 @@ class _Memory(BaseModel):
 def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
     """The files that have not changed since they were last read, by stem."""
     try:
-        memory = job.store.load(_memory_path(job.store, source), _Memory) or _Memory()
+        memory = (
+            job.store.load(memory_path(job.store.key(str(source.location))), _Memory) or _Memory()
+        )
     except DamagedRecordError:
         return {}
     known = {}
@@ -80,7 +84,10 @@ def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> 
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome
     lasting = {stem: one for stem, one in files.items() if not one.may_pass}
-    job.store.save(_memory_path(job.store, source), _Memory(reader=_reader(job), files=lasting))
+    job.store.save(
+        memory_path(job.store.key(str(source.location))),
+        _Memory(reader=_reader(job), files=lasting),
+    )
     if len(lasting) < len(files) and not is_last_try:
         raise PassingFailureError
     return files
@@ -152,5 +159,14 @@ def _reader(job: Job) -> str:
     return digest_of(code_digest("tasks.ingest"), job.settings.preprocess.tiff_pages)
 
 
-def _memory_path(store: Store, source: SlideSource) -> str:
-    return f"index/files/{store.key(str(source.location))}.json"
+def memory_path(folder_key: str) -> str:
+    return f"{MEMORIES}/{folder_key}.json"
+
+
+def remembered_digests(store: Store, path: str) -> set[str | None] | None:
+    """None if that cannot be told."""
+    try:
+        memory = store.load(path, _Memory) or _Memory()
+    except DamagedRecordError:
+        return None
+    return {field.digest for file in memory.files.values() for field in file.fields}

@@ -1,16 +1,20 @@
 """Publish: attach the names to a slide's results, and write its three tables."""
 
+import random
+import time
 from collections import defaultdict
 
 from sperm_core.crowding import is_crowded
-from tasks.admission import HeldBackError
 from tasks.grade import NOT_COUNTED, read_graded
+from tasks.held_back import HeldBackError
 from tasks.measure import read_measured
 from tasks.preprocess import read_shape_and_flags
 from tasks.result import describe_result
+from tasks.store.analysis import read_analysis
 from tasks.store.corrections import read_corrections
 from tasks.store.parquet import Row, encode_rows, schema_of
 from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
+from tasks.store.store import Store
 from tasks.store.tables import TABLES, table_path
 from tasks.work import Slide
 
@@ -28,18 +32,37 @@ def publish(slide: Slide) -> tuple[SlideRecord, bool]:
         return record, False
     if stored:
         _protect_good_fields(stored, record)
+        _protect_newer_analysis(store, stored, record)
 
     files = {
         table: encode_rows(rows, schema_of(*TABLES[table]))
         for table, rows in _rows(slide, record).items()
     }
+    while not _write(store, record, files):
+        time.sleep(random.random())
+    return record, True
+
+
+def _write(store: Store, record: SlideRecord, files: dict[str, bytes]) -> bool:
+    """False if another run published another result meanwhile, so that the tables may be mixed."""
+    key = store.key(record.slide_id)
     # Without its sizes the record says "not published", however the next lines end.
     save_slide(store, record)
     for table in TABLES:
-        store.publish(table_path(table, slide.key), files[table])
+        store.publish(table_path(table, key), files[table])
+    now = read_slide(store, key)
+    if now and now.result_id != record.result_id:
+        return False
     record.table_sizes = {table: len(data) for table, data in files.items()}
     save_slide(store, record)
-    return record, True
+    return True
+
+
+def _protect_newer_analysis(store: Store, stored: SlideRecord, record: SlideRecord) -> None:
+    if stored.analysis_id != record.analysis_id:
+        adopted = read_analysis(store)
+        if adopted and adopted.id != record.analysis_id:
+            raise HeldBackError("Another run replaced the store's analysis meanwhile.")
 
 
 def _protect_good_fields(stored: SlideRecord, record: SlideRecord) -> None:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import decode_image
@@ -12,17 +14,25 @@ from sperm_core.sperm import Shape, Sperm
 from tasks.ingest import image_digest
 from tasks.store.locations import stored_location
 from tasks.store.masks import read_masks
-from tasks.store.parquet import Row, decode_rows
-from tasks.store.slides import FieldRecord, SlideRecord, all_slides, published_masks
+from tasks.store.parquet import Row, decode_table, rows_of
+from tasks.store.slides import FieldRecord, SlideRecord, all_slides, published_masks, read_slide
 from tasks.store.store import Store, cause
 from tasks.store.tables import TABLES, table_path
+from tasks.store.threads import overlapped
 from tasks.work import fetch
 
 
-def published_slides(store: Store) -> list[SlideRecord]:
-    if slides := all_slides(store):
-        return slides
-    raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
+def published_slides(store: Store) -> Iterator[SlideRecord]:
+    """In the order of their ids, and one by one, since a large store's do not fit in memory."""
+    ids = sorted(slide.slide_id for slide in all_slides(store) if _has_rows(store, slide))
+    if not ids:
+        raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
+    return filter(None, overlapped(store.root, partial(read_slide, store), map(store.key, ids)))
+
+
+def _has_rows(store: Store, slide: SlideRecord) -> bool:
+    """A slide that a run is just adding is not there yet, rather than incomplete."""
+    return bool(slide.table_sizes or store.size(table_path("slides", store.key(slide.slide_id))))
 
 
 def published_fields(
@@ -37,19 +47,23 @@ def published_fields(
             yield field, *read_masks(store, artifact, field.index)
 
 
-def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
-    """By table, and all of one result, though a run may be replacing it."""
+def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
+    """All of one result, though a run may be replacing it."""
     key = store.key(slide.slide_id)
-    for _ in range(10):
+    for attempt in range(8):
         with suppress(FileNotFoundError, ValueError):
-            tables = {name: decode_rows(store.read(table_path(name, key))) for name in TABLES}
-            results = {row["result_id"] for rows in tables.values() for row in rows}
+            tables = {name: decode_table(store.read(table_path(name, key))) for name in TABLES}
+            results = {one.as_py() for table in tables.values() for one in table["result_id"][:1]}
             # An empty `sperm` file has no result_id to tell its age by.
-            n_sperm = sum(row["n_sperm"] or 0 for row in tables["fields"])
+            n_sperm = sum(filter(None, tables["fields"]["n_sperm"].to_pylist()))
             if len(results) == 1 and n_sperm == len(tables["sperm"]):
                 return tables
-        time.sleep(0.1)
+        time.sleep(0.01 * 2**attempt)
     raise _incomplete(slide)
+
+
+def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
+    return {name: rows_of(table) for name, table in published_tables(store, slide).items()}
 
 
 def source_image(field: FieldRecord) -> np.ndarray:

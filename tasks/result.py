@@ -1,11 +1,17 @@
 """A slide's result, named but not yet written: enough to tell whether the store has it."""
 
+from collections.abc import Callable
+
 from tasks.code_digest import code_digest
-from tasks.stages import find_cached
+from tasks.stages import stage_key
 from tasks.store.analysis import CACHED_STAGES
-from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide
+from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import digest_of
+from tasks.store.tables import TABLES, table_path
 from tasks.work import Slide
+
+Has = Callable[[str, int], bool]
+"""Whether the store has an object of this path and size."""
 
 
 def describe_result(slide: Slide) -> SlideRecord:
@@ -31,22 +37,24 @@ def describe_result(slide: Slide) -> SlideRecord:
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,
-        artifacts={stage: artifact.key for stage, artifact in slide.artifacts.items()},
+        artifacts=dict(slide.artifacts),
         table_sizes={},
     )
 
 
-def finished_result(slide: Slide) -> SlideRecord | None:
+def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
     """The stored record, if a run would neither compute nor write anything for this slide."""
+    if (stored := slide.stored) is None or slide.has_new_labels:
+        return None
     for stage in CACHED_STAGES:
-        if not (artifact := find_cached(slide, stage)):
+        slide.artifacts[stage] = stored.artifacts[stage]
+        if stored.artifacts[stage].key != stage_key(slide, stage):
             return None
-        slide.artifacts[stage] = artifact
-    store = slide.job.store
-    stored = read_slide(store, slide.key)
-    if stored and stored.model_copy(update={"table_sizes": {}}) == describe_result(slide):
-        return stored if is_published(store, stored) else None
-    return None
+    if stored.model_copy(update={"table_sizes": {}}) != describe_result(slide):
+        return None
+    objects = [(table_path(name, slide.key), stored.table_sizes.get(name, -1)) for name in TABLES]
+    objects += [one for artifact in stored.artifacts.values() for one in artifact.objects]
+    return stored if all(has(*one) for one in objects) else None
 
 
 def _with_outcome(slide: Slide, field: FieldRecord) -> FieldRecord:

@@ -93,15 +93,14 @@ class SlideSource:
 
     @property
     def modified_at(self) -> float | None:
-        """The Unix time of its newest change. Copying may keep an old mtime, but not ctime."""
+        """The Unix time of its newest change. Not mtime, which a copy may take from a camera."""
         times = []
         for place in (self.location, *(one.image for one in self.fields)):
             if isinstance(place, S3Path):
                 times.append(place.modified_at)
             else:
                 with suppress(OSError):
-                    status = place.stat()
-                    times += [status.st_mtime, status.st_ctime]
+                    times.append(place.stat().st_ctime)
         return max(times, default=0) or None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifact
 from tasks.store.corrections import Correction
 from tasks.store.locations import Location, S3Path, stored_location
-from tasks.store.slides import FieldRecord
+from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store, digest_of
 
 Result = TypeVar("Result")
@@ -93,6 +94,10 @@ class Slide:
     corrections: dict[str, Correction]
     is_duplicate: bool
     notes: list[str]
+    stored: SlideRecord | None = None
+    """What the store had under its id when it was identified."""
+    has_new_labels: bool = False
+    """`corrections` then differed from the store's."""
     n_pixels: dict[str, int] = field(default_factory=dict)
     """By file."""
     artifacts: dict[str, Artifact] = field(default_factory=dict)
@@ -101,7 +106,7 @@ class Slide:
     suspects: set[int] = field(default_factory=set)
     """The images that were on a worker when it died or hung."""
 
-    @property
+    @cached_property
     def key(self) -> str:
         return self.job.store.key(self.slide_id)
 
@@ -111,7 +116,7 @@ class Slide:
         by_index = {one.index: one for one in reversed(self.fields) if one.index is not None}
         return [by_index[index] for index in sorted(by_index)]
 
-    @property
+    @cached_property
     def grade_settings(self) -> GradeSettings:
         if not self.stain:
             return self.job.settings.grade

@@ -1,7 +1,6 @@
 """Writing the pages. A slide's page is written again only if it would differ."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from tasks.store.parquet import Row, decode_rows
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store, digest_of
 from tasks.store.tables import table_path
+from tasks.store.threads import in_threads
 
 _PAGES = Environment(
     loader=PackageLoader("flows.report"),
@@ -31,19 +31,24 @@ _PAGES = Environment(
 _PAGES.filters["number"] = lambda value, digits=1: "–" if value is None else f"{value:.{digits}f}"
 _PAGES.filters["words"] = lambda name: name.replace("_", " ")
 _PAGES.globals |= {"reasons": reasons, "verdict": verdict, "flag_meanings": FLAG_MEANINGS}
+_LISTED = (
+    *("slide_id", "n_fields", "n_sperm", "n_assessed", "tzi", "flags"),
+    *("percent_normal", "percent_normal_low", "percent_normal_high"),
+)
 
 
 def write_report(store: Store) -> tuple[Location, list[str]]:
     """The index page, and a message for each slide that has no page or lacks pictures."""
-    slides = published_slides(store)
+    pages = in_threads(
+        min(os.cpu_count() or 1, 8), partial(_write_slide, store), published_slides(store)
+    )
+    n_slides = sum(1 for _ in store.walk("slides"))
     summaries, problems = [], []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        pages = threads.map(partial(_write_slide, store), slides)
-        for summary, problem in track(
-            pages, "Writing the report", len(slides), console=messages, transient=True
-        ):
-            summaries += [summary] if summary else []
-            problems += [problem] if problem else []
+    for summary, problem in track(
+        pages, "Writing the report", n_slides, console=messages, transient=True
+    ):
+        summaries += [summary] if summary else []
+        problems += [problem] if problem else []
     index = _PAGES.get_template("index.html").render(slides=summaries, problems=problems)
     store.write("report/index.html", index.encode())
     return store.root / "report" / "index.html", problems
@@ -69,7 +74,7 @@ def _write_slide(store: Store, slide: SlideRecord) -> tuple[Row | None, str | No
         else:
             store.write(marker, b"")
     (summary,) = decode_rows(store.read(table_path("slides", key)))
-    return summary | {"key": key}, problem
+    return {name: summary[name] for name in _LISTED} | {"key": key}, problem
 
 
 def _write_page(store: Store, slide: SlideRecord, folder: str) -> list[FieldPicture]:

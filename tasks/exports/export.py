@@ -13,7 +13,7 @@ from tasks.exports.target import Target
 from tasks.published import published_slides
 from tasks.store.locations import local_only
 from tasks.store.slides import SlideRecord
-from tasks.store.store import Store, cause
+from tasks.store.store import FOLDERS, Store, cause
 
 _WHOLE_STORE = {
     "parquet": tables.export_parquet,
@@ -32,8 +32,7 @@ def export(store: Store, form: str, root: Path) -> Target:
     local_only(root, "--to")
     slides = published_slides(store)
     if isinstance(store.root, Path) and any(
-        root.resolve().is_relative_to(store.root / name)
-        for name in ("tables", "artifacts", "slides", "runs")
+        root.resolve().is_relative_to(store.root / name) for name in FOLDERS
     ):
         raise InputError(f"{root} belongs to the store. Give --to another folder.")
     try:
@@ -44,7 +43,7 @@ def export(store: Store, form: str, root: Path) -> Target:
         ) from error
     target = Target(root)
     if form in _WHOLE_STORE:
-        _WHOLE_STORE[form](store, target)
+        _WHOLE_STORE[form](store, slides, target)
         return target
     for slide in slides:
         try:

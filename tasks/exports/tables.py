@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -14,10 +15,14 @@ from openpyxl.cell import WriteOnlyCell
 
 from sperm_core.errors import InputError
 from tasks.exports.target import Target
-from tasks.published import published_rows, published_slides
-from tasks.store.parquet import Row, schema_of
+from tasks.published import published_tables
+from tasks.store.parquet import Row, rows_of, schema_of
+from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 from tasks.store.tables import TABLES
+from tasks.store.threads import overlapped
+
+Slides = Iterator[SlideRecord]
 
 _NAMES = list(reversed(TABLES))
 _SCHEMAS = {name: schema_of(*TABLES[name]) for name in _NAMES}
@@ -26,32 +31,27 @@ _HEADERS = {
     name: [column.name for column in schema if column.type != pa.list_(pa.float32())]
     for name, schema in _SCHEMAS.items()
 }
-_ROWS_PER_GROUP = 10_000
+_SLIDES_PER_GROUP = 100
 _ROWS_PER_SHEET = 1_048_575
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def export_parquet(store: Store, target: Target) -> None:
+def export_parquet(store: Store, slides: Slides, target: Target) -> None:
     with ExitStack() as stack:
         writers = {}
         for name, schema in _SCHEMAS.items():
             file = stack.enter_context(target.new_file(target.root / f"{name}.parquet"))
             writers[name] = stack.enter_context(pq.ParquetWriter(file, schema, compression="zstd"))
-        waiting: dict[str, list[Row]] = {name: [] for name in _NAMES}
-
-        def flush(name: str) -> None:
-            writers[name].write_table(pa.Table.from_pylist(waiting[name], _SCHEMAS[name]))
-            waiting[name].clear()
-
-        for name, row in _snapshot(store, target):
-            waiting[name].append(row)
-            if len(waiting[name]) == _ROWS_PER_GROUP:
-                flush(name)
-        for name in _NAMES:
-            flush(name)
+        snapshot = _snapshot(store, slides, target)
+        while group := list(islice(snapshot, _SLIDES_PER_GROUP)):
+            for name, schema in _SCHEMAS.items():
+                # Rows from before an upgrade may lack a column.
+                parts = [schema.empty_table(), *(tables[name] for tables in group)]
+                joined = pa.concat_tables(parts, promote_options="default")
+                writers[name].write_table(joined.select(schema.names).cast(schema))
 
 
-def export_csv(store: Store, target: Target) -> None:
+def export_csv(store: Store, slides: Slides, target: Target) -> None:
     with ExitStack() as stack:
         writers = {}
         for name, header in _HEADERS.items():
@@ -60,11 +60,11 @@ def export_csv(store: Store, target: Target) -> None:
             text = stack.enter_context(file.open("w", encoding="utf-8-sig", newline=""))
             writers[name] = csv.writer(text)
             writers[name].writerow(header)
-        for name, row in _snapshot(store, target):
+        for name, row in _rows(store, slides, target):
             writers[name].writerow(_not_a_formula(_flat(row.get(key))) for key in _HEADERS[name])
 
 
-def export_xlsx(store: Store, target: Target) -> None:
+def export_xlsx(store: Store, slides: Slides, target: Target) -> None:
     book = Workbook(write_only=True)
 
     def new_sheet(name: str, title: str) -> Any:
@@ -74,7 +74,7 @@ def export_xlsx(store: Store, target: Target) -> None:
         return sheet
 
     sheets, counts = {name: new_sheet(name, name) for name in _NAMES}, dict.fromkeys(_NAMES, 0)
-    for name, row in _snapshot(store, target):
+    for name, row in _rows(store, slides, target):
         if counts[name] and counts[name] % _ROWS_PER_SHEET == 0:
             sheets[name] = new_sheet(name, f"{name} {counts[name] // _ROWS_PER_SHEET + 1}")
         sheets[name].append([_cell(sheets[name], _flat(row.get(key))) for key in _HEADERS[name]])
@@ -83,14 +83,20 @@ def export_xlsx(store: Store, target: Target) -> None:
         book.save(file)
 
 
-def _snapshot(store: Store, target: Target) -> Iterator[tuple[str, Row]]:
-    for slide in published_slides(store):
+def _snapshot(store: Store, slides: Slides, target: Target) -> Iterator[dict[str, pa.Table]]:
+    def read(slide: SlideRecord) -> dict[str, pa.Table] | None:
         try:
-            tables = published_rows(store, slide)
+            return published_tables(store, slide)
         except InputError as error:
             target.skipped.append(str(error))
-            continue
-        yield from ((name, row) for name, rows in tables.items() for row in rows)
+            return None
+
+    return filter(None, overlapped(store.root, read, slides))
+
+
+def _rows(store: Store, slides: Slides, target: Target) -> Iterator[tuple[str, Row]]:
+    for tables in _snapshot(store, slides, target):
+        yield from ((name, row) for name, table in tables.items() for row in rows_of(table))
 
 
 def _flat(value: Any) -> Any:

@@ -32,6 +32,12 @@ class Artifact(BaseModel):
     def folder(self) -> str:
         return f"artifacts/{self.stage}/{self.key}/{self.attempt}"
 
+    @property
+    def objects(self) -> list[tuple[str, int]]:
+        """The path and size of each file, and of the manifest."""
+        files = [(f"{self.folder}/{name}", size) for name, size in self.sizes.items()]
+        return [*files, (manifest_path(self.stage, self.key), len(encode(self)))]
+
     def read(self, store: Store, name: str) -> bytes:
         return store.read(f"{self.folder}/{name}")
 

@@ -6,6 +6,7 @@ from sperm_core.errors import InputError
 from sperm_core.formats.labels import PackedSperm
 from sperm_core.sperm import Sperm
 from tasks.store.store import Store, digest_of
+from tasks.store.threads import overlapped
 
 
 class Correction(BaseModel):
@@ -53,8 +54,19 @@ def masks_path(key: str) -> str:
     return f"labels/masks/{key}.json"
 
 
+def masks_in_use(store: Store, but_for: str = "") -> set[str]:
+    """The keys of all slides' masks, also of those in their history."""
+    paths = (path for path, _ in store.walk("labels/slides") if path != corrections_path(but_for))
+    slides = filter(None, overlapped(store.root, lambda path: store.load(path, Corrections), paths))
+    return {one.masks for slide in slides for one in (*slide.current.values(), *slide.earlier)}
+
+
+def corrections_path(slide_key: str) -> str:
+    return f"labels/slides/{slide_key}.json"
+
+
 def read_corrections(store: Store, slide_key: str) -> Corrections:
-    return store.load(f"labels/slides/{slide_key}.json", Corrections) or Corrections()
+    return store.load(corrections_path(slide_key), Corrections) or Corrections()
 
 
 def save_corrections(store: Store, slide_key: str, current: dict[str, Correction]) -> None:
@@ -63,4 +75,4 @@ def save_corrections(store: Store, slide_key: str, current: dict[str, Correction
     if before.current != current:
         retired = [one for digest, one in before.current.items() if current.get(digest) != one]
         after = Corrections(current=current, earlier=before.earlier + retired)
-        store.save(f"labels/slides/{slide_key}.json", after)
+        store.save(corrections_path(slide_key), after)

@@ -35,8 +35,16 @@ def encode_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> bytes:
     return file.getvalue().to_pybytes()
 
 
+def decode_table(data: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+def rows_of(table: pa.Table) -> list[Row]:
+    return table.to_pylist(maps_as_pydicts="strict")
+
+
 def decode_rows(data: bytes) -> list[Row]:
-    return pq.ParquetFile(pa.BufferReader(data)).read().to_pylist(maps_as_pydicts="strict")
+    return rows_of(decode_table(data))
 
 
 def as_record(record: type[Record], row: Row) -> Record:

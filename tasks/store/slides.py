@@ -1,14 +1,16 @@
 """What the store knows about each slide. Unlike artifacts, these records hold names."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from posixpath import basename
 from typing import Any
 
 from pydantic import BaseModel
 
 from tasks.sources import as_text
-from tasks.store.artifacts import Artifact, Failure, find_artifact
+from tasks.store.artifacts import Artifact, Failure, is_whole
 from tasks.store.store import Store, digest_of
 from tasks.store.tables import TABLES, table_path
+from tasks.store.threads import overlapped
 
 
 class FieldRecord(BaseModel):
@@ -27,7 +29,7 @@ class FieldRecord(BaseModel):
 
     @property
     def file_name(self) -> str:
-        return as_text(Path(self.file).name)
+        return as_text(basename(self.file))
 
 
 class SlideRecord(BaseModel):
@@ -42,8 +44,8 @@ class SlideRecord(BaseModel):
     analysis_id: str
     result_id: str
     fields: list[FieldRecord]
-    artifacts: dict[str, str]
-    """Keys, by stage."""
+    artifacts: dict[str, Artifact]
+    """By stage."""
     table_sizes: dict[str, int]
     """Empty while the tables are being written."""
 
@@ -51,24 +53,32 @@ class SlideRecord(BaseModel):
     def content(self) -> str:
         return content_digest([field.digest for field in self.fields])
 
+    @property
+    def good_digests(self) -> set[str]:
+        """Two patients' folders may hold the same broken file, such as an empty one."""
+        return {field.digest for field in self.fields if field.is_image and field.digest}
+
 
 def content_digest(image_digests: list[str | None]) -> str:
     return digest_of(sorted({digest for digest in image_digests if digest}))
 
 
+def slide_path(key: str) -> str:
+    return f"slides/{key}.json"
+
+
 def read_slide(store: Store, key: str) -> SlideRecord | None:
-    return store.load(f"slides/{key}.json", SlideRecord)
+    return store.load(slide_path(key), SlideRecord)
 
 
 def save_slide(store: Store, record: SlideRecord) -> None:
-    store.save(f"slides/{store.key(record.slide_id)}.json", record)
+    store.save(slide_path(store.key(record.slide_id)), record)
 
 
-def all_slides(store: Store) -> list[SlideRecord]:
-    records = (
-        store.load(path, SlideRecord) for path in store.sizes("slides") if path.endswith(".json")
-    )
-    return sorted(filter(None, records), key=lambda record: record.slide_id)
+def all_slides(store: Store) -> Iterator[SlideRecord]:
+    """One by one, in no order."""
+    paths = (path for path, _ in store.walk("slides") if path.endswith(".json"))
+    return filter(None, overlapped(store.root, lambda path: store.load(path, SlideRecord), paths))
 
 
 def is_published(store: Store, record: SlideRecord) -> bool:
@@ -80,6 +90,5 @@ def is_published(store: Store, record: SlideRecord) -> bool:
 
 def published_masks(store: Store, record: SlideRecord) -> Artifact | None:
     """The masks behind a slide's rows. None if they were deleted, or the rows are half replaced."""
-    if not is_published(store, record):
-        return None
-    return find_artifact(store, "untangle", record.artifacts["untangle"])
+    masks = record.artifacts["untangle"]
+    return masks if is_published(store, record) and is_whole(store, masks) else None

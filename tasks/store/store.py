@@ -29,6 +29,10 @@ from tasks.store.s3 import s3_client
 
 FORMAT_VERSION = 1
 MARKER = "spermflow-store.json"
+FOLDERS = (
+    *("tables", "slides", "artifacts", "labels", "removed", "index"),
+    *("runs", "requests", "leases", "staging", "report"),
+)
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -111,9 +115,12 @@ class Store:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            is_vital = path == MARKER or path.startswith("labels/")
-            remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
-            raise DamagedRecordError(f"{self.root / path} is damaged. {remedy}.") from error
+            raise self.damaged(path) from error
+
+    def damaged(self, path: str) -> "DamagedRecordError":
+        is_vital = path == MARKER or path.startswith(("labels/", "removed/"))
+        remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
+        return DamagedRecordError(f"{self.root / path} is damaged. {remedy}.")
 
     def save(self, path: str, record: BaseModel) -> None:
         self.write(path, encode(record))

@@ -1,11 +1,8 @@
-import threading
-
 import pytest
 
 from tasks.store import runs
 from tasks.store.analysis import describe_analysis
 from tasks.store.artifacts import commit_artifact, find_artifact
-from tasks.store.prune import delete_unused
 from tasks.store.store import create_store
 
 
@@ -37,15 +34,3 @@ def test_a_run_whose_lease_ran_out_was_aborted(store, live_run, monkeypatch):
     monkeypatch.setattr(runs, "LEASE_S", -1)
     runs.save_run(store, live_run)
     assert runs.read_run(store).state == "aborted"
-
-
-def test_prune_waits_for_a_live_run(store, live_run):
-    commit_artifact(store, "stage", "key", {"file": b"in use"}, {})
-    waiting = threading.Event()
-    pruner = threading.Thread(target=delete_unused, args=(store, lambda _: waiting.set()))
-    pruner.start()
-    assert waiting.wait(30)
-    assert find_artifact(store, "stage", "key")
-    runs.save_run(store, live_run.model_copy(update={"state": "finished"}))
-    pruner.join()
-    assert find_artifact(store, "stage", "key") is None

@@ -1,0 +1,109 @@
+"""Keeping pruning and runs apart.
+
+Each side first writes its lease, and then looks for the other's, so at least one sees the other.
+A prune that sees a run steps back. A run that sees a prune waits.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from pydantic import BaseModel
+
+from tasks.store.locations import STORAGE_ERRORS
+from tasks.store.runs import LEASE_S, read_run, run_ids
+from tasks.store.s3 import PATIENCE_S
+from tasks.store.store import Store
+from tasks.store.threads import overlapped
+
+PRUNE_LEASE_S = LEASE_S + PATIENCE_S
+"""It outlasts a request to delete that is sent at the last moment, and is tried again and again."""
+_POLL_S = 0.5
+_LATELY_S = 600
+
+Say = Callable[[str], None]
+
+
+class _Lease(BaseModel):
+    """Also the part of a run's record that matters here."""
+
+    lease_until: float
+    state: str = "running"
+
+
+def wait_for_pruning(store: Store, on_wait: Say) -> None:
+    """For a run that has saved its record, before it relies on anything in the store."""
+
+    def is_pruning() -> bool:
+        leases = (store.load(path, _Lease) for path in store.sizes("leases"))
+        return any(lease and lease.lease_until > time.time() for lease in leases)
+
+    if is_pruning():
+        on_wait("Waiting for `spermflow prune` to end.")
+        while is_pruning():
+            time.sleep(_POLL_S)
+
+
+@contextmanager
+def without_runs(store: Store, on_wait: Say) -> Iterator[Callable[[], None]]:
+    """Waits for live runs, and keeps new ones waiting. Call what it yields before each deletion."""
+    ended: set[str] = set()
+    while True:
+        for run_id in _live_runs(store, ended):
+            on_wait(f"Waiting for run {run_id} to end.")
+            while _is_live(store, run_id):
+                time.sleep(_POLL_S)
+            ended.add(run_id)
+        with _held(store) as check:
+            if not _live_runs(store, ended):
+                yield check
+                return
+
+
+def _live_runs(store: Store, ended: set[str]) -> list[str]:
+    unknown = [run_id for run_id in run_ids(store) if run_id not in ended]
+    states = overlapped(store.root, lambda run_id: _is_live(store, run_id), unknown)
+    live = [run_id for run_id, is_live in zip(unknown, states, strict=True) if is_live]
+    ended.update(set(unknown) - set(live))
+    return live
+
+
+def _is_live(store: Store, run_id: str) -> bool:
+    lease = store.load(f"runs/{run_id}.json", _Lease)
+    if lease is None or lease.state != "running":
+        return False
+    if 0 < time.time() - lease.lease_until < _LATELY_S:
+        # The storage may just have been down. A run that outlived that renews its lease at once.
+        time.sleep(LEASE_S / 6)
+    return read_run(store, run_id).state == "running"
+
+
+@contextmanager
+def _held(store: Store) -> Iterator[Callable[[], None]]:
+    path, is_over = f"leases/prune-{secrets.token_hex(6)}.json", threading.Event()
+    renewed_at = time.time()
+    store.save(path, _Lease(lease_until=renewed_at + PRUNE_LEASE_S))
+
+    def check() -> None:
+        if time.time() - renewed_at > LEASE_S:
+            raise OSError("pruning was held up, and a run may have begun. Prune again")
+
+    def renew() -> None:
+        nonlocal renewed_at
+        while not is_over.wait(LEASE_S / 12):
+            with suppress(*STORAGE_ERRORS):
+                now = time.time()
+                store.save(path, _Lease(lease_until=now + PRUNE_LEASE_S))
+                check()
+                renewed_at = now
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield check
+    finally:
+        is_over.set()
+        renewer.join()
+        store.delete(path)

@@ -1,0 +1,79 @@
+"""Taking a slide's names out of the records of runs."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cache
+from posixpath import basename
+from typing import Any
+
+from tasks.store.slides import SlideRecord, slide_path
+from tasks.store.store import Store
+from tasks.store.threads import overlapped
+
+REMOVED = "(a removed slide)"
+_SHORT = 3
+"""A name such as `a` or `12` is also a word, and counts only where a name would stand."""
+
+
+class Mentions:
+    def __init__(self, store: Store, slide_id: str, record: SlideRecord | None) -> None:
+        self._store, self._slide_id = store, slide_id
+        names = {slide_id, basename(slide_id), basename(record.location) if record else ""} - {""}
+        self._pattern = re.compile("|".join(map(_as_pattern, names)))
+        self._is_stored = cache(lambda other: store.size(slide_path(store.key(other))) is not None)
+
+    def runs(self) -> Iterator[tuple[str, bytes]]:
+        """Each record that names the slide, and what it is without."""
+        for path, before in self._records("runs"):
+            after = {name: self._without(name, value) for name, value in before.items()}
+            if after != before:
+                yield path, json.dumps(after, indent=1).encode()
+
+    def is_listed(self) -> bool:
+        """Whether a run met a slide of just this id, though it may never have been published."""
+        return any(
+            self._slide_id
+            in (*run.get("waiting", ()), *(one["slide_id"] for one in run["problems"]))
+            for _, run in self._records("runs")
+        )
+
+    def requests(self) -> Iterator[str]:
+        """Those that wait for a worker, and name the slide's folder."""
+        for path, request in self._records("requests"):
+            if self._pattern.search(json.dumps(request, ensure_ascii=False)):
+                yield path
+
+    def _records(self, folder: str) -> Iterator[tuple[str, Any]]:
+        paths = [path for path in self._store.sizes(folder) if path.endswith(".json")]
+        contents = overlapped(self._store.root, self._store.read, paths)
+        for path, data in zip(paths, contents, strict=True):
+            try:
+                yield path, json.loads(data)
+            except ValueError as error:
+                raise self._store.damaged(path) from error
+
+    def _without(self, name: str, value: Any) -> Any:
+        if name == "input":
+            return self._hidden(value)
+        if name == "notes":
+            return [note for note in value if not self._pattern.search(note)]
+        if name == "problems":
+            others = (one for one in value if not self._is_it(one["slide_id"]))
+            return [one | {"message": self._hidden(one["message"])} for one in others]
+        if name in ("published", "waiting"):
+            return [one for one in value if not self._is_it(one)]
+        return value
+
+    def _hidden(self, text: str) -> str:
+        return REMOVED if self._pattern.search(text) else text
+
+    def _is_it(self, slide_id: str) -> bool:
+        """A run with another prefix or INPUT asked for the same folder under another id."""
+        is_alike = basename(slide_id) == basename(self._slide_id)
+        return slide_id == self._slide_id or (is_alike and not self._is_stored(slide_id))
+
+
+def _as_pattern(name: str) -> str:
+    before = r"(?<![\w-])" if len(name) > _SHORT else r"(?:^(?=\S+: )|/|knows | as )"
+    return rf"{before}{re.escape(name)}(?![\w-])"

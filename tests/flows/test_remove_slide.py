@@ -1,0 +1,116 @@
+"""`prune --slide` leaves no trace, and the slide stays away."""
+
+import json
+import shutil
+
+import numpy as np
+from PIL import Image
+
+from tests.support import all_rows, rows, snapshot, write_field, write_slide
+
+NAME = "Zoë Quackenbush"
+
+
+def holding(store, *texts):
+    """The files with one of these in their name or content, as text or as JSON writes it."""
+    forms = [form.encode() for text in texts for form in (text, json.dumps(text)[1:-1])]
+    files = (file for file in store.rglob("*") if file.is_file())
+    return [
+        str(file.relative_to(store))
+        for file in files
+        if any(form in bytes(file.relative_to(store)) + file.read_bytes() for form in forms)
+    ]
+
+
+def ids(store):
+    return [row["slide_id"] for row in rows(store, "slides")]
+
+
+def test_every_trace_goes_and_no_run_brings_it_back(archive, run, cli, store, tmp_path):
+    others, artifacts = all_rows(store), set(snapshot(store / "artifacts"))
+    first_place = tmp_path / "inbox" / NAME
+    write_field(first_place / f"{NAME} 1.png", 5)
+    (first_place / f"{NAME} 2.png").write_text("corrupt")
+    (first_place / f"{NAME}.czi").touch()
+    (labels := tmp_path / "labels" / NAME).mkdir(parents=True)
+    mask = np.zeros((288, 384), np.uint8)
+    mask[20:50, 20:60] = 3
+    Image.fromarray(mask).save(labels / f"{NAME} 1-1.png")
+    run(first_place, "--labels", labels.parent, expect=3)
+    folder = first_place.rename(archive / NAME)
+    run(archive, expect=3)
+    cli("report", store)
+    digest = next(row for row in rows(store, "fields") if row["slide_id"] == NAME)["image_sha256"]
+    assert {file.split("/")[0] for file in holding(store, NAME, digest)} >= {
+        *("slides", "index", "labels", "runs", "report")
+    }
+
+    before = snapshot(store)
+    assert "Pass --yes" in cli("prune", store, "--slide", NAME).out
+    assert snapshot(store) == before
+    outcome = cli("prune", store, "--slide", NAME, "--yes")
+    assert f"Beyond reach: its images in {folder}" in outcome.out
+
+    def assert_gone():
+        assert holding(store, NAME, "Quackenbush", digest) == []
+        assert all_rows(store) == others
+        assert set(snapshot(store / "artifacts")) == artifacts
+        assert not snapshot(store / "labels")
+
+    assert_gone()
+    (tombstone,) = (store / "removed").iterdir()
+    assert holding(store, tombstone.stem) == [f"removed/{tombstone.name}"]
+    assert len(list(store.glob("report/*/index.html"))) == 2
+    assert cli("status", store).exit_status == 0
+
+    run(archive, "--labels", labels.parent, "--replace")
+    assert_gone()
+    moved = folder.rename(archive / f"{NAME} again")
+    (moved / f"{NAME} 1.png").rename(moved / "renamed.png")
+    run(archive)
+    assert_gone()
+    assert "Nothing to compute" in run(archive).out
+    run(moved)
+    assert_gone()
+
+    assert "analyses it again" in cli("prune", store, "--slide", NAME, "--lift").out
+    run(archive, expect=3)
+    assert ids(store) == [f"{NAME} again", "a", "b"]
+
+
+def test_other_slides_keep_what_they_share_with_it(archive, run, cli, store):
+    shutil.copytree(archive / "a", archive / "copy")
+    shutil.copy(archive / "a" / "f1.png", archive / "b" / "micrometer.png")
+    run(archive)
+    outcome = cli("prune", store, "--slide", "a", "--yes")
+    assert all(other in outcome.err for other in ("b", "copy", "stay"))
+    assert cli("export", store, "--format", "coco", "--to", archive.parent / "out").exit_status == 0
+
+    write_slide(archive / "has-its-own", 2, 6, 7)
+    write_slide(archive / "has-the-common", 1, 8)
+    assert "has-its-own: Take f1.png out of it" in run(archive, expect=3).err
+    assert ids(store) == ["b", "copy", "has-the-common"]
+
+
+def test_another_patient_in_its_folder_is_held_back_not_passed_over(archive, run, cli, store):
+    cli("prune", store, "--slide", "b", "--yes")
+    write_slide(archive / "b", 8)
+    assert "another patient, pass --replace" in run(archive, expect=3).err
+    run(archive, "--replace")
+    assert "Nothing to compute: 2 slides" in run(archive).out
+
+
+def test_a_slide_that_was_never_published_can_be_removed(archive, run, cli, store):
+    for suffix in ("png", "jpg"):
+        write_field(archive / NAME / f"f1.{suffix}", 5)
+    run(archive, expect=3)
+    assert cli("prune", store, "--slide", NAME, "--yes").exit_status == 0
+    run(archive)
+    assert holding(store, NAME) == []
+
+
+def test_a_mistyped_id_is_refused(first_run, cli):
+    before = snapshot(first_run / "store")
+    for options in (["--slide", "A", "--yes"], ["--slide", "a", "--lift"], ["--lift"]):
+        assert cli("prune", first_run / "store", *options).exit_status == 2
+    assert snapshot(first_run / "store") == before
