@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test servers test-stack lint docs
 
 install: .venv/installed
 
@@ -16,6 +16,17 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# PostgreSQL comes from the system: apt-get install postgresql.
+servers: .servers/installed
+
+.servers/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --override-channels \
+		--channel conda-forge seaweedfs=4.18 docker-compose
+	touch $@
+
+test-stack: install servers
+	PATH="$(CURDIR)/.servers/bin:$$PATH" $(BIN)/pytest tests/stack
 
 lint: install
 	$(BIN)/ruff check .

@@ -39,6 +39,10 @@ x-dask: &dask
   DASK_DISTRIBUTED__COMM__TLS__WORKER__KEY: /run/secrets/tls.key
   DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /run/secrets/tls.crt
   DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY: /run/secrets/tls.key
+  # The cluster idles for most of the day, and should cost little then.
+  DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL: 1s
+  DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL: 5s
+  DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED: "False"
 
 x-dask-worker: &dask-worker
   <<: *spermflow
@@ -48,9 +52,8 @@ x-dask-worker: &dask-worker
     MKL_NUM_THREADS: "1"
     OPENBLAS_NUM_THREADS: "1"
     OPENCV_FOR_THREADS_NUM: "1"
-    DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED: "False"
     # Dask's default gives memory back so eagerly that the network runs slower.
-    DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_: "268435456"
+    MALLOC_TRIM_THRESHOLD_: "268435456"
     MALLOC_MMAP_THRESHOLD_: "33554432"
   secrets: [tls.crt, tls.key]
   volumes:

@@ -25,7 +25,9 @@ class Compose:
         return self.first_port + list(CONTAINER_PORTS).index(service)
 
     def command(self, service: str) -> list[str]:
-        return [self._moved(word) for word in shlex.split(self._services[service]["command"])]
+        words = [self._moved(word) for word in shlex.split(self._services[service]["command"])]
+        # Whatever address it gives the scheduler, a Dask worker listens on all by default.
+        return [*words, "--host", LOOPBACK] if words[:2] == ["dask", "worker"] else words
 
     def environment(self, service: str) -> dict[str, str]:
         given = self._services[service]["environment"]

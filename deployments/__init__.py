@@ -1,0 +1,1 @@
+"""Prefect deployments: a scheduled sweep of configured sources, and a batch on demand."""

@@ -1,0 +1,44 @@
+"""A batch's input may name a patient, so it waits in the store, and Prefect gets only a key."""
+
+import secrets
+
+from pydantic import BaseModel
+
+from deployments.sources_file import Source, SourcesFile, are_nested
+from sperm_core.errors import InputError
+from tasks.store.store import Store
+
+KEY_PATTERN = "^[0-9a-f]{20}$"
+
+
+class Batch(BaseModel):
+    source: Source
+    replace: bool = False
+
+
+def check_apart(batch: Batch, file: SourcesFile) -> None:
+    """A source's slides get their ids and pixel size from that source alone."""
+    for name, source in file.sources.items():
+        if are_nested(batch.source.input, source.input):
+            raise InputError(
+                f"That input overlaps the source {name}. Sweep it now instead: prefect deployment "
+                f"run sweep/spermflow --param 'sources=[\"{name}\"]' --param settle_minutes=0"
+            )
+
+
+def save_batch(store: Store, batch: Batch) -> str:
+    key = secrets.token_hex(10)
+    store.save(_path(key), batch)
+    return key
+
+
+def load_batch(store: Store, key: str) -> Batch | None:
+    return store.load(_path(key), Batch)
+
+
+def delete_batch(store: Store, key: str) -> None:
+    store.delete(_path(key))
+
+
+def _path(key: str) -> str:
+    return f"requests/{key}.json"

@@ -1,0 +1,167 @@
+"""`spermflow-deploy`: check the sources file, register the deployments, submit a batch."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import httpx
+from cyclopts import App, Parameter, validators
+
+from deployments.batches import Batch, check_apart, save_batch
+from deployments.sources_file import VARIABLE, Source, SourcesFile, checked, read_sources_file
+from flows.cli.main import execute
+from flows.services.prefect_server import NO_TELEMETRY
+from flows.terminal import say
+from sperm_core.errors import InputError
+from tasks.store.locations import parse_location
+from tasks.store.store import create_store, find_store
+
+if TYPE_CHECKING:
+    from prefect.client.orchestration import SyncPrefectClient
+
+File = Annotated[Path, Parameter(name="--sources", env_var=VARIABLE)]
+
+app = App(
+    name="spermflow-deploy",
+    help="Scheduled and on-demand analyses on a Prefect work pool.",
+    version=lambda: version("spermflow"),
+    default_parameter=Parameter(negative=()),
+    help_format="markdown",
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+
+
+@app.command(sort_key=0)
+def check(*, file: File) -> None:
+    """Show how the sources file is understood, or what is wrong with it.
+
+    Parameters
+    ----------
+    file
+        The sources file.
+    """
+    from deployments.register import cron_schedule
+
+    read = _faultless(file)
+    common = read.common
+    cron_schedule(common.schedule)
+    say(f"Store: {common.store}")
+    say(f"Engine: {common.engine or 'as in the store'}")
+    for name, value in read.settings.items():
+        say(f"Setting: {name} = {value!r}")
+    say(f"Schedule: {common.schedule.cron} ({common.schedule.timezone})")
+    say(f"A slide waits until it has not changed for {common.settle_minutes:g} minutes.")
+    say(f"Alerts: {common.notify or 'none'}")
+    for name, source in read.sources.items():
+        size = f"{source.um_per_px:g} µm/px" if source.um_per_px else "µm/px from sheet or images"
+        stain = source.stain or "the default stain"
+        say(f"Source {name}: {source.input}, prefix '{source.prefix}', {size}, {stain}")
+
+
+@app.command(sort_key=1)
+def register(
+    *,
+    file: File,
+    crash_after_s: Annotated[int, Parameter(validator=validators.Number(gte=45))] = 300,
+) -> None:
+    """Make or update the work pool, the sweep, the batch and their automations.
+
+    Parameters
+    ----------
+    file
+        The sources file.
+    crash_after_s
+        A flow run that sends no heartbeat for this long is set to Crashed. It sends one every 30 s.
+    """
+    from deployments import register as registration
+
+    check(file=file)
+    with _prefect() as client:
+        registration.register(client, _faultless(file), timedelta(seconds=crash_after_s))
+    say("Registered sweep/spermflow and batch/spermflow on the work pool spermflow.")
+
+
+@app.command(sort_key=2)
+def submit(
+    input: str,
+    /,
+    *,
+    file: File,
+    um_per_px: float | None = None,
+    stain: str | None = None,
+    prefix: str = "",
+    replace: bool = False,
+) -> None:
+    """Queue one batch for the store of the sources file.
+
+    Parameters
+    ----------
+    input
+        An image, a folder or a sample sheet that the workers can read.
+    file
+        The sources file.
+    um_per_px
+        The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
+    stain
+        For the slides that no sheet gives one.
+    prefix
+        Put before each slide_id.
+    replace
+        Allow other settings, a newer spermflow or other images to replace published results.
+    """
+    read = _faultless(file)
+    given = {"input": input, "prefix": prefix, "um_per_px": um_per_px, "stain": stain}
+    batch = Batch(source=checked(Source, given, Path.cwd()), replace=replace)
+    check_apart(batch, read)
+    with _prefect() as client:
+        from prefect.exceptions import ObjectNotFound
+
+        try:
+            deployment = client.read_deployment_by_name("batch/spermflow")
+        except ObjectNotFound as error:
+            raise InputError("Nothing is registered. Run `spermflow-deploy register`.") from error
+        place = parse_location(read.common.store)
+        key = save_batch(find_store(place) or create_store(place), batch)
+        flow_run = client.create_flow_run_from_deployment(
+            deployment.id, parameters={"request": key}
+        )
+    say(f"Queued. To follow it: prefect flow-run watch {flow_run.id}")
+
+
+def _faultless(file: Path) -> SourcesFile:
+    read = read_sources_file(file)
+    if read.faults:
+        faults = (f"{file}: source {name}: {fault}" for name, fault in read.faults.items())
+        raise InputError("\n".join(faults))
+    return read
+
+
+@contextmanager
+def _prefect() -> Iterator["SyncPrefectClient"]:
+    from prefect import get_client
+    from prefect.settings import get_current_settings
+
+    if not get_current_settings().api.url:
+        raise InputError(
+            "Set PREFECT_API_URL and PREFECT_API_AUTH_STRING to your Prefect server's."
+        )
+    try:
+        with get_client(sync_client=True) as client:
+            yield client
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        is_answer = isinstance(error, httpx.HTTPStatusError)
+        what = f"answered {error.response.status_code}" if is_answer else "does not answer"
+        raise InputError(
+            f"The Prefect server {what}. Check PREFECT_API_URL and PREFECT_API_AUTH_STRING."
+        ) from error
+
+
+def main() -> None:
+    os.environ.update(NO_TELEMETRY)
+    sys.exit(execute(sys.argv[1:], app))

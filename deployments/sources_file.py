@@ -1,0 +1,202 @@
+"""The sources file: one store, a schedule, and the places that deliver slides."""
+
+import difflib
+import re
+import tomllib
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+from unicodedata import normalize
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from flows.run import Request
+from sperm_core.engines import engine_named
+from sperm_core.errors import InputError
+from sperm_core.grade.settings import STAIN_PROFILES
+from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from sperm_core.settings import make_settings, read_given
+from tasks.sources import prefixed
+from tasks.store.locations import parse_location
+
+VARIABLE = "SPERMFLOW_SOURCES"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+_MOST_BYTES = 1_000_000
+
+Number = Annotated[float, Field(strict=True)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True
+    )
+
+
+Table = TypeVar("Table", bound=_Table)
+
+
+class Source(_Table):
+    input: str
+    prefix: str = ""
+    um_per_px: Annotated[Number, Field(ge=MIN_UM_PER_PX, le=MAX_UM_PER_PX)] | None = None
+    stain: str | None = None
+
+    @field_validator("input")
+    @classmethod
+    def _locate(cls, text: str, info: ValidationInfo) -> str:
+        return _located(text, info.context)
+
+    @field_validator("prefix")
+    @classmethod
+    def _check_prefix(cls, prefix: str) -> str:
+        prefixed(prefix, "slide")
+        return normalize("NFC", _printable(prefix)).strip("/")
+
+    @field_validator("stain")
+    @classmethod
+    def _check_stain(cls, stain: str | None) -> str | None:
+        if stain is not None and stain.lower() not in STAIN_PROFILES:
+            raise ValueError(f"must be one of {', '.join(STAIN_PROFILES)}")
+        return stain and stain.lower()
+
+
+class Schedule(_Table):
+    cron: str
+    timezone: str
+
+
+class Common(_Table):
+    """What holds for every source."""
+
+    store: str
+    engine: str | None = None
+    config: str | None = None
+    settle_minutes: Annotated[Number, Field(ge=0)] = 30
+    notify: str | None = None
+    schedule: Schedule
+    sources: dict[str, dict[str, Any]] = Field(min_length=1, repr=False)
+
+    @field_validator("store", "config")
+    @classmethod
+    def _locate(cls, text: str, info: ValidationInfo) -> str:
+        return _located(text, info.context)
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engine(cls, engine: str) -> str:
+        engine_named(engine.lower())
+        return engine.lower()
+
+
+@dataclass(frozen=True, repr=False)
+class SourcesFile:
+    common: Common
+    settings: dict[str, Any]
+    sources: dict[str, Source]
+    faults: dict[str, str]
+    """By source. A slip in one leaves the others usable."""
+
+    def request(self, source: Source, /, **options: Any) -> Request:
+        return Request(
+            input=parse_location(source.input),
+            out=parse_location(self.common.store),
+            um_per_px=source.um_per_px,
+            prefix=source.prefix,
+            stain=source.stain,
+            engine=self.common.engine,
+            given=self.settings,
+            **options,
+        )
+
+
+def read_sources_file(file: Path) -> SourcesFile:
+    try:
+        common = checked(Common, _read_toml(file), file.parent)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    settings = read_given(Path(common.config) if common.config else None, [])
+    make_settings(settings)
+    if misnamed := [name for name in common.sources if not _NAME.fullmatch(name)]:
+        raise InputError(
+            f"{file}: {misnamed[0]!r} cannot name a source. Use up to 40 letters, digits, - and _."
+        )
+
+    sources, faults = {}, {}
+    for name, table in common.sources.items():
+        try:
+            sources[name] = checked(Source, {"prefix": name} | table, file.parent)
+        except InputError as error:
+            faults[name] = str(error)
+    for (first, one), (second, other) in combinations(sources.items(), 2):
+        if clash := _clash(one, other):
+            faults[first], faults[second] = clash.format(second), clash.format(first)
+    sound = {name: source for name, source in sources.items() if name not in faults}
+    return SourcesFile(common, settings, sound, faults)
+
+
+def checked(kind: type[Table], values: dict[str, Any], folder: Path) -> Table:
+    """Relative paths start from `folder`."""
+    try:
+        return kind.model_validate(values, context=folder)
+    except ValidationError as error:
+        raise InputError("; ".join(map(_describe, error.errors())) + ".") from error
+
+
+def are_nested(first: str, second: str) -> bool:
+    """Whether two paths are the same, or one lies below the other."""
+    first, second = sorted([f"{first.rstrip('/')}/", f"{second.rstrip('/')}/"], key=len)
+    return second.startswith(first)
+
+
+def _clash(one: Source, other: Source) -> str | None:
+    if are_nested(one.input, other.input):
+        return "its input overlaps that of {}, so a slide would have two pixel sizes and two ids."
+    if not (one.prefix and other.prefix) or are_nested(one.prefix, other.prefix):
+        return "its prefix overlaps that of {}, so two slides could get one id."
+    return None
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise InputError("it is over 1 MB, which no sources file needs.")
+        return tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError("it is not in UTF-8. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"it is not valid TOML: {error}.") from error
+
+
+def _located(text: str, folder: Any) -> str:
+    if not text:
+        raise ValueError("is empty")
+    place = parse_location(_printable(text))
+    return str((folder / place.expanduser()).resolve() if isinstance(place, Path) else place)
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("holds an invisible character, or a \\ where / is meant")
+    return text
+
+
+def _describe(problem: Any) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{name} is missing"
+    if problem["type"] == "extra_forbidden":
+        key = str(problem["loc"][-1])
+        if key in Common.model_fields:
+            return f"{name} belongs at the top of the file, above the first [table]"
+        known = [*Common.model_fields, *Schedule.model_fields, *Source.model_fields]
+        if key in known:
+            return f"{name} is not under the [table] that it belongs to"
+        near = difflib.get_close_matches(key.lower(), known, n=1)
+        return f"{name} is not a key" + "".join(f" (did you mean {one}?)" for one in near)
+    # A refused URL may hold a secret.
+    is_shown = name not in ("input", "store") and not isinstance(problem["input"], dict | list)
+    value = f" = {problem['input']!r}" if is_shown else ""
+    return f"{name}{value}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}"
