@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from sperm_core.measure.curves import sample
 
@@ -50,9 +49,13 @@ def derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.nd
     """Rows rx, ry, rxx, rxy and ryy of the smoothed image, at the pixel nearest each point."""
     kernels = _kernels(sigma_px)
     side = len(kernels)
-    patches = sliding_window_view(image, (side, side))
-    rows = np.clip(np.rint(points.imag).astype(int) - side // 2, 0, patches.shape[0] - 1)
-    columns = np.clip(np.rint(points.real).astype(int) - side // 2, 0, patches.shape[1] - 1)
+    # A sliding window view, without the checks that would cost more than the sums at a few points.
+    last_row, last_column = (length - side for length in image.shape)
+    shape = last_row + 1, last_column + 1, side, side
+    patches = np.ndarray(shape, image.dtype, image, strides=image.strides * 2)
+    corners = np.rint(points) - side // 2 * (1 + 1j)
+    rows = np.minimum(np.maximum(corners.imag, 0), last_row).astype(int)
+    columns = np.minimum(np.maximum(corners.real, 0), last_column).astype(int)
     return (patches[rows, columns].reshape(-1, side**2) @ kernels.reshape(-1, 5)).T.astype(float)
 
 

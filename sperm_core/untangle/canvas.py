@@ -71,8 +71,9 @@ class Canvas:
         steps = np.arange(-reach, reach + 1)
         rows = np.rint(centres[:, 0, None, None]).astype(int) + steps[:, None]
         columns = np.rint(centres[:, 1, None, None]).astype(int) + steps
-        squared = (rows - centres[:, :1, None]) ** 2 + (columns - centres[:, 1:, None]) ** 2
-        inside = squared <= radius**2
+        inside = (columns - centres[:, 1:, None]) ** 2 <= radius**2 - (
+            rows - centres[:, :1, None]
+        ) ** 2
         inside[:, reach, reach] = True
         inside &= (rows >= 0) & (rows < self.shape[0])
         inside &= (columns >= 0) & (columns < self.shape[1])

@@ -18,7 +18,9 @@ def mask_features(
     """All are bounded, so that a sperm unlike any seen in training gets no extreme confidence."""
     seen = maps.channels[: HEAD_CORE + 1, *head.box][:, head.mask] / LEVELS
     in_head = seen[1 : Part.MIDPIECE]
-    area_um2 = np.bincount(sperm.parts.ravel(), minlength=len(Part) + 1) * maps.field_um_per_px**2
+    area_um2 = (
+        np.bincount(sperm.parts[sperm.parts > 0], minlength=len(Part) + 1) * maps.field_um_per_px**2
+    )
     size = np.log(seen.shape[1] * maps.um_per_px**2 / _USUAL_HEAD_UM2)
     rows, columns = head.box
     height, width = maps.channels.shape[1:]

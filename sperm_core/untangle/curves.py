@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.curves import arc_lengths
 
@@ -33,7 +32,8 @@ def smoothed(curve: np.ndarray, sigma_points: float) -> np.ndarray:
     reach = min(int(3 * sigma_points) + 1, len(curve) - 1)
     before, after = 2 * curve[0] - curve[reach:0:-1], 2 * curve[-1] - curve[-2 : -reach - 2 : -1]
     padded = np.concatenate([before, curve, after])
-    return ndimage.gaussian_filter1d(padded, sigma_points, radius=reach)[reach:-reach]
+    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma_points) ** 2)
+    return np.convolve(padded, bell / bell.sum(), "valid")
 
 
 def bridges(

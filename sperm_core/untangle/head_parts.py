@@ -2,7 +2,6 @@
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.segment.maps import LEVELS
 from sperm_core.sperm import HEAD, Part
@@ -38,16 +37,20 @@ def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarr
     parts[_large(rest, min(_MIN_PART_UM2 / px_um2, _largest(rest).sum()))] = Part.NUCLEUS
 
     spots = _large(head & (vacuole > _VACUOLE_LEVEL), _MIN_VACUOLE_UM2 / px_um2)
-    labels = ndimage.label(spots)[0]
+    labels = _labels(spots)
     parts[np.isin(labels, labels[spots & (vacuole > _SURE_VACUOLE_LEVEL)])] = Part.VACUOLE
     return parts
 
 
+def _labels(mask: np.ndarray) -> np.ndarray:
+    return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1]
+
+
 def _largest(mask: np.ndarray) -> np.ndarray:
-    labels = ndimage.label(mask)[0]
+    labels = _labels(mask)
     return mask & (labels == np.bincount(labels[mask], minlength=1).argmax())
 
 
 def _large(mask: np.ndarray, min_area_px: float) -> np.ndarray:
-    labels = ndimage.label(mask)[0]
+    labels = _labels(mask)
     return mask & (np.bincount(labels.ravel()) >= min_area_px)[labels]

@@ -52,7 +52,7 @@ class Head:
 def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
     """From top to bottom."""
     percent = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16)
-    _, blobs, stats, _ = cv2.connectedComponentsWithStats((percent > LEVELS / 2).view(np.uint8))
+    _, blobs, stats, _ = cv2.connectedComponentsWithStats((percent > LEVELS // 2).view(np.uint8))
     min_area_px = min_area_um2 / maps.um_per_px**2
     heads = []
     for label in 1 + np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= min_area_px):

@@ -15,9 +15,9 @@ def flagellum_map(maps: PartMaps) -> np.ndarray:
 def channels_at(maps: PartMaps, points: np.ndarray) -> np.ndarray:
     """Every channel at the nearest pixel, as a fraction: channels x the shape of `points`."""
     _, height, width = maps.channels.shape
-    rows = np.clip(np.rint(points.imag / maps.um_per_px).astype(int), 0, height - 1)
-    columns = np.clip(np.rint(points.real / maps.um_per_px).astype(int), 0, width - 1)
-    return maps.channels[:, rows, columns] / np.float32(LEVELS)
+    nearest = [np.rint(side / maps.um_per_px).astype(int) for side in (points.imag, points.real)]
+    pixels = np.ravel_multi_index(nearest, (height, width), mode="clip")
+    return maps.channels.reshape(-1, height * width).take(pixels, axis=1) / np.float32(LEVELS)
 
 
 def interpolate(image: np.ndarray, points: np.ndarray, um_per_px: float) -> np.ndarray:

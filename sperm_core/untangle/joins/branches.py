@@ -26,7 +26,7 @@ _JUNCTION_UM = 0.3
 
 def find_branches(maps: PartMaps) -> list[np.ndarray]:
     um_per_px = maps.um_per_px
-    ridge = maps.channels[CENTRELINE].sum(axis=0, dtype=np.float32) / LEVELS
+    ridge = maps.channels[CENTRELINE].sum(axis=0, dtype=np.int16) / np.float32(LEVELS)
     skeleton = skeletonize(_crests(maps, ridge)).view(np.uint8)
     junctions = ((_neighbours(skeleton) > 2) & (skeleton > 0)).view(np.uint8)
     size = 2 * max(1, round(_JUNCTION_UM / um_per_px)) + 1
@@ -66,7 +66,7 @@ def _crests(maps: PartMaps, ridge: np.ndarray) -> np.ndarray:
     ridge = cv2.GaussianBlur(ridge, (0, 0), 0.07 / maps.um_per_px)
     # Only crests count, so that two tails side by side keep a valley between them.
     crest = ridge > cv2.GaussianBlur(ridge, (0, 0), 0.2 / maps.um_per_px)
-    head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int8) > LEVELS / 2
+    head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int8) > LEVELS // 2
     return crest & (ridge > _MIN_RIDGE) & ~head
 
 

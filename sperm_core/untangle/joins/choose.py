@@ -61,7 +61,6 @@ def _clashes(
         (mine, my_use), (theirs, their_use) = uses[first], uses[second]
         pieces, here, there = np.intersect1d(mine, theirs, assume_unique=True, return_indices=True)
         clashes[first, second] = (my_use[:, here] * cost[2 * pieces]) @ their_use[:, there].T
-        clashes[second, first] = clashes[first, second].T
     return clashes
 
 
@@ -69,8 +68,11 @@ def _propagate(
     priors: list[np.ndarray], clashes: dict[tuple[int, int], np.ndarray]
 ) -> list[np.ndarray]:
     beliefs = [prior.copy() for prior in priors]
-    messages = {pair: np.zeros(cost.shape[1]) for pair, cost in clashes.items()}
-    compatible = {pair: np.exp(-np.minimum(cost, 50)) for pair, cost in clashes.items()}
+    compatible = {}
+    for (first, second), cost in clashes.items():
+        compatible[first, second] = np.exp(-np.minimum(cost, 50))
+        compatible[second, first] = compatible[first, second].T
+    messages = {pair: np.zeros(table.shape[1]) for pair, table in compatible.items()}
     for _ in range(_SWEEPS):
         for (sender, receiver), table in compatible.items():
             opinion = beliefs[sender] - messages[receiver, sender]

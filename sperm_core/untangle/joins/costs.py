@@ -65,4 +65,4 @@ def _dense(weights: Weights, name: str, inputs: Array) -> Array:
 
 
 def _relu(values: Array) -> Array:
-    return values.clip(0) if isinstance(values, np.ndarray) else values.relu()
+    return np.maximum(values, 0) if isinstance(values, np.ndarray) else values.relu()

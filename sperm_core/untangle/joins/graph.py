@@ -76,7 +76,7 @@ def build_graph(maps: PartMaps, pieces: Pieces, heads: list[Head], max_gap_um: f
 
     nodes = np.arange(len(pieces) + len(heads))
     place = np.concatenate([pieces.points[pieces.exit], [head.centre for head in heads]])
-    heading = np.concatenate([pieces.exit_directions()[0], np.ones(len(heads))])
+    heading = np.concatenate([pieces.exit_directions[0], np.ones(len(heads))])
     stops = Joins(nodes, nodes, place, heading, place, heading)
     both = zip(vars(stops).values(), vars(joins).values(), strict=True)
     joins = Joins(*map(np.concatenate, both))
@@ -88,7 +88,7 @@ def build_graph(maps: PartMaps, pieces: Pieces, heads: list[Head], max_gap_um: f
 
 def _candidates(pieces: Pieces, heads: list[Head], max_gap_um: float) -> Joins:
     entries, exits = pieces.points[pieces.entry], pieces.points[pieces.exit]
-    leaving = pieces.exit_directions()[0]
+    leaving = pieces.exit_directions[0]
     # A tail mostly goes straight on, so look around a point that lies ahead.
     lookouts = np.concatenate([exits + 2 * leaving, [head.centre for head in heads]])
     n_near = min(_CONSIDERED, len(pieces))
@@ -106,7 +106,7 @@ def _candidates(pieces: Pieces, heads: list[Head], max_gap_um: float) -> Joins:
         np.vstack([start, rims]).ravel(),
         np.vstack([heading, outwards]).ravel(),
         entries[target],
-        pieces.entry_directions()[0, target],
+        pieces.entry_directions[0, target],
     )
     # Without a junction there is no jumping from the middle of a branch to that of another.
     free_exit = np.append(pieces.exit == pieces.branch_exit, np.ones(len(heads), bool))
@@ -133,8 +133,8 @@ def _describe_joins(maps: PartMaps, pieces: Pieces, heads: list[Head], joins: Jo
     head = np.where(from_head, joins.source - len(pieces), 0)
     axis, rear = np.array([(one.axis, _rear(maps, one)) for one in heads])[head].T
     piece = np.where(from_head, 0, joins.source)
-    leaving_far = np.where(from_head, joins.leaving, pieces.exit_directions()[1, piece])
-    arriving_far = pieces.entry_directions()[1, joins.target]
+    leaving_far = np.where(from_head, joins.leaving, pieces.exit_directions[1, piece])
+    arriving_far = pieces.entry_directions[1, joins.target]
     out_of, into = joins.turns()
     gap = joins.end - joins.start
     sideways = np.arcsinh(

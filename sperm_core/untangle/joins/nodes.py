@@ -1,6 +1,7 @@
 """The nodes of the graph: each piece of a branch, once in each direction, and each head."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -34,11 +35,11 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.entry)
 
-    @property
+    @cached_property
     def sign(self) -> np.ndarray:
         return np.sign(self.exit - self.entry)
 
-    @property
+    @cached_property
     def length_um(self) -> np.ndarray:
         return abs(self.exit - self.entry) * STEP_UM
 
@@ -51,13 +52,15 @@ class Pieces:
         limits = np.sort([self.branch_entry, self.branch_exit], axis=0)
         return np.clip(index + self.sign * steps, *limits)
 
+    @cached_property
     def entry_directions(self) -> np.ndarray:
         """2 x pieces: over a short and a long stretch."""
         onward = [self.points[self.ahead(self.entry, steps)] for steps in (_NEAR, _FAR)]
         return unit(np.array(onward) - self.points[self.entry])
 
+    @cached_property
     def exit_directions(self) -> np.ndarray:
-        return -self.entry_directions()[:, np.arange(len(self)) ^ 1]
+        return -self.entry_directions[:, np.arange(len(self)) ^ 1]
 
 
 def cut_pieces(branches: list[np.ndarray]) -> Pieces:
@@ -93,7 +96,7 @@ def describe_nodes(maps: PartMaps, pieces: Pieces, heads: list[Head]) -> Looks:
 
     whole = mean(pieces.entry, pieces.exit)
     ends = pieces.points[[pieces.entry, pieces.exit]]
-    leaving = pieces.exit_directions()[0]
+    leaving = pieces.exit_directions[0]
     head_distance = KDTree(xy(np.array([head.centre for head in heads]))).query(xy(ends))[0]
     of_pieces = np.vstack(
         [
@@ -105,7 +108,7 @@ def describe_nodes(maps: PartMaps, pieces: Pieces, heads: list[Head]) -> Looks:
             np.log(pieces.length_um),
             np.log1p(abs(pieces.entry - pieces.branch_entry) * STEP_UM),
             np.log1p(abs(pieces.exit - pieces.branch_exit) * STEP_UM),
-            abs(np.angle(leaving / pieces.entry_directions()[0])),
+            abs(np.angle(leaving / pieces.entry_directions[0])),
             np.exp(-border_distance_um(maps, ends)),
             np.exp(-np.maximum(border_distance_um(maps, ends[1] + 2 * leaving), -1) / 2),
             np.exp(-head_distance / 4),

@@ -28,7 +28,7 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
     head = np.arange(len(graph.heads))
     score = np.zeros(len(head))
     history = np.empty((len(head), 0), int)
-    finished: list[list[tuple[float, np.ndarray]]] = [[] for _ in head]
+    heads, scores, routes = [], [], []
     target = graph.joins.target
 
     for _ in range(_MAX_STEPS):
@@ -37,12 +37,13 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
         stops = np.flatnonzero(np.diff(owner, prepend=-1))
         # A tail may cross itself, but it never runs along itself.
         logits[
-            (target[history][owner] // 2 == target[join, None] // 2).any(axis=1)
+            ((target[history] // 2)[owner] == target[join, None] // 2).any(axis=1)
             & (target[join] != walkers.node[owner])
         ] = -np.inf
         total = score[owner] + logits - np.logaddexp.reduceat(logits, stops)[owner]
-        for number, value, route in zip(head.tolist(), total[stops].tolist(), history, strict=True):
-            finished[number].append((value, route))
+        heads.append(head)
+        scores.append(total[stops])
+        routes.extend(history)
 
         total[stops] = -np.inf
         alive = (total > _MIN_LOG_PROBABILITY) & (walkers.length_um[owner] < _MAX_LENGTH_UM)
@@ -56,11 +57,14 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
         walkers = walkers[parent].advanced(graph, join[kept])
         head, score = head[parent], total[kept]
         history = np.column_stack([history[parent], join[kept]])
-    return [_best(routes) for routes in finished]
+    return _best(np.concatenate(heads), np.concatenate(scores), routes)
 
 
-def _best(finished: list[tuple[float, np.ndarray]]) -> Routes:
-    tailless, *others = finished
-    kept = [tailless, *sorted(others, key=lambda route: -route[0])[:_ROUTES_PER_HEAD]]
-    scores, routes = zip(*sorted(kept, key=lambda route: -route[0]), strict=True)
-    return Routes(list(routes), np.array(scores))
+def _best(head: np.ndarray, score: np.ndarray, routes: list[np.ndarray]) -> list[Routes]:
+    """The first of these are the routes with no joins, in the order of their heads."""
+    order, best = np.lexsort((-score, head)), []
+    for tailless, own in enumerate(np.split(order, np.flatnonzero(np.diff(head[order])) + 1)):
+        has_tail = own != tailless
+        kept = own[~has_tail | (np.cumsum(has_tail) <= _ROUTES_PER_HEAD)]
+        best.append(Routes([routes[number] for number in kept], score[kept]))
+    return best

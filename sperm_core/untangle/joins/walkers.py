@@ -55,7 +55,7 @@ class Walkers:
         goes_on = option.source != option.target
         piece = np.where(goes_on, option.target, 0)
         course = unit(option.start[:, None] - self.trailing_place).T
-        onward = pieces.entry_directions()[1, piece]
+        onward = pieces.entry_directions[1, piece]
         beyond = option.end + 2 * onward - option.start
         curl = np.angle(course[0] / course[1])
         signed = np.vstack([np.angle(onward / course), np.angle(beyond / course)])
@@ -67,9 +67,10 @@ class Walkers:
         )
         fit = np.vstack([signed * np.sign(curl), np.sqrt(abs(signed)), 4 * change, 4 * abs(change)])
         # Soft bins, since the chance of ending is far from linear in the length.
-        age = [np.interp(self.length_um, _AGES_UM, row) for row in np.eye(len(_AGES_UM))]
-        past = [*age, abs(curl), self.trailing_width_um.T, self.trailing_ridge.T]
-        return np.vstack([fit * goes_on, *past]).T.astype(np.float32)
+        bins = np.arange(len(_AGES_UM))
+        age = np.maximum(1 - abs(np.interp(self.length_um, _AGES_UM, bins) - bins[:, None]), 0)
+        past = [age, abs(curl), self.trailing_width_um.T, self.trailing_ridge.T]
+        return np.vstack([fit * goes_on, *past], dtype=np.float32).T
 
 
 def _trail(mean: np.ndarray, start: np.ndarray, end: np.ndarray, length: np.ndarray) -> np.ndarray:
