@@ -1,14 +1,17 @@
 """What a worker does in one call: a few fields, through one stage or several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tasks.mapper import attempt
+from tasks.mapper import Mapper, attempt
 from tasks.store.artifacts import Failure
-from tasks.work import FieldWork
+from tasks.work import FieldWork, Result
+
+_MOST_FILES_PER_CALL = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,3 +40,27 @@ def _run_stages(work: FieldWork, stages: Sequence[str]) -> list[Any]:
         if isinstance(outcomes[-1], Failure):
             break
     return outcomes
+
+
+@dataclass(frozen=True, repr=False)
+class _Files:
+    works: Sequence[Any]
+
+
+def in_batches(
+    mapper: Mapper, function: Callable[[Any], Result], files: Sequence[Any]
+) -> Iterator[Result | Failure]:
+    """As `mapper(function, files)`, for work that takes less time than a call to a worker."""
+    size = max(1, min(len(files) // mapper.n_workers, _MOST_FILES_PER_CALL))
+    batches = [_Files(files[first : first + size]) for first in range(0, len(files), size)]
+    for batch, outcomes in zip(batches, mapper(partial(_each, function), batches), strict=True):
+        if not isinstance(outcomes, Failure):
+            yield from outcomes
+        elif len(batch.works) == 1:
+            yield outcomes
+        else:
+            yield from mapper(function, batch.works)
+
+
+def _each(function: Callable[[Any], Result], batch: _Files) -> list[Result | Failure]:
+    return [attempt(function, file) for file in batch.works]

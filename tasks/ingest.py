@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from sperm_core.errors import InputError
 from sperm_core.formats.images import decode_image, inspect_image
+from tasks.batch import in_batches
 from tasks.code_digest import code_digest, file_digest
 from tasks.label_files import read_labels
 from tasks.mapper import Mapper
@@ -79,7 +80,7 @@ def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
 def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
     files = remembered(job, source)
     todo = [file for file in source.fields if file.field_id not in files]
-    for file, outcome in zip(todo, mapper(partial(_read, job), todo), strict=True):
+    for file, outcome in zip(todo, in_batches(mapper, partial(_read, job), todo), strict=True):
         if isinstance(outcome, Failure):
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome

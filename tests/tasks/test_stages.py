@@ -10,6 +10,7 @@ import pytest
 from sperm_core.errors import InputError
 from sperm_core.settings import Settings
 from tasks import preprocess, stages, untangle
+from tasks.batch import in_batches
 from tasks.code_digest import file_digest
 from tasks.mapper import attempt
 from tasks.measure import read_measured
@@ -161,3 +162,17 @@ def test_rows_come_from_the_stored_masks_when_another_run_stored_them_first(new_
         run(theirs, Workers(deadly=(0, "measure")), ["untangle"])
     assert ours.unsaved["measure"][0]
     assert read_measured(run(ours, Workers(), ["untangle", "measure"])) == []
+
+
+def test_a_file_that_kills_its_worker_fails_alone_in_a_batch():
+    class Fragile:
+        n_workers = 2
+
+        def __call__(self, function, items):
+            for item in items:
+                is_deadly = "3" in getattr(item, "works", [item])
+                yield Failure(message="It died.") if is_deadly else attempt(function, item)
+
+    outcomes = list(in_batches(Fragile(), int, "01234x6"))
+    assert [one for one in outcomes if not isinstance(one, Failure)] == [0, 1, 2, 4, 6]
+    assert (outcomes[3].message, outcomes[5].message[:10]) == ("It died.", "ValueError")
