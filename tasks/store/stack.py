@@ -106,10 +106,12 @@ def read_images(
         shapes = {i: read_details(store, artifact, name, i)["shape"] for i in group}
         region = slice(min(shapes), max(shapes) + 1), *map(slice, np.max([*shapes.values()], 0))
         images = np.asarray(_open(store, artifact.folder, name)[region])
-        # Zarr reads a missing shard as zeros.
+        # Zarr reads a missing or empty shard as zeros.
         used = (file for file in artifact.sizes if file.startswith(f"{name}.zarr/0/c/{shard}/"))
-        if any(store.size(f"{artifact.folder}/{file}") is None for file in used):
-            raise FileNotFoundError(f"the {artifact.stage} artifact was deleted while in use")
+        if any(store.size(f"{artifact.folder}/{file}") != artifact.sizes[file] for file in used):
+            raise FileNotFoundError(
+                f"the {artifact.stage} artifact was deleted or cut short while in use"
+            )
         for index, shape in shapes.items():
             yield images[index - region[0].start, *map(slice, shape)]
 

@@ -1,5 +1,7 @@
 """Shards are laid out by hand, and must be what Zarr itself reads."""
 
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -70,9 +72,10 @@ def test_labels_never_outgrow_their_type(count):
     ]
 
 
-def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store):
+@pytest.mark.parametrize("harm", [os.unlink, lambda shard: os.truncate(shard, 0)])
+def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm):
     packed = pack_masks([Sperm(0, 0, np.ones((2, 2), np.uint8))], (9, 9))
     artifact = commit(store, MASKS, {0: packed}, 1, is_labels=True)
-    next(store.root.rglob("c/0/0/0/0")).unlink()
+    harm(next(store.root.rglob("c/0/0/0/0")))
     with pytest.raises(FileNotFoundError):
         read_masks(store, artifact, 0)
