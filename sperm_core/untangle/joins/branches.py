@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import cv2
 import numpy as np
-from scipy.signal import find_peaks
 from skimage.morphology import skeletonize
 
 from sperm_core.curves import unit
@@ -58,7 +57,14 @@ def _cut_at_kinks(curve: np.ndarray) -> list[np.ndarray]:
     turns = abs(np.angle(chords[reach:] / chords[:-reach]))
     if turns.max(initial=0) < _KINK_ANGLE:
         return [curve]
-    cuts = reach + find_peaks(turns, _KINK_ANGLE, distance=2 * reach)[0]
+    # Importing scipy.signal for its find_peaks would take each worker as long as two fields.
+    inner = turns[1:-1]
+    peaks = 1 + np.flatnonzero((inner > turns[:-2]) & (inner > turns[2:]) & (inner >= _KINK_ANGLE))
+    cuts: list[int] = []
+    for cut in reach + peaks[np.argsort(-turns[peaks])]:
+        if all(abs(cut - sharper) >= 2 * reach for sharper in cuts):
+            cuts.append(cut)
+    cuts.sort()
     return [curve[first : last + 1] for first, last in pairwise([0, *cuts, len(curve) - 1])]
 
 
