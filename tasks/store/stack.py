@@ -105,15 +105,21 @@ def read_images(
     for shard, group in groupby(indices, lambda index: index // _FIELDS_PER_SHARD):
         shapes = {i: read_details(store, artifact, name, i)["shape"] for i in group}
         region = slice(min(shapes), max(shapes) + 1), *map(slice, np.max([*shapes.values()], 0))
-        images = np.asarray(_open(store, artifact.folder, name)[region])
-        # Zarr reads a missing or empty shard as zeros.
-        used = (file for file in artifact.sizes if file.startswith(f"{name}.zarr/0/c/{shard}/"))
-        if any(store.size(f"{artifact.folder}/{file}") != artifact.sizes[file] for file in used):
-            raise FileNotFoundError(
-                f"the {artifact.stage} artifact was deleted or cut short while in use"
-            )
+        try:
+            images = np.asarray(_open(store, artifact.folder, name)[region])
+        finally:
+            _check_whole(store, artifact, f"{name}.zarr/0/c/{shard}/")
         for index, shape in shapes.items():
             yield images[index - region[0].start, *map(slice, shape)]
+
+
+def _check_whole(store: Store, artifact: Artifact, prefix: str) -> None:
+    """Zarr reads a missing shard as zeros, and sometimes an empty one too."""
+    for file, size in artifact.sizes.items():
+        if file.startswith(prefix) and store.size(f"{artifact.folder}/{file}") != size:
+            raise FileNotFoundError(
+                f"the {artifact.stage} artifact was deleted or cut while in use"
+            )
 
 
 def _regions(shape: _Ints, chunk_shape: _Ints) -> Iterator[tuple[_Ints, tuple[slice, ...]]]:

@@ -73,9 +73,9 @@ def test_labels_never_outgrow_their_type(count):
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda shard: os.truncate(shard, 0)])
-def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm):
-    packed = pack_masks([Sperm(0, 0, np.ones((2, 2), np.uint8))], (9, 9))
-    artifact = commit(store, MASKS, {0: packed}, 1, is_labels=True)
+@pytest.mark.parametrize("is_labels", [False, True])
+def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm, is_labels):
+    artifact = commit(store, "maps", {0: pack(np.ones((1, 64, 64), "u1"), is_labels)}, 1, is_labels)
     harm(next(store.root.rglob("c/0/0/0/0")))
     with pytest.raises(FileNotFoundError):
-        read_masks(store, artifact, 0)
+        next(read_images(store, artifact, "maps", [0]))
