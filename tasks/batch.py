@@ -1,4 +1,4 @@
-"""What a worker does in one call: a few fields, through one stage or several."""
+"""What a worker does in one call: some fields through some stages, some files, or a slide."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from tasks.mapper import Mapper, attempt
-from tasks.store.artifacts import Failure
-from tasks.work import FieldWork, Result
+from tasks.store.artifacts import Failure, Files
+from tasks.work import FieldWork, Result, Slide
 
 _MOST_FILES_PER_CALL = 16
 
@@ -43,7 +43,20 @@ def _run_stages(work: FieldWork, stages: Sequence[str]) -> list[Any]:
 
 
 @dataclass(frozen=True, repr=False)
-class _Files:
+class WholeSlide:
+    slide: Slide
+
+    @property
+    def n_pixels(self) -> int:
+        return sum(self.slide.n_pixels.get(image.file, 0) for image in self.slide.images)
+
+
+def grade_whole_slide(whole: WholeSlide) -> Files:
+    return import_module("tasks.grade").run(whole.slide)
+
+
+@dataclass(frozen=True, repr=False)
+class _Sources:
     works: Sequence[Any]
 
 
@@ -52,7 +65,7 @@ def in_batches(
 ) -> Iterator[Result | Failure]:
     """As `mapper(function, files)`, for work that takes less time than a call to a worker."""
     size = max(1, min(len(files) // mapper.n_workers, _MOST_FILES_PER_CALL))
-    batches = [_Files(files[first : first + size]) for first in range(0, len(files), size)]
+    batches = [_Sources(files[first : first + size]) for first in range(0, len(files), size)]
     for batch, outcomes in zip(batches, mapper(partial(_each, function), batches), strict=True):
         if not isinstance(outcomes, Failure):
             yield from outcomes
@@ -62,5 +75,5 @@ def in_batches(
             yield from mapper(function, batch.works)
 
 
-def _each(function: Callable[[Any], Result], batch: _Files) -> list[Result | Failure]:
+def _each(function: Callable[[Any], Result], batch: _Sources) -> list[Result | Failure]:
     return [attempt(function, file) for file in batch.works]

@@ -28,7 +28,7 @@ NOT_COUNTED: Row = vars(
 _GRADES, _SUMMARY = "grades.parquet", "summary.parquet"
 
 
-def files(slide: Slide, _fields: object) -> Files:
+def run(slide: Slide) -> Files:
     measured = {(row["index"], row["sperm_id"]): row for row in read_measured(slide)}
     sperm = {place: as_record(Measurements, row) for place, row in measured.items()}
     drawn = {place for place, row in measured.items() if row["mask_source"] == LABELS}

@@ -3,15 +3,16 @@
 from importlib import import_module
 
 from sperm_core.engines import ENGINES
+from tasks.batch import WholeSlide, grade_whole_slide
 from tasks.mapper import Mapper
 from tasks.stage_run import run_fields
 from tasks.store.analysis import CACHED_STAGES
-from tasks.store.artifacts import Artifact, Failure, commit_artifact, find_artifact
+from tasks.store.artifacts import Artifact, Failure, Files, commit_artifact, find_artifact
 from tasks.store.store import digest_of
 from tasks.work import Slide
 
 _FIELD_STAGES = ("preprocess", "segment", "untangle", "measure")
-"""Their modules have `run_field`, for the workers. Each cached stage's has `files`."""
+"""Their modules have `run_field`, for the workers, and `files`, which puts the results together."""
 
 
 class PassingFailureError(Exception):
@@ -40,9 +41,7 @@ def compute(slide: Slide, stage: str, mapper: Mapper, is_last_try: bool) -> Arti
             raise PassingFailureError
         # The next run looks under the usual key, finds nothing, and tries those fields again.
         key = digest_of(key, passing)
-    results = {i: one for i, one in slide.unsaved.get(stage, {}).items() if i not in failures}
-    # Imported here, since a run that finds everything cached needs none of the science.
-    files = import_module(f"tasks.{stage}").files(slide, results)
+    files = _files(slide, stage, failures) if stage in _FIELD_STAGES else _graded(slide, mapper)
     artifact = commit_artifact(slide.job.store, stage, key, files, failures)
     if artifact.sizes == {name: len(data) for name, data in files.items()}:
         slide.unsaved.pop(stage, None)
@@ -72,6 +71,20 @@ def _stages_at_once(slide: Slide, stage: str, mapper: Mapper) -> list[str]:
             break
         stages.append(later)
     return stages
+
+
+def _files(slide: Slide, stage: str, failures: dict[int, Failure]) -> Files:
+    results = {i: one for i, one in slide.unsaved[stage].items() if i not in failures}
+    # Imported here, since a run that finds everything cached needs none of the science.
+    return import_module(f"tasks.{stage}").files(slide, results)
+
+
+def _graded(slide: Slide, mapper: Mapper) -> Files:
+    """On a worker, or finding overlaps would set the pace of a whole cluster."""
+    (outcome,) = mapper(grade_whole_slide, [WholeSlide(slide)])
+    if isinstance(outcome, Failure):
+        raise PassingFailureError(outcome.message)
+    return outcome
 
 
 def _rejected_labels(slide: Slide) -> dict[int, Failure]:

@@ -10,7 +10,7 @@ import pytest
 from sperm_core.errors import InputError
 from sperm_core.settings import Settings
 from tasks import preprocess, stages, untangle
-from tasks.batch import in_batches
+from tasks.batch import Batch, in_batches
 from tasks.code_digest import file_digest
 from tasks.mapper import attempt
 from tasks.measure import read_measured
@@ -35,8 +35,11 @@ class Workers:
 
     def __call__(self, function, batches):
         for batch in batches:
-            self.calls.append(([work.index for work in batch.works], list(batch.stages)))
-            if any((w.index, s) == self.deadly for w in batch.works for s in batch.stages):
+            indices, names = [], ["grade"]
+            if isinstance(batch, Batch):
+                indices, names = [work.index for work in batch.works], list(batch.stages)
+                self.calls.append((indices, names))
+            if self.deadly and self.deadly[0] in indices and self.deadly[1] in names:
                 yield Failure(message="Its worker died.", passing=True)
             else:
                 yield attempt(function, pickle.loads(pickle.dumps(batch)))

@@ -28,7 +28,8 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
     head = np.arange(len(graph.heads))
     score = np.zeros(len(head))
     history = np.empty((len(head), 0), int)
-    heads, scores, routes = [], [], []
+    heads, scores = [], []
+    routes: list[np.ndarray] = []
     target = graph.joins.target
 
     for _ in range(_MAX_STEPS):
