@@ -8,9 +8,13 @@ from sperm_core.section import Section
 
 
 class UntangleSettings(Section):
-    method: Literal["joins", "con2dis"] = "joins"
-    """`joins` chooses all joins of a field's tail pieces together, at learned costs. `con2dis` is
-    Shi et al.'s clustering and splicing, which learns nothing."""
+    method: Literal["auto", "joins", "con2dis", "kmeans", "agglomerative", "lsa", "spectral"] = (
+        "auto"
+    )
+    """`auto` is the engine's own: `joins` for `parts`, `con2dis` for `speheatal`. `joins` chooses
+    all joins of a field's tail pieces together, at learned costs, and needs `parts`. `con2dis` is
+    Shi et al.'s clustering and splicing, which learns nothing. `kmeans`, `agglomerative`, `lsa`
+    and `spectral` take the place of its clustering, as in their ablation."""
 
     splice_distance_um: float = Field(10.0, gt=0, le=20)
     """The longest gap across which two pieces of a tail, or a head and its tail, are joined."""

@@ -46,13 +46,13 @@ def candidates(
     if not heads:
         return
     flagellum = flagellum_map(maps)
-    by_con2dis = settings.method == "con2dis"
+    by_con2dis = settings.method not in ("auto", "joins")
     if by_con2dis:
         # Importing scikit-learn takes as long as untangling several fields.
         from sperm_core.untangle.con2dis.cluster import cluster_tails
         from sperm_core.untangle.con2dis.splice import splice
 
-        pieces = cluster_tails(flagellum > 0.5, maps.um_per_px)
+        pieces = cluster_tails(flagellum > 0.5, maps.um_per_px, settings.method)
         traces = splice(heads, pieces, settings.splice_distance_um)
     else:
         traces = trace_tails(maps, heads, settings.splice_distance_um, weights)

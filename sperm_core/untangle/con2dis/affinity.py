@@ -17,15 +17,25 @@ _BREAK_UM = 0.8
 
 def affinity_matrix(points: np.ndarray, tangents: np.ndarray, um_per_px: float) -> sparse.csr_array:
     """W of Eq. 6: symmetric, and with ones on its diagonal, as a point is its own neighbour."""
-    n_points = len(points)
-    n_near = min(n_points, max(3, round(_NEIGHBOURHOOD_UM / um_per_px)))
-    # Distance, Eq. 1: only these pairs get an entry.
-    second = KDTree(xy(points)).query(xy(points), k=n_near)[1].ravel()
-    first = np.repeat(np.arange(n_points), n_near)
+    first, second = near_pairs(points, um_per_px)
     # Connectivity, Eq. 2. Every point is a core point, or the tips of tails would be noise.
     component = DBSCAN(max(_BREAK_UM, 1.5 * um_per_px), min_samples=1).fit_predict(xy(points))
     connectivity = component[first] == component[second]
-    # Conformity, Eq. 3. Two lines have a single principal angle.
-    conformity = abs((tangents[first] / tangents[second]).real) ** _CONFORMITY_POWER
-    one_way = sparse.csr_array((conformity * connectivity, (first, second)), (n_points, n_points))
+    return symmetric(conformity(tangents[first], tangents[second]) * connectivity, first, second)
+
+
+def near_pairs(points: np.ndarray, um_per_px: float) -> tuple[np.ndarray, np.ndarray]:
+    """Distance, Eq. 1: each point with each of its K nearest. No other pair has an affinity."""
+    n_near = min(len(points), max(3, round(_NEIGHBOURHOOD_UM / um_per_px)))
+    nearest = KDTree(xy(points)).query(xy(points), k=n_near)[1]
+    return np.repeat(np.arange(len(points)), n_near), nearest.ravel()
+
+
+def conformity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Eq. 3, of unit tangents. Two lines have a single principal angle."""
+    return abs((first / second).real) ** _CONFORMITY_POWER
+
+
+def symmetric(affinity: np.ndarray, first: np.ndarray, second: np.ndarray) -> sparse.csr_array:
+    one_way = sparse.csr_array((affinity, (first, second)), (first[-1] + 1,) * 2)
     return one_way.maximum(one_way.T)

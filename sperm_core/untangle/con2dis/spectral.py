@@ -24,7 +24,7 @@ def spectral_clusters(affinity: sparse.csr_array, points: np.ndarray) -> list[np
     labels = connected_components(affinity > 0, directed=False)[1]
     return [
         block[cluster]
-        for block in _groups(labels)
+        for block in groups(labels)
         for cluster in _split(affinity[block][:, block], points[block])
     ]
 
@@ -45,7 +45,7 @@ def _split(affinity: sparse.csr_array, points: np.ndarray) -> list[np.ndarray]:
     slow = values < _slowest_mode(affinity, points)
     if slow.sum() < 2:
         return [np.arange(len(points))]
-    clusters = _groups(KMeans(slow.sum(), n_init=2, random_state=0).fit_predict(vectors[:, slow]))
+    clusters = groups(KMeans(slow.sum(), n_init=2, random_state=0).fit_predict(vectors[:, slow]))
     if slow.sum() < _MAX_CLUSTERS or len(clusters) == 1:
         return clusters
     return [
@@ -62,6 +62,6 @@ def _slowest_mode(affinity: sparse.csr_array, points: np.ndarray) -> float:
     return float(variance * (np.pi / _SHORTEST_CUT_UM) ** 2 / 2)
 
 
-def _groups(labels: np.ndarray) -> list[np.ndarray]:
+def groups(labels: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(labels, kind="stable")
     return np.split(order, 1 + np.flatnonzero(np.diff(labels[order])))

@@ -54,3 +54,10 @@ def _spread_out(points: np.ndarray) -> np.ndarray:
             chosen.append(index)
             covered[tree.query_ball_point(tree.data[index], _ANALYSER_SPACING_UM)] = True
     return points[chosen]
+
+
+def local_tangents(points: np.ndarray) -> np.ndarray:
+    """The principal axis of each point's neighbours. At a crossing it is that of neither tail."""
+    near = KDTree(xy(points)).query_ball_point(xy(points), _ANALYSER_SPACING_UM / 2)
+    stretch = [np.sum((points[group] - points[group].mean()) ** 2) for group in near]
+    return np.exp(0.5j * np.angle(stretch))

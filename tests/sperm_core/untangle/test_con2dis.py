@@ -91,12 +91,30 @@ def test_splicing_prefers_the_closest_angle_to_the_closest_end():
 
 @pytest.mark.parametrize(
     "piece",
-    [line(13, 20), line(10.5, 15 + 5j), line(10 + 2j, 20 + 2j)],
+    [line(13, 20), line(12, 17 + 5j), line(10 + 2j, 20 + 2j)],
     ids=["too far", "too bent", "beside"],
 )
 def test_what_is_not_spliced(piece):
     (trace,) = splice([head_at(0j)], [line(2.5, 10), piece], distance_um=2.5)
     assert trace.points[-1] == 10
+
+
+def test_a_bent_neck_and_a_kink_are_spliced_where_they_touch():
+    (trace,) = splice([head_at(0j)], [line(2.3, 2.3 + 8j), line(2.5 + 8.2j, 12 + 8j)], 2.5)
+    assert trace.points[-1] == 12 + 8j
+
+
+def test_the_tail_is_sought_at_the_darker_pole():
+    pieces = [line(2.5, 10), line(-2.5, -10 + 1j)]
+    tips = [splice([head_at(0j)], pieces, 2.5, [rear])[0].points[-1] for rear in (0, -0.3)]
+    assert tips == [10, -10 + 1j]
+
+
+def test_a_shallow_fork_is_cut_into_its_three_arms():
+    stem, fork = 1 + 7j, 5 + 7j
+    pieces = cluster_tails(drawn((stem, fork), (fork, 13 + 6j), (fork, 13 + 8j)), UM_PER_PX)
+    assert len(pieces) == 3
+    assert all(np.ptp(piece.real) > 0.9 * abs(np.diff(piece)).sum() for piece in pieces)
 
 
 def test_a_tail_has_one_head_and_a_head_one_tail():
