@@ -62,7 +62,7 @@ def analyse(
     check_resampled_size(rgb.shape[0] * rgb.shape[1], um_per_px)
     field = preprocess(rgb, um_per_px, chosen.preprocess)
     method, stained = (
-        engine_named(engine),
+        engine_named(engine, chosen.segment, chosen.untangle),
         StainedField(rgb, field.glass, um_per_px, chosen.grade.stain),
     )
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)

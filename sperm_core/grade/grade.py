@@ -34,13 +34,15 @@ def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:
         return _ungraded(reason)
     by_part = find_defects(sperm, settings)
     defects = tuple(defect for found in by_part.values() for defect in found)
-    fully_assessed = len(by_part) == len(DEFECTS)
+    # A head's outline can show a defect, but without its parts it cannot show that there is none.
+    assessed = by_part.keys() - ({"head"} if sperm.acrosome_fraction is None else set())
+    fully_assessed = len(assessed) == len(DEFECTS)
     return Grade(
         graded=True,
         fully_assessed=fully_assessed,
         is_normal=not defects if defects or fully_assessed else None,
         defects=defects,
-        not_assessed=tuple(part for part in _CATEGORIES if part not in by_part),
+        not_assessed=tuple(part for part in _CATEGORIES if part not in assessed),
     )
 
 

@@ -5,17 +5,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from sperm_core.section import Section
-
-# What each stain changes from the defaults below. docs/grading.md says what the profiles rest on.
-STAIN_PROFILES: dict[str, dict[str, float]] = {
-    "diff-quik": {},
-    "papanicolaou": {"head_min_area_um2": 6.5, "head_max_area_um2": 13.0},
-}
+from sperm_core.stains import STAIN_PROFILES
 
 
 class GradeSettings(Section):
     stain: Literal["diff-quik", "papanicolaou"] = "diff-quik"
-    """The profile that sets the two limits of head area, unless they are given."""
+    """The profile that sets the two limits of head area, unless they are given, and the hue of
+    heads for `speheatal`."""
     head_min_area_um2: float = Field(7.8, ge=0, le=100)
     """A smaller head is small. Ours; 6.5 for `papanicolaou`."""
     head_max_area_um2: float = Field(15.6, ge=0, le=100)
@@ -66,8 +62,9 @@ class GradeSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_stain(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("stain"), str):
-            return STAIN_PROFILES.get(given["stain"], {}) | given
+        if isinstance(given, dict) and (profile := STAIN_PROFILES.get(str(given.get("stain")))):
+            least, most = profile.head_area_um2
+            return {"head_min_area_um2": least, "head_max_area_um2": most} | given
         return given
 
     @model_validator(mode="after")

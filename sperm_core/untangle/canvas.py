@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.segment.maps import PartMaps
+from sperm_core.segmentation import Segmentation
 
 
 @dataclass(frozen=True, eq=False)
 class Canvas:
-    maps: PartMaps
+    maps: Segmentation
     top: int
     left: int
     shape: tuple[int, int]
 
     @classmethod
-    def around(cls, maps: PartMaps, points: np.ndarray, margin_um: float) -> Canvas:
+    def around(cls, maps: Segmentation, points: np.ndarray, margin_um: float) -> Canvas:
         """The part of the field within a margin of these points' bounding box."""
         pixels = _to_field(maps, points)
         margin = margin_um / maps.field_um_per_px + 1
@@ -81,10 +81,10 @@ class Canvas:
         return rows[inside], columns[inside]
 
 
-def _scale(maps: PartMaps) -> np.ndarray:
+def _scale(maps: Segmentation) -> np.ndarray:
     return np.divide(maps.field_shape, maps.channels.shape[1:])
 
 
-def _to_field(maps: PartMaps, points: np.ndarray) -> np.ndarray:
+def _to_field(maps: Segmentation, points: np.ndarray) -> np.ndarray:
     """Rows and columns of the field, not rounded."""
     return (np.column_stack([points.imag, points.real]) / maps.um_per_px + 0.5) * _scale(maps) - 0.5

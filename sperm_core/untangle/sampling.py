@@ -4,6 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 from sperm_core.segment.maps import LEVELS, PartMaps
+from sperm_core.segmentation import Segmentation
 from sperm_core.sperm import Part
 
 
@@ -25,7 +26,7 @@ def interpolate(image: np.ndarray, points: np.ndarray, um_per_px: float) -> np.n
     return ndimage.map_coordinates(image, pixels, np.float32, order=1, mode="nearest")
 
 
-def border_distance_um(maps: PartMaps, points: np.ndarray) -> np.ndarray:
+def border_distance_um(maps: Segmentation, points: np.ndarray) -> np.ndarray:
     """To the nearest of the outermost pixel centres, and negative beyond them."""
     bottom, right = (np.array(maps.channels.shape[1:]) - 1) * maps.um_per_px
     return np.min([points.real, points.imag, right - points.real, bottom - points.imag], axis=0)

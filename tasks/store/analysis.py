@@ -64,7 +64,7 @@ def describe_analysis(
     settings = make_settings(merged)
     flat = settings.flat()
     engine = engine or (stored.engine if stored else DEFAULT_ENGINE)
-    method = engine_named(engine)
+    method = engine_named(engine, settings.segment, settings.untangle)
     weights_file = method.weights_file(settings.segment)
     try:
         weights = {"segment.weights": file_digest(weights_file)} if weights_file else {}

@@ -1,0 +1,20 @@
+"""The whole engine with the published ViT-B, which is downloaded on first use."""
+
+import sperm_core
+from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.metrics.parsing import ScoredField, score_fields
+
+FIELD, SHAPE = "Image__2023-04-28__22-06-26", (1024, 1280)
+
+
+def test_sam_and_con2dis_find_the_sperm_of_a_real_field(data):
+    folder = data / "parsing" / "train"
+    truth = read_masks(group_masks((folder / "parsing").iterdir())[FIELD], SHAPE)
+    image = folder / "images" / f"{FIELD}.jpg"
+    field = sperm_core.analyse(image, 0.053, device="cpu", engine="speheatal")
+
+    scores = score_fields([ScoredField(truth, field.sperm, SHAPE)])
+    assert scores["n_predicted"] == scores["n_truth"] == 6
+    assert scores["whole_iou_all"] > 65, "the heads alone give about 35"
+    assert min(scores["iou_acrosome"], scores["iou_nucleus"]) > 65
+    assert field.summary.n_assessed >= 4
