@@ -125,7 +125,10 @@ def read_sources_file(file: Path) -> SourcesFile:
     sources, faults = {}, {}
     for name, table in common.sources.items():
         try:
-            sources[name] = checked(Source, {"prefix": name} | table, file.parent)
+            source = checked(Source, {"prefix": name} | table, file.parent)
+            if not source.prefix and len(common.sources) > 1:
+                raise InputError("prefix is empty, so its ids could be those of another source.")
+            sources[name] = source
         except InputError as error:
             faults[name] = str(error)
     for (first, one), (second, other) in combinations(sources.items(), 2):
@@ -152,7 +155,7 @@ def are_nested(first: str, second: str) -> bool:
 def _clash(one: Source, other: Source) -> str | None:
     if are_nested(one.input, other.input):
         return "its input overlaps that of {}, so a slide would have two pixel sizes and two ids."
-    if not (one.prefix and other.prefix) or are_nested(one.prefix, other.prefix):
+    if are_nested(one.prefix, other.prefix):
         return "its prefix overlaps that of {}, so two slides could get one id."
     return None
 
@@ -196,6 +199,8 @@ def _describe(problem: Any) -> str:
             return f"{name} is not under the [table] that it belongs to"
         near = difflib.get_close_matches(key.lower(), known, n=1)
         return f"{name} is not a key" + "".join(f" (did you mean {one}?)" for one in near)
+    if problem["type"] == "float_type":
+        return f"{name} = {problem['input']!r}: must be a number such as 0.5, without quotes"
     # A refused URL may hold a secret.
     is_shown = name not in ("input", "store") and not isinstance(problem["input"], dict | list)
     value = f" = {problem['input']!r}" if is_shown else ""

@@ -11,9 +11,8 @@ x-service: &service
 x-spermflow: &spermflow
   <<: *service
   image: spermflow:local
-  build:
-    context: ..
-    dockerfile: infra/Dockerfile
+  # It is built for prefect-server, and is in no registry.
+  pull_policy: never
 
 x-no-telemetry: &no-telemetry
   DO_NOT_TRACK: "1"
@@ -100,6 +99,9 @@ services:
 
   prefect-server:
     <<: *spermflow
+    build:
+      context: ..
+      dockerfile: infra/Dockerfile
     command: prefect server start --host 0.0.0.0 --port 4200
     environment:
       <<: *no-telemetry

@@ -49,6 +49,7 @@ def test_relative_paths_start_at_the_file(edited, tmp_path):
         ('"s3://archive/main-lab"', '"s3://key:hunter2@archive/a"', "with no keys"),
         ("stain =", 'engine = "speheatal"\nstain =', "engine belongs at the top"),
         ("stain =", 'prefix = "../a"\nstain =', "not a usable prefix"),
+        ("stain =", 'prefix = ""\nstain =', "prefix is empty"),
     ],
 )
 def test_a_slip_in_one_source_is_named_and_spares_the_other(edited, old, new, cause):
@@ -63,7 +64,6 @@ def test_a_slip_in_one_source_is_named_and_spares_the_other(edited, old, new, ca
     [
         ("archive/north", "archive/main-lab/2026/", "input overlaps"),
         ('"north"', '"main-lab/"', "prefix overlaps"),
-        ('"north"', '""', "prefix overlaps"),
     ],
 )
 def test_sources_that_could_mix_their_slides_are_both_left_out(edited, old, new, cause):
