@@ -155,8 +155,9 @@ def _prefect() -> Iterator["SyncPrefectClient"]:
         with get_client(sync_client=True) as client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        is_answer = isinstance(error, httpx.HTTPStatusError)
-        what = f"answered {error.response.status_code}" if is_answer else "does not answer"
+        what = "does not answer"
+        if isinstance(error, httpx.HTTPStatusError):
+            what = f"answered {error.response.status_code}"
         raise InputError(
             f"The Prefect server {what}. Check PREFECT_API_URL and PREFECT_API_AUTH_STRING."
         ) from error
