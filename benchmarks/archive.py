@@ -116,7 +116,9 @@ def main(sizes: list[int]) -> None:
                     "Rerun, % of the first": 100 * rerun_s / work_s,
                     "Store, a slide, kB": kilobytes(store) / n_slides,
                     "Store, files a slide": sum(f.is_file() for f in store.rglob("*")) / n_slides,
-                    "Prefect's database, a slide, kB": (kilobytes(cache, "prefect.db") - database_kb)
+                    "Prefect's database, a slide, kB": (
+                        kilobytes(cache, "prefect.db") - database_kb
+                    )
                     / n_slides,
                 }
             )

@@ -1,5 +1,6 @@
 """The Prefect flow: one task per slide and stage, each of which hands its fields to Dask."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -29,6 +30,11 @@ _RETRY_DELAYS_S: list[float] = [1, 4]
 _MOST_SLIDES_IN_FLIGHT = 16
 _MOST_ABORTED_IN_A_ROW = 8
 _FIELDS_FAILED = "FieldsFailed"
+
+# The state says as much, and a log line costs the server more than the state does.
+logging.getLogger("prefect.task_runs").addFilter(
+    lambda line: line.levelno > logging.INFO or not str(line.msg).startswith("Finished in state")
+)
 
 
 class StageError(Exception):
@@ -132,6 +138,7 @@ def _admit(session: Session, one: SlideRun) -> bool:
 
 def _analyse(session: Session, one: SlideRun) -> None:
     assert one.slide is not None
+    one.has_gpu = session.pool.has_gpu
     # Slides with the same images take turns, so that the second finds the first's artifacts.
     with session.content_locks[content_digest([field.digest for field in one.slide.fields])]:
         _run_stages(session, STAGES[1:], one)

@@ -28,6 +28,8 @@ class SlideRun:
     ingested: dict[str, Ingested] | None = None
     slide: Slide | None = None
     largest_field_px: int = 0
+    has_gpu: bool = False
+    """As the cluster was when its analysis began."""
     error: Exception | None = None
     """The real error behind the nameless one that Prefect was given."""
 
@@ -65,7 +67,8 @@ class Session:
         return DaskMapper(
             self.pool,
             f"{stage}-{one.key}",
-            role="segment" if stage == "segment" else "other",
+            stage=stage,
+            has_gpu=one.has_gpu,
             rank=one.rank,
             is_retry=is_retry,
             timeout_s=lambda item: self._timeout_s(one, stage, item),

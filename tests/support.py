@@ -6,6 +6,8 @@ import duckdb
 from PIL import Image
 
 from sperm_core.synthetic import SpermGeometry, draw_smear
+from tasks.store.runs import read_run
+from tasks.store.store import open_store
 
 UM_PER_PX = 0.106
 SHAPE = (288, 384)
@@ -46,6 +48,10 @@ def rows(store, table):
 
 def all_rows(store):
     return {table: rows(store, table) for table in ("slides", "fields", "sperm")}
+
+
+def last_run(store):
+    return read_run(open_store(store))
 
 
 def snapshot(folder):

@@ -23,7 +23,8 @@ class DaskMapper:
     pool: Pool
     name: str
     """Of the futures. It holds keys only."""
-    role: Role
+    stage: str
+    has_gpu: bool
     rank: int
     is_retry: bool
     timeout_s: Callable[[Any], float]
@@ -32,11 +33,7 @@ class DaskMapper:
 
     @property
     def n_workers(self) -> int:
-        return self.pool.n_threads[self.role]
-
-    @property
-    def has_gpu(self) -> bool:
-        return self.pool.has_gpu
+        return self.pool.n_threads[_role([self.stage])]
 
     def __call__(
         self, function: Callable[[Any], Result], items: Sequence[Any]
@@ -45,7 +42,8 @@ class DaskMapper:
         try:
             for item in items:
                 sealed = seal(function, item, self.timeout_s(item))
-                call = Call(self.name, self.role, sealed, self.rank, is_alone=self.is_retry)
+                role = _role(getattr(item, "stages", [self.stage]))
+                call = Call(self.name, role, sealed, self.rank, is_alone=self.is_retry)
                 sent.append((item, self.pool.submit(call)))
                 if len(sent) > 2 * self.n_workers:
                     yield self._outcome(*sent.popleft())
@@ -62,3 +60,7 @@ class DaskMapper:
                 raise StoppedError
         self.on_done(item)
         return future.result()
+
+
+def _role(stages: Sequence[str]) -> Role:
+    return "segment" if "segment" in stages else "other"

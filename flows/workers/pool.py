@@ -144,7 +144,8 @@ class Pool:
             role: max(1, sum(worker.n_threads for worker in workers))
             for role, workers in candidates.items()
         }
-        if not self._ready.done() and all(self._roster.able(role) for role in ROLES):
-            with_gpu = any(worker.n_gpus for worker in self._roster.able("segment"))
+        with_gpu = any(worker.n_gpus for worker in candidates["segment"])
+        if candidates["segment"]:
             self.has_gpu = with_gpu and self._device != "cpu"
+        if not self._ready.done() and all(self._roster.able(role) for role in ROLES):
             self._ready.set_result(None)

@@ -100,3 +100,28 @@ def archive(first_run, tmp_path, store, run):
     shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
     run(tmp_path / "archive")
     return tmp_path / "archive"
+
+
+@pytest.fixture
+def on_workers(servers):
+    """Make preprocessing call `fault` first, on every worker, also those that restart."""
+    from distributed import WorkerPlugin
+
+    def install(fault):
+        class Fault(WorkerPlugin):
+            def setup(self, worker):
+                from tasks import preprocess
+
+                self.real = real = preprocess.run_field
+                preprocess.run_field = lambda work: fault(work) or real(work)
+
+            def teardown(self, worker):
+                from tasks import preprocess
+
+                preprocess.run_field = self.real
+
+        servers.register_plugin(Fault(), name="fault")
+
+    yield install
+    servers.wait_for_workers(2)
+    servers.unregister_worker_plugin("fault")

@@ -3,34 +3,8 @@
 import os
 from pathlib import Path
 
-import pytest
-
-from tests.support import all_rows, rows, write_slide
-
-
-@pytest.fixture
-def on_workers(servers):
-    """Make preprocessing call `fault` first, on every worker, also those that restart."""
-    from distributed import WorkerPlugin
-
-    def install(fault):
-        class Fault(WorkerPlugin):
-            def setup(self, worker):
-                from tasks import preprocess
-
-                self.real = real = preprocess.run_field
-                preprocess.run_field = lambda work: fault(work) or real(work)
-
-            def teardown(self, worker):
-                from tasks import preprocess
-
-                preprocess.run_field = self.real
-
-        servers.register_plugin(Fault(), name="fault")
-
-    yield install
-    servers.wait_for_workers(2)
-    servers.unregister_worker_plugin("fault")
+from tests.flows.prefect_api import task_states
+from tests.support import all_rows, last_run, rows, write_slide
 
 
 def test_a_killed_worker_costs_no_row(first_run, tmp_path, run, store, on_workers):
@@ -38,7 +12,6 @@ def test_a_killed_worker_costs_no_row(first_run, tmp_path, run, store, on_worker
     deaths.mkdir()
 
     def die_twice(work):
-        # Dask takes the first death itself. The second needs Prefect's retry.
         if work.file.name == "f2.png" and len(os.listdir(deaths)) < 2:  # noqa: PTH208
             Path(deaths, str(os.getpid())).touch()
             os._exit(1)
@@ -47,6 +20,7 @@ def test_a_killed_worker_costs_no_row(first_run, tmp_path, run, store, on_worker
     run(first_run / "archive")
     assert len(list(deaths.iterdir())) == 2
     assert all_rows(store) == all_rows(first_run / "store")
+    assert ("preprocess", "Retried") in task_states(last_run(store).run_id)
 
 
 def test_a_field_that_keeps_failing_does_so_alone_until_it_passes(tmp_path, run, store, on_workers):

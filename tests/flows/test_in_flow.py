@@ -7,10 +7,8 @@ from dataclasses import replace
 import pytest
 
 from flows.run import Request
-from tasks.store.runs import read_run
-from tasks.store.store import open_store
 from tests.flows.prefect_api import ask, flow_states, of_run, task_states
-from tests.support import STAGES, UM_PER_PX, rows, write_slide
+from tests.support import STAGES, UM_PER_PX, last_run, rows, write_slide
 
 PATIENT = "Quillfeather"
 
@@ -37,10 +35,6 @@ def sweep(*requests):
     ours = {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}
     (summary,) = ask("artifacts", artifacts=ours)
     return state, summary["data"]
-
-
-def last_run(store):
-    return read_run(open_store(store))
 
 
 def test_only_a_new_failure_is_red(lab, store, cli):

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tifffile
 
-from tests.support import STAGES, UM_PER_PX, all_rows, write_slide
+from tests.support import STAGES, UM_PER_PX, all_rows, small_smear, write_slide
 
 PATIENT = "Quillfeather"
 
@@ -29,6 +30,13 @@ def folder(tmp_path_factory):
         write_slide(folder / "in" / f"{PATIENT}-{number}", *range(3 * number, 3 * number + 3))
     (folder / "in" / f"{PATIENT}-0" / f"{PATIENT}.jpg").write_text("corrupt")
     (folder / "in" / f"{PATIENT}-1" / f"{PATIENT}.tif").write_bytes(b"II*\0corrupt")
+    # Readable, but with metadata that the TIFF library complains of, by the file's name.
+    tifffile.imwrite(
+        folder / "in" / f"{PATIENT}-2" / f"{PATIENT}.tif",
+        small_smear(12).image,
+        description="ImageJ=1.53\nimages=7\nslices=7\n",
+        metadata=None,
+    )
     return folder
 
 

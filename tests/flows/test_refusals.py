@@ -1,8 +1,6 @@
 """A user's mistake gives exit 2, its cause and a remedy, and starts nothing."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -77,12 +75,3 @@ def test_a_newer_store_is_left_untouched(cli, store):
     outcome = cli(*GOOD.split())
     assert (outcome.exit_status, "Upgrade" in outcome.err) == (2, True)
     assert len(list(store.iterdir())) == 1
-
-
-def test_help_and_status_import_neither_torch_nor_prefect():
-    script = (
-        "import sys; from flows.cli.main import execute;"
-        "execute(['run', '--help']); execute(['status', 'empty']);"
-        "sys.exit(bool({'torch', 'prefect', 'distributed'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -1,0 +1,122 @@
+"""Which workers get which fields, and which get none."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from flows.services.dask_cluster import worker_options
+from flows.workers.needs import NEEDS, in_usual_fields
+from sperm_core.engines import ENGINES
+from tests.support import all_rows, last_run
+
+
+@contextmanager
+def calls_by_worker(client):
+    """The stages that each worker had calls of, once the block has ended."""
+    from distributed import get_task_stream
+
+    stages = defaultdict(set)
+    with get_task_stream(client) as stream:
+        yield stages
+    for call in stream.data:
+        if (stage := call["key"].split("-")[0]) != "check":
+            stages[call["worker"]].add(stage)
+
+
+@pytest.fixture
+def workers(servers):
+    return sorted(servers.nthreads())
+
+
+@pytest.fixture
+def other_code(servers):
+    def alter(suffix):
+        from flows.workers import remote
+
+        remote._INSTALLATION = remote._INSTALLATION.removesuffix("!") + suffix
+
+    yield lambda *addresses: servers.run(alter, "!", workers=addresses)
+    servers.run(alter, "")
+
+
+@pytest.fixture
+def gpu_worker(servers, workers):
+    async def set_gpus(number, dask_worker):
+        await dask_worker.set_resources(GPU=number)
+
+    servers.run(set_gpus, 1, workers=workers[:1])
+    yield workers[0]
+    servers.run(set_gpus, 0, workers=workers[:1])
+
+
+def test_the_gpu_worker_segments_and_does_nothing_else(
+    first_run, run, store, servers, workers, gpu_worker
+):
+    with calls_by_worker(servers) as stages:
+        run(first_run / "archive")
+    assert stages[gpu_worker] == {"segment"}
+    assert {"ingest", "preprocess", "untangle"} <= stages[workers[1]]
+    assert "segment" not in stages[workers[1]]
+    assert all_rows(store) == all_rows(first_run / "store")
+
+
+def test_a_worker_with_other_code_gets_no_field(
+    first_run, run, store, servers, workers, other_code
+):
+    other_code(workers[0])
+    with calls_by_worker(servers) as stages:
+        outcome = run(first_run / "archive")
+    assert list(stages) == [workers[1]]
+    assert f"Refused the Dask worker {workers[0]}: It has spermflow" in outcome.err
+    assert all_rows(store) == all_rows(first_run / "store")
+
+
+def test_with_only_such_workers_the_run_is_refused(first_run, run, store, workers, other_code):
+    other_code(*workers)
+    assert "Install the same" in run(first_run / "archive", expect=2).err
+    assert last_run(store).state == "refused"
+    assert not (store / "artifacts").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_workers_without_the_device_are_refused(first_run, run):
+    assert "no CUDA GPU" in run(first_run / "archive", "--device", "cuda", expect=2).err
+
+
+def test_workers_that_cannot_load_the_weights_are_refused(first_run, run, tmp_path):
+    (tmp_path / "weights").write_text("cut short")
+    setting = f"segment.weights={tmp_path / 'weights'}"
+    assert "not a weights file" in run(first_run / "archive", "--set", setting, expect=2).err
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_default_workers_fit_in_8_gb_on_a_large_machine(engine):
+    workers = worker_options(engine, None, [], n_cores=64, memory_bytes=512e9)
+    assert 1e9 + len(workers) * NEEDS[engine].worker_bytes <= 8e9
+
+
+@pytest.mark.parametrize(
+    ("engine", "n_workers", "memory_gb", "threads"),
+    [
+        ("parts", None, 16, ["1"] * 4),
+        ("parts", None, 2, ["1"]),
+        ("speheatal", None, 64, ["4"]),
+        ("speheatal", 2, 64, ["2", "2"]),
+    ],
+)
+def test_four_cores_are_shared_out(engine, n_workers, memory_gb, threads):
+    workers = worker_options(engine, n_workers, [], n_cores=4, memory_bytes=memory_gb * 1e9)
+    assert [worker["env"]["OMP_NUM_THREADS"] for worker in workers] == threads
+
+
+def test_each_gpu_is_seen_by_one_worker():
+    workers = worker_options("speheatal", 3, ["2", "5"], n_cores=8, memory_bytes=64e9)
+    seen = [(one["env"]["CUDA_VISIBLE_DEVICES"], "resources" in one) for one in workers]
+    assert seen == [("", False)] * 3 + [("2", True), ("5", True)]
+
+
+def test_a_field_counts_by_its_pixels_or_by_its_area_of_glass():
+    assert in_usual_fields(10 * 1280 * 1024, 0.03) == pytest.approx(10)
+    assert in_usual_fields(1280 * 1024, 0.106) == pytest.approx(4)

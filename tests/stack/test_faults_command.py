@@ -1,0 +1,91 @@
+"""The command dies, or is stopped, while its Prefect server and Dask cluster live on."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+
+from tests.flows.prefect_api import ask, flow_states, of_run, task_states
+from tests.support import STAGES, UM_PER_PX, all_rows, last_run
+
+# The real command, with `kill -9` after so many writes to the store in one stage.
+KILLED_IN = """
+import os, signal, sys, threading
+from flows.services.prefect_server import use_given_server
+use_given_server()
+from flows import pipeline
+from flows.cli.main import main
+from tasks.store.store import Store
+
+stage, n_writes = sys.argv.pop(1), int(sys.argv.pop(1))
+here, work, write = threading.local(), pipeline._work, Store.write
+
+def counted_work(session, slide, name, n_try):
+    here.writes_left = n_writes if name == stage else -1
+    return work(session, slide, name, n_try)
+
+def fatal_write(*arguments):
+    write(*arguments)
+    here.writes_left = getattr(here, "writes_left", -1) - 1
+    if here.writes_left == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+pipeline._work, Store.write = counted_work, fatal_write
+main()
+"""
+
+
+def test_killed_in_each_stage(first_run, run, store, servers):
+    arguments = ["run", first_run / "archive", "--out", store, "--um-per-px", UM_PER_PX]
+    arguments += ["--scheduler", servers.scheduler.address]
+    killed = []
+    for stage in STAGES:
+        # In publish, the third write leaves a slide with some of its tables.
+        command = [sys.executable, "-c", KILLED_IN, stage, 1 + 2 * (stage == "publish"), *arguments]
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True)
+        assert done.returncode == -signal.SIGKILL, (stage, done.stderr)
+        assert last_run(store).state == "aborted"
+        killed.append(last_run(store).run_id)
+        assert flow_states(killed[-1]) == ["Running"]
+
+    run(first_run / "archive")
+
+    assert all_rows(store) == all_rows(first_run / "store")
+    assert [flow_states(run_id) for run_id in killed] == [["Crashed"]] * len(STAGES)
+    states = {state for run_id in killed for _, state in task_states(run_id)}
+    assert states <= {"Completed", "Cached", "Crashed"}
+
+
+def test_cancelled_in_the_ui(first_run, tmp_path, run, store, on_workers):
+    working, released = tmp_path / "working", tmp_path / "released"
+
+    def wait(work):
+        working.touch()
+        while not released.exists():
+            time.sleep(0.1)
+
+    def cancel():
+        while not working.exists():
+            time.sleep(0.1)
+        (flow_run,) = ask("flow_runs", flow_runs=of_run(last_run(store).run_id))
+        httpx.post(
+            f"{os.environ['PREFECT_API_URL']}/flow_runs/{flow_run['id']}/set_state",
+            json={"state": {"type": "CANCELLING"}},
+            auth=tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":")),
+            timeout=60,
+        )
+
+    on_workers(wait)
+    threading.Thread(target=cancel, daemon=True).start()
+    try:
+        assert "Cancelled in Prefect" in run(first_run / "archive", expect=1).err
+    finally:
+        released.touch()
+    assert flow_states(last_run(store).run_id) == ["Cancelled"]
+
+    run(first_run / "archive")
+    assert all_rows(store) == all_rows(first_run / "store")
