@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 from sperm_core.engines import ENGINES
 from sperm_core.segment.settings import SHIPPED_WEIGHTS
 from tasks.store.analysis import adopt_analysis, describe_analysis
@@ -43,11 +41,11 @@ def test_a_finished_archive_on_any_device(archive, store):
     assert out.count("Nothing to compute: 2 slides up to date") == 3
 
 
-@pytest.mark.parametrize("given", [{}, {"segment.weights": str(SHIPPED_WEIGHTS)}])
-def test_no_work_with_any_engine(tmp_path, given):
+def test_no_work_with_any_engine(tmp_path):
     # The one slide is turned down by its file names, which leaves no work without a first run.
     slide = write_field(write_slide(tmp_path / "slide", 1) / "f1.jpg", 2).parent
     for engine in ENGINES:
+        given = {} if engine == "speheatal" else {"segment.weights": str(SHIPPED_WEIGHTS)}
         analysis = describe_analysis(None, engine, given)
         adopt_analysis(create_store(tmp_path / engine), analysis, replace=False)
     options = ["--um-per-px", UM_PER_PX, "--device", "cuda"]

@@ -87,7 +87,7 @@ def paused_run(first_run, tmp_path, store, servers, on_workers, start):
 
 
 def test_a_shared_server_is_restarted(first_run, store, home, start, paused_run):
-    (port,) = free_ports(1)
+    port = free_ports(1)
     client = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_API_AUTH_STRING": "a:b"}
 
     def answers():
