@@ -124,7 +124,6 @@ def _work(session: Session, one: SlideRun, stage: str, n_try: int) -> tuple[bool
 def _admit(session: Session, one: SlideRun) -> bool:
     ingested, one.ingested = one.ingested, None
     if ingested is not None and not session.stop.is_set():
-        one.largest_field_px = max((file.n_pixels for file in ingested.values()), default=0)
         try:
             one.slide = session.admission.admit(one.source, ingested)
         except RemovedError:

@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from flows.progress import RunProgress
 from flows.services.owned import ServiceError
@@ -12,8 +11,9 @@ from flows.workers.mapper import DaskMapper
 from flows.workers.needs import INGEST_TIMEOUT_S, NEEDS, in_usual_fields
 from flows.workers.pool import Pool
 from tasks.admission import Admission
+from tasks.batch import Batch
 from tasks.ingest import Ingested
-from tasks.sources import SlideSource
+from tasks.sources import FieldSource, SlideSource
 from tasks.work import Job, Slide
 
 
@@ -27,7 +27,6 @@ class SlideRun:
     """Earlier slides get workers first, so that one is published while the next is computed."""
     ingested: dict[str, Ingested] | None = None
     slide: Slide | None = None
-    largest_field_px: int = 0
     has_gpu: bool = False
     """As the cluster was when its analysis began."""
     error: Exception | None = None
@@ -60,9 +59,10 @@ class Session:
         self.stop.set()
 
     def mapper(self, one: SlideRun, stage: str, is_retry: bool) -> DaskMapper:
-        def on_done(item: Any) -> None:
-            for done in getattr(item, "stages", [stage]):
-                self.progress.passed(one.key, done, _n_fields(item), of=len(one.source.fields))
+        def on_done(item: Batch | FieldSource) -> None:
+            stages, n = (item.stages, len(item.works)) if isinstance(item, Batch) else ([stage], 1)
+            for done in stages:
+                self.progress.passed(one.key, done, n, of=len(one.source.fields))
 
         return DaskMapper(
             self.pool,
@@ -71,24 +71,18 @@ class Session:
             has_gpu=one.has_gpu,
             rank=one.rank,
             is_retry=is_retry,
-            timeout_s=lambda item: self._timeout_s(one, stage, item),
+            timeout_s=self._timeout_s,
             on_done=on_done,
             stop=self.stop,
         )
 
-    def _timeout_s(self, one: SlideRun, stage: str, item: Any) -> float:
-        if stage == "ingest":
+    def _timeout_s(self, item: Batch | FieldSource) -> float:
+        if not isinstance(item, Batch):
             return max(INGEST_TIMEOUT_S, self.field_timeout_s or 0)
-        assert one.source.um_per_px is not None
-        n_pixels = getattr(item, "n_pixels", one.largest_field_px)
-        size = max(_n_fields(item), in_usual_fields(n_pixels, one.source.um_per_px))
+        size = sum(max(1, in_usual_fields(work.n_pixels, work.um_per_px)) for work in item.works)
         if self.field_timeout_s:
             return self.field_timeout_s * size
         return NEEDS[self.job.analysis.engine].timeout_s(size)
-
-
-def _n_fields(item: Any) -> int:
-    return len(getattr(item, "works", [item]))
 
 
 SESSIONS: dict[str, Session] = {}

@@ -10,6 +10,7 @@ from typing import Any
 from flows.workers.pool import Call, Pool
 from flows.workers.remote import seal
 from flows.workers.worker import Role
+from tasks.batch import Batch
 from tasks.store.artifacts import Failure
 from tasks.work import Result
 
@@ -42,7 +43,7 @@ class DaskMapper:
         try:
             for item in items:
                 sealed = seal(function, item, self.timeout_s(item))
-                role = _role(getattr(item, "stages", [self.stage]))
+                role = _role(item.stages if isinstance(item, Batch) else [self.stage])
                 call = Call(self.name, role, sealed, self.rank, is_alone=self.is_retry)
                 sent.append((item, self.pool.submit(call)))
                 if len(sent) > 2 * self.n_workers:
