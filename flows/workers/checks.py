@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 
 from flows.exit_status import REFUSED
 from flows.services.owned import ServiceError
@@ -20,6 +21,13 @@ def check_store(job: Job) -> None:
     check_reach(job.store.root)
     if job.store.size(MARKER) is None:
         raise InputError(f"It does not see the store at {job.store.root}.")
+
+
+def load_stages(job: Job) -> None:
+    """Now, so that no field's time-out has to cover the seconds that it takes."""
+    for stage in ("ingest", "preprocess", "segment", "untangle", "measure"):
+        import_module(f"tasks.{stage}")
+    ENGINES[job.analysis.engine].untangler()
 
 
 def check_model(job: Job) -> None:

@@ -134,9 +134,11 @@ class Pool:
                 await asyncio.sleep(_LOOK_S)
         except Exception as error:
             self._error = error
-            for future in (self._ready, *(assigned for _, assigned in self._waiting)):
-                if not future.done():
-                    future.set_exception(error)
+            if not self._ready.done():
+                self._ready.set_exception(error)
+            for _, assigned in self._waiting:
+                if not assigned.done():
+                    assigned.set_exception(error)
 
     def _take_stock(self) -> None:
         candidates = {role: self._roster.candidates(role) for role in ROLES}

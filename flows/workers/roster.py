@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Client
 
 from flows.workers import remote
-from flows.workers.checks import check_model, check_store
+from flows.workers.checks import check_model, check_store, load_stages
 from flows.workers.worker import ROLES, Role, Worker, WorkerLostError
 from tasks.store.artifacts import Failure
 from tasks.work import Job
@@ -121,7 +121,7 @@ class Roster:
             return f"It or the scheduler lacks {ours} ({type(error).__name__}). Install that."
         if theirs != ours:
             return f"It has {theirs}, and this run {ours}. Install the same, and restart it."
-        for check in [check_store, check_model] if role == "segment" else [check_store]:
+        for check in (check_store, check_model if role == "segment" else load_stages):
             sealed = remote.seal(check, self._job, _CHECK_TIMEOUT_S)
             outcome = await worker.call("check", "other", remote.run_sealed, sealed)
             if isinstance(outcome, Failure):

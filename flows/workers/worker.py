@@ -35,7 +35,8 @@ class Worker:
     @property
     def has_room(self) -> bool:
         """One call more than it has threads, so that it never waits for the next."""
-        return self.is_running and not self.is_reserved and self.n_calls <= self.n_threads
+        is_busy = self.is_reserved or None in self.verdicts.values()
+        return self.is_running and not is_busy and self.n_calls <= self.n_threads
 
     async def call(self, name: str, role: Role, function: Callable[..., Any], *args: Any) -> Any:
         """`name` is shown by Dask, so it holds keys only."""

@@ -16,6 +16,8 @@ def test_a_field_that_crashes_and_one_that_hangs_fail_alone(tmp_path, run, store
     write_slide(archive / "b", 3, 4)
     write_slide(archive / "c", 5)
     run(archive, out=tmp_path / "undisturbed")
+    # Ample for a sound field, on a machine of any speed.
+    timeout_s = max(4, round(last_run(tmp_path / "undisturbed").duration_s / 4))
 
     def fault(work):
         if work.file.name == "f2.png" and broken.exists():
@@ -26,7 +28,7 @@ def test_a_field_that_crashes_and_one_that_hangs_fail_alone(tmp_path, run, store
 
     on_workers(fault)
     broken.touch()
-    run(archive, "--field-timeout", 6, expect=3)
+    run(archive, "--field-timeout", timeout_s, expect=3)
 
     failed = {
         (row["slide_id"], row["field_id"]): row["error"]
@@ -34,7 +36,7 @@ def test_a_field_that_crashes_and_one_that_hangs_fail_alone(tmp_path, run, store
         if row["status"] != "ok"
     }
     assert list(failed) == [("a", "f2"), ("b", "f2")]
-    assert "It took over 6 s" in failed["b", "f2"]
+    assert f"It took over {timeout_s} s" in failed["b", "f2"]
     assert len(rows(store, "sperm")) == 6
     run_id = last_run(store).run_id
     assert flow_states(run_id) == ["NewFailures"]
