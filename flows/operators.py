@@ -66,11 +66,13 @@ def showing_progress(session: "Session") -> Iterator[threading.Event]:
                     session.tally.cut_short("Cancelled in Prefect.")
                     session.stop.set()
 
-    threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
+    watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
+    watcher.start()
     try:
         yield was_cancelled
     finally:
         ended.set()
+        watcher.join()
     show()
 
 

@@ -85,6 +85,8 @@ def run_stage(run_id: str, slide_key: str, stage: str) -> State:
         kind = StoppedError if session.stop.is_set() else type(error)
     else:
         one.error = None
+        n_fields = len(one.source.fields)
+        session.progress.passed(slide_key, stage, n_fields, of=n_fields)
         session.tally.count(stage, "computed" if computed else "cached")
         if n_failed:
             message = f"{counted(n_failed, 'field')} failed. The slide goes on with the rest."
@@ -168,6 +170,8 @@ def _report(session: Session, one: SlideRun, stage: str, error: Exception) -> No
         session.tally.slide_failed(one.source, stage, str(error), error.retry_helps)
     elif isinstance(error, InputError):
         session.tally.slide_failed(one.source, stage, str(error))
+    elif isinstance(error, stages.PassingFailureError):
+        session.tally.slide_failed(one.source, stage, str(error), retry_helps=True)
     elif not session.stop.is_set():
         message = f"{stage} failed with {type(error).__name__}: {cause(error)}."
         session.tally.slide_failed(one.source, stage, message, retry_helps=True)

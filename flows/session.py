@@ -8,12 +8,12 @@ from flows.progress import RunProgress
 from flows.services.owned import ServiceError
 from flows.tally import Tally
 from flows.workers.mapper import DaskMapper
-from flows.workers.needs import INGEST_TIMEOUT_S, NEEDS, in_usual_fields
+from flows.workers.needs import NEEDS, PLAIN_CALL_S, PLAIN_FIELD_S, in_usual_fields
 from flows.workers.pool import Pool
 from tasks.admission import Admission
-from tasks.batch import Batch
+from tasks.batch import Batch, WholeSlide
 from tasks.ingest import Ingested
-from tasks.sources import FieldSource, SlideSource
+from tasks.sources import SlideSource
 from tasks.work import Job, Slide
 
 
@@ -59,10 +59,10 @@ class Session:
         self.stop.set()
 
     def mapper(self, one: SlideRun, stage: str, is_retry: bool) -> DaskMapper:
-        def on_done(item: Batch | FieldSource) -> None:
-            stages, n = (item.stages, len(item.works)) if isinstance(item, Batch) else ([stage], 1)
-            for done in stages:
-                self.progress.passed(one.key, done, n, of=len(one.source.fields))
+        def on_done(item: object) -> None:
+            if isinstance(item, Batch):
+                for done in item.stages:
+                    self.progress.passed(one.key, done, len(item.works), of=len(one.source.fields))
 
         return DaskMapper(
             self.pool,
@@ -76,13 +76,13 @@ class Session:
             stop=self.stop,
         )
 
-    def _timeout_s(self, item: Batch | FieldSource) -> float:
-        if not isinstance(item, Batch):
-            return max(INGEST_TIMEOUT_S, self.field_timeout_s or 0)
-        size = sum(max(1, in_usual_fields(work.n_pixels, work.um_per_px)) for work in item.works)
-        if self.field_timeout_s:
-            return self.field_timeout_s * size
-        return NEEDS[self.job.analysis.engine].timeout_s(size)
+    def _timeout_s(self, item: object) -> float:
+        if isinstance(item, Batch):
+            size = sum(max(1, in_usual_fields(one.n_pixels, one.um_per_px)) for one in item.works)
+            usual_s = NEEDS[self.job.analysis.engine].timeout_s(size)
+            return self.field_timeout_s * size if self.field_timeout_s else usual_s
+        n_fields = len(item.slide.images) if isinstance(item, WholeSlide) else 1
+        return max(PLAIN_CALL_S + PLAIN_FIELD_S * n_fields, self.field_timeout_s or 0)
 
 
 SESSIONS: dict[str, Session] = {}

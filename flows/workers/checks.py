@@ -12,6 +12,7 @@ from sperm_core.engines import ENGINES
 from sperm_core.errors import InputError
 from sperm_core.segment.settings import SegmentSettings
 from tasks.code_digest import file_digest
+from tasks.store.analysis import CACHED_STAGES
 from tasks.store.locations import check_reach
 from tasks.store.store import MARKER
 from tasks.work import Job
@@ -25,7 +26,7 @@ def check_store(job: Job) -> None:
 
 def load_stages(job: Job) -> None:
     """Now, so that no field's time-out has to cover the seconds that it takes."""
-    for stage in ("ingest", "preprocess", "segment", "untangle", "measure"):
+    for stage in ("ingest", *CACHED_STAGES):
         import_module(f"tasks.{stage}")
     ENGINES[job.analysis.engine].untangler()
 

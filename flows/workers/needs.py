@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-INGEST_TIMEOUT_S = 900
-"""For one file, whose size is not yet known."""
+PLAIN_CALL_S, PLAIN_FIELD_S = 900, 5
+"""The time-out of what no engine changes: reading files of unknown size, and grading a slide."""
 _USUAL_PIXELS, _USUAL_UM_PER_PX = 1280 * 1024, 0.053
 MOST_BYTES = 8e9
 """For a local run as a whole, unless the user asks for more workers."""
