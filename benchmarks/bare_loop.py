@@ -1,0 +1,106 @@
+"""The science of a run with nothing around it: no digests, store, Prefect or Dask."""
+
+import multiprocessing
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from multiprocessing.pool import Pool
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.labelled_data import UM_PER_PX
+from flows.services.dask_cluster import WORKER_ENVIRONMENT
+from sperm_core.engines import DEFAULT_ENGINE, ENGINES
+from sperm_core.formats.images import decode_image
+from sperm_core.grade.grade import grade_slide
+from sperm_core.measure.measure import measure_sperm
+from sperm_core.overlap.duplicates import find_duplicates
+from sperm_core.overlap.view import View
+from sperm_core.preprocess.preprocess import preprocess
+from sperm_core.segmentation import StainedField
+from sperm_core.settings import Settings
+
+SETTINGS = Settings()
+
+
+@dataclass(frozen=True)
+class BareRun:
+    seconds: float
+    stage_s: Counter[str]
+    """CPU time."""
+    n_sperm: int
+    """Each counted once."""
+
+
+@contextmanager
+def processes(count: int, threads: int = 1, warm_up: Any = None) -> Iterator[Pool]:
+    """New processes, set up as a run sets up its workers."""
+    environment = {
+        name: str(threads) if "THREADS" in name else value
+        for name, value in WORKER_ENVIRONMENT.items()
+    }
+    with mock.patch.dict(os.environ, environment):
+        pool = multiprocessing.get_context("spawn").Pool(count, warm_up)
+    with pool:
+        yield pool
+
+
+def bare_run(slides: list[list[Path]], n_processes: int) -> BareRun:
+    """The clock starts when every process has done a field."""
+    ready = multiprocessing.get_context("spawn").Barrier(n_processes + 1)
+    with processes(n_processes, warm_up=partial(_warm_up, slides[0][0], ready)) as pool:
+        ready.wait(600)
+        start, stage_s, n_sperm = time.perf_counter(), Counter[str](), 0
+        fields = pool.imap(_field, [file for slide in slides for file in slide])
+        for slide in slides:
+            views, seconds = zip(*islice(fields, len(slide)), strict=True)
+            stage_s = sum(seconds, stage_s)
+            n_sperm += timed(stage_s, "grade", _grade, views)
+        return BareRun(time.perf_counter() - start, stage_s, n_sperm)
+
+
+def timed(seconds: Counter[str], stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    start = time.process_time()
+    result = function(*arguments)
+    seconds[stage] += time.process_time() - start
+    return result
+
+
+def analyse_image(image: Any, seconds: Counter[str]) -> View:
+    engine, timing = ENGINES[DEFAULT_ENGINE], partial(timed, seconds)
+    field = timing("preprocess", preprocess, image, UM_PER_PX, SETTINGS.preprocess)
+    stained = StainedField(image, field.glass, UM_PER_PX)
+    (maps,) = timing("segment", engine.segmenter().segment, [stained], SETTINGS.segment, "cpu")
+    measured = [
+        timing("measure", measure_sperm, one, field.shape, UM_PER_PX, SETTINGS.measure)
+        for one in timing("untangle", engine.untangler().find_sperm, maps, SETTINGS.untangle)
+    ]
+    return View(measured, field.shape, field.thumbnail)
+
+
+def _field(file: Path) -> tuple[View, Counter[str]]:
+    seconds = Counter[str]()
+    return analyse_image(timed(seconds, "decode", decode_image, file), seconds), seconds
+
+
+def _warm_up(file: Path, ready: Any) -> None:
+    _field(file)
+    ready.wait()
+
+
+def _grade(views: list[View]) -> int:
+    seen_twice = find_duplicates(views, UM_PER_PX)
+    counted = [
+        one
+        for field, view in enumerate(views)
+        for number, one in enumerate(view.sperm)
+        if (field, number) not in seen_twice
+    ]
+    grade_slide(counted, SETTINGS.grade)
+    return len(counted)

@@ -1,0 +1,23 @@
+"""SAM's everything mode as Shi et al. use it: segment-anything's own code, with its defaults."""
+
+import time
+from pathlib import Path
+
+import torch
+from segment_anything import SamAutomaticMaskGenerator, sam_model_registry
+
+from sperm_core.formats.images import decode_image
+from sperm_core.segment.settings import SegmentSettings
+from sperm_core.speheatal.checkpoint import checkpoint_file, read_checkpoint
+
+
+def sam_everything_s(file: Path, size: str) -> float:
+    """For one field. `size` is a value of `segment.sam`; its weights are fetched on first use."""
+    weights = read_checkpoint(checkpoint_file(SegmentSettings(sam=size)))
+    sam = sam_model_registry[size.replace("-", "_")]()
+    sam.load_state_dict(weights)
+    image, start = decode_image(file), time.perf_counter()
+    with torch.inference_mode():
+        masks = SamAutomaticMaskGenerator(sam).generate(image)
+    assert masks
+    return time.perf_counter() - start

@@ -1,0 +1,114 @@
+"""Fields a second from files to published tables, against the yardstick and the bare loop.
+
+python -m benchmarks.speed                       all 512 training fields, on an idle machine
+python -m benchmarks.speed --slides 2 --fields 8 --only pipeline
+
+It keeps to two cores, and needs Linux.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from benchmarks.bare_loop import bare_run, processes
+from benchmarks.crowd_cost import crowd_cost
+from benchmarks.labelled_data import data_folder
+from benchmarks.markdown_table import print_table
+from benchmarks.sam_everything import sam_everything_s
+from benchmarks.whole_run import WholeRun, whole_run
+from benchmarks.yardstick import yardstick_s
+
+_CORES = 2
+_PARTS = ("pipeline", "crowds", "sam")
+_ROW_ORDER = [(name, "ascending") for name in ("slide_id", "field_id", "sperm_id")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--slides", type=int, default=16)
+    parser.add_argument("--fields", type=int, default=32, help="in each slide")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--sam", default="vit-h", choices=("vit-b", "vit-l", "vit-h"))
+    given = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:_CORES])
+    files = sorted(data_folder("parsing", "train", "images").iterdir())
+    slides = [files[i : i + given.fields] for i in range(0, len(files), given.fields)]
+    slides = slides[:: max(1, len(slides) // given.slides)][: given.slides]
+
+    field_s = _pipeline(slides) if "pipeline" in given.only else {}
+    if "crowds" in given.only:
+        _crowds(min(given.slides, 6))
+    if "sam" in given.only:
+        sam_s = _on_all_cores(sam_everything_s, files[0], given.sam)
+        field_s[f"SAM {given.sam}, everything mode"] = sam_s
+    if field_s:
+        field_s["Mask R-CNN, the yardstick"] = unit_s = _on_all_cores(yardstick_s)
+        rows = [[name, f"{1 / s:.3g}", f"{unit_s / s:.3g}×"] for name, s in field_s.items()]
+        print_table(["", "Fields a second", "Against the yardstick"], rows)
+
+
+def _pipeline(slides: list[list[Path]]) -> dict[str, float]:
+    """Seconds a field. Start-up is the time of a run with one field for each worker."""
+    n_fields = sum(map(len, slides))
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def steady(slides: list[list[Path]], n_workers: int) -> tuple[float, float, WholeRun]:
+            start_up = whole_run([slides[0][:n_workers]], n_workers, Path(scratch))
+            run = whole_run(slides, n_workers, Path(scratch))
+            field_s = (run.seconds - start_up.seconds) / (sum(map(len, slides)) - n_workers)
+            return field_s, start_up.seconds, run
+
+        first_start_s = whole_run([slides[0][:_CORES]], _CORES, Path(scratch)).seconds
+        two_s, start_up_s, two = steady(slides, _CORES)
+        bare = bare_run(slides, _CORES)
+        one_s, _, one = steady(slides[::2], 1)
+
+    bare_s, total_s = bare.seconds / n_fields, bare.stage_s.total()
+    stages = bare.stage_s.items()
+    print_table(
+        ["Stage", "CPU ms a field", "Share"],
+        [[name, f"{1e3 * s / n_fields:.0f}", f"{s / total_s:.0%}"] for name, s in stages],
+    )
+    in_both = two.sperm.filter(pc.is_in(two.sperm["slide_id"], one.sperm["slide_id"].unique()))
+    is_same = in_both.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
+    early_gb = two.peak_gb(start_up_s + (two.seconds - start_up_s) / 4)
+    figures = {
+        "Fields": n_fields,
+        "Sperm in the tables, and in the bare loop": f"{len(two.sperm)}, {bare.n_sperm}",
+        "Added by Prefect, Dask and storage": f"{two_s / bare_s - 1:.1%}",
+        "Two workers against one": f"{one_s / two_s:.2f}×",
+        "Rows with one worker and with two": "identical" if is_same else "DIFFERENT",
+        "Start-up, and the first time": f"{start_up_s:.0f} s, {first_start_s:.0f} s",
+        "Largest process, a quarter in and at the end": (
+            f"{early_gb:.2f} GB, {two.peak_gb(two.seconds):.2f} GB"
+        ),
+        "Store": f"{two.store_bytes / n_fields / 1e3:.0f} kB a field",
+    }
+    print_table(["", ""], list(figures.items()))
+    return {"Bare loop": bare_s, "Pipeline, two workers": two_s, "Pipeline, one worker": one_s}
+
+
+def _crowds(n_fields: int) -> None:
+    with processes(1) as pool:
+        costs = pool.apply(crowd_cost, [n_fields])
+    least_s = costs[min(costs)][0]
+    print_table(
+        ["Sperm in a field", "Found", "Untangling and measuring, CPU ms", "Ratio"],
+        [
+            [n, f"{found:.1f}", f"{1e3 * s:.0f}", f"{s / least_s:.1f}×"]
+            for n, (s, found) in costs.items()
+        ],
+    )
+
+
+def _on_all_cores(function: Callable[..., float], *arguments: object) -> float:
+    with processes(1, threads=_CORES) as pool:
+        return pool.apply(function, arguments)
+
+
+if __name__ == "__main__":
+    main()
