@@ -115,7 +115,7 @@ class _Traces:
                 return digests is None or bool(digests & self._digests - self._common)
             return read_pointer(store, path) == self.key
 
-        paths = [path for top in (FOLDERS, CONTENTS, MEMORIES) for path, _ in store.walk(top)]
+        paths = [path for top in (FOLDERS, CONTENTS, MEMORIES) for path in store.records(top)]
         verdicts = overlapped(store.root, is_its, paths)
         its = {path for path, is_one in zip(paths, verdicts, strict=True) if is_one}
         folders = [basename(path).removesuffix(".json") for path in its if path.startswith(FOLDERS)]

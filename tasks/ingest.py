@@ -16,6 +16,7 @@ from tasks.sources import FieldSource, SlideSource
 from tasks.stages import PassingFailureError
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Correction, keep_masks, masks_path
+from tasks.store.locations import wait_for_reach
 from tasks.store.store import DamagedRecordError, Store, cause, digest_of
 from tasks.work import Job, fetch, image_stamp, stamp
 
@@ -55,9 +56,7 @@ class _Memory(BaseModel):
 def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
     """The files that have not changed since they were last read, by stem."""
     try:
-        memory = (
-            job.store.load(memory_path(job.store.key(str(source.location))), _Memory) or _Memory()
-        )
+        memory = job.store.load(memory_of(job.store, source), _Memory) or _Memory()
     except DamagedRecordError:
         return {}
     known = {}
@@ -85,12 +84,11 @@ def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> 
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome
     lasting = {stem: one for stem, one in files.items() if not one.may_pass}
-    job.store.save(
-        memory_path(job.store.key(str(source.location))),
-        _Memory(reader=_reader(job), files=lasting),
-    )
-    if len(lasting) < len(files) and not is_last_try:
-        raise PassingFailureError
+    job.store.save(memory_of(job.store, source), _Memory(reader=_reader(job), files=lasting))
+    if len(lasting) < len(files):
+        wait_for_reach(source.location)
+        if not is_last_try:
+            raise PassingFailureError
     return files
 
 
@@ -158,6 +156,10 @@ def _labels_stamp(file: FieldSource) -> str:
 
 def _reader(job: Job) -> str:
     return digest_of(code_digest("tasks.ingest"), job.settings.preprocess.tiff_pages)
+
+
+def memory_of(store: Store, source: SlideSource) -> str:
+    return memory_path(store.key(str(source.location)))
 
 
 def memory_path(folder_key: str) -> str:

@@ -69,21 +69,31 @@ def match_labels(
 
 
 def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | None]) -> Sources:
-    field_ids = {slide.slide_id: {one.field_id for one in slide.fields} for slide in sources.slides}
-    images = {
-        one.image.parent.resolve() / one.image.name
-        for slide in sources.slides
-        for one in slide.fields
-        if isinstance(one.image, Path)
-    }
+    inside = root.resolve()
+    field_ids: dict[str, set[str]] = {}
+    images: set[Path] = set()
+    for slide in sources.slides:
+        # A whole archive's names would not fit in memory, and few of its slides have labels.
+        ids = filter(None, (slide.slide_id, known_as.get(slide.slide_id)))
+        has_folder = len(sources.slides) == 1 or any(
+            slide_folder(root, one).is_dir() for one in ids
+        )
+        field_ids[slide.slide_id] = {one.field_id for one in slide.fields if has_folder}
+        files = [one.image for one in slide.fields if isinstance(one.image, Path)]
+        real = {folder: folder.resolve() for folder in {file.parent for file in files}}
+        images |= {
+            real[file.parent] / file.name
+            for file in files
+            if has_folder or real[file.parent].is_relative_to(inside)
+        }
     matched, notes = match_labels(root, field_ids, images, known_as)
     slides = []
     for slide in sources.slides:
         by_file: dict[str | None, LabelFiles] = defaultdict(dict)
         for field_id, files in matched[slide.slide_id].items():
             by_file[_file_of(field_id, field_ids[slide.slide_id])][field_id] = files
-        fields = tuple(replace(one, labels=by_file[one.field_id]) for one in slide.fields)
-        slides.append(replace(slide, fields=fields))
+        fields = (replace(one, labels=by_file[one.field_id]) for one in slide.fields)
+        slides.append(replace(slide, fields=tuple(fields)) if by_file else slide)
     return Sources(slides, sources.notes + notes)
 
 

@@ -12,6 +12,7 @@ from tasks.preprocess import read_shape_and_flags
 from tasks.result import describe_result
 from tasks.store.analysis import read_analysis
 from tasks.store.corrections import read_corrections
+from tasks.store.locations import wait_for_reach
 from tasks.store.parquet import Row, encode_rows, schema_of
 from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
 from tasks.store.store import Store
@@ -24,6 +25,8 @@ def publish(slide: Slide) -> tuple[SlideRecord, bool]:
     store, record = slide.job.store, describe_result(slide)
     if read_corrections(store, slide.key).current != slide.corrections:
         raise HeldBackError("Another run changed its labels meanwhile.", retry_helps=True)
+    if any(field.failure and field.failure.passing for field in record.fields):
+        wait_for_reach(slide.location)
     stored = read_slide(store, slide.key)
     if stored and stored.result_id == record.result_id and is_published(store, stored):
         record.table_sizes = stored.table_sizes

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 from tasks.held_back import HeldBackError, RemovedError
-from tasks.ingest import Ingested, memory_path
+from tasks.ingest import Ingested, memory_of
 from tasks.sources import SlideSource, listed
 from tasks.store.corrections import masks_in_use, masks_path
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest
@@ -64,7 +64,7 @@ class RemovedSlides:
         if masks := {field.correction.masks for field in read if field.correction}:
             for key in masks - masks_in_use(self._store):
                 self._store.delete(masks_path(key))
-        self._store.delete(memory_path(self._store.key(str(source.location))))
+        self._store.delete(memory_of(self._store, source))
         stamps = {stem: file.stamp for stem, file in ingested.items()}
         add_to_tombstone(self._store, owner, [_state_of(source, stamps)])
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from unicodedata import normalize
 
 from sperm_core.errors import InputError
-from sperm_core.grade.settings import STAIN_PROFILES
 from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from sperm_core.stains import STAIN_PROFILES
 from tasks.folders import files_on_disk, files_on_s3
 from tasks.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
 from tasks.sources import Sources, prefixed, slide_of, sort_files

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -67,14 +68,21 @@ class PackedFields(Sequence[FieldSource]):
         return self._length
 
     def __iter__(self) -> Iterator[FieldSource]:
-        for field_id, text, *listed in json.loads(zlib.decompress(self._packed)):
-            image = stored_location(text)
-            if isinstance(image, S3Path):
-                image = S3Path(image.bucket, image.key, *listed)
-            yield FieldSource(field_id, image)
+        return iter(_unpacked(self._packed))
 
     def __getitem__(self, position: Any) -> Any:
-        return list(self)[position]
+        return _unpacked(self._packed)[position]
+
+
+@lru_cache(maxsize=32)
+def _unpacked(packed: bytes) -> tuple[FieldSource, ...]:
+    fields = []
+    for field_id, text, *listed in json.loads(zlib.decompress(packed)):
+        image = stored_location(text)
+        if isinstance(image, S3Path):
+            image = S3Path(image.bucket, image.key, *listed)
+        fields.append(FieldSource(field_id, image))
+    return tuple(fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +120,8 @@ class Sources:
 
 def as_text(name: str) -> str:
     """A file's name as an id: the same from a Mac as from Windows, and even if it is not UTF-8."""
+    if name.isascii():
+        return name
     return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 

@@ -1,5 +1,7 @@
 from typing import TYPE_CHECKING
 
+from rich.filesize import decimal
+
 from flows.terminal import counted, say, warn
 from sperm_core.errors import InputError
 
@@ -74,7 +76,7 @@ def _show(amount: "Amount") -> str:
     """Prints each folder's share, and gives the total."""
 
     def text(n_files: int, size: int) -> str:
-        return f"{counted(n_files, 'file')}, {size / 1e6:.1f} MB"
+        return f"{counted(n_files, 'file')}, {decimal(size)}"
 
     for folder in sorted(amount.files):
         say(f"  {folder}: {text(amount.files[folder], amount.sizes[folder])}")

@@ -42,7 +42,7 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
     pages = in_threads(
         min(os.cpu_count() or 1, 8), partial(_write_slide, store), published_slides(store)
     )
-    n_slides = sum(1 for _ in store.walk("slides"))
+    n_slides = sum(1 for _ in store.records("slides"))
     summaries, problems = [], []
     for summary, problem in track(
         pages, "Writing the report", n_slides, console=messages, transient=True

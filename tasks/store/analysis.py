@@ -72,7 +72,8 @@ def describe_analysis(
         raise InputError(
             f"Cannot read the weights {error.filename}: {error.strerror}. Check segment.weights."
         ) from error
-    for stage in ("untangle", "measure"):
+    # The other engines untangle without learned weights.
+    for stage in ("untangle", "measure") if engine == "parts" else ("measure",):
         learned = (Path(sperm_core.__file__).parent / stage).glob("weights/*.safetensors")
         weights |= {f"{stage}.{file.name}": file_digest(file) for file in learned}
     code = {stage: code_digest(f"tasks.{stage}") for stage in CACHED_STAGES}

@@ -56,7 +56,7 @@ def masks_path(key: str) -> str:
 
 def masks_in_use(store: Store, but_for: str = "") -> set[str]:
     """The keys of all slides' masks, also of those in their history."""
-    paths = (path for path, _ in store.walk("labels/slides") if path != corrections_path(but_for))
+    paths = (path for path in store.records("labels/slides") if path != corrections_path(but_for))
     slides = filter(None, overlapped(store.root, lambda path: store.load(path, Corrections), paths))
     return {one.masks for slide in slides for one in (*slide.current.values(), *slide.earlier)}
 

@@ -37,7 +37,7 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
     """For a run that has saved its record, before it relies on anything in the store."""
 
     def is_pruning() -> bool:
-        leases = (store.load(path, _Lease) for path in store.sizes("leases"))
+        leases = (store.load(path, _Lease) for path in store.records("leases"))
         return any(lease and lease.lease_until > time.time() for lease in leases)
 
     if is_pruning():

@@ -135,11 +135,17 @@ def check_reach(location: Location) -> None:
     """Refuse within seconds what later requests would keep trying. It names only the bucket."""
     if isinstance(location, S3Path):
         try:
-            client = s3_client(location.bucket, is_patient=False)
-            with suppress(InvalidPathError):
-                next(iter(client.list(location.key or None, chunk_size=1)), None)
-        except STORAGE_ERRORS as error:
+            wait_for_reach(location, is_patient=False)
+        except OSError as error:
             raise InputError(f"Cannot use the bucket {location.bucket}. {cause(error)}.") from None
+
+
+def wait_for_reach(location: Location, is_patient: bool = True) -> None:
+    """Raises OSError if its service stays down, which is no fault of any one file."""
+    if isinstance(location, S3Path):
+        client = s3_client(location.bucket, is_patient=is_patient)
+        with _as_os_errors(), suppress(InvalidPathError):
+            next(iter(client.list(location.key or None, chunk_size=1)), None)
 
 
 def cause(error: BaseException) -> str:

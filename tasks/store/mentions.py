@@ -45,7 +45,7 @@ class Mentions:
                 yield path
 
     def _records(self, folder: str) -> Iterator[tuple[str, Any]]:
-        paths = [path for path in self._store.sizes(folder) if path.endswith(".json")]
+        paths = list(self._store.records(folder))
         contents = overlapped(self._store.root, self._store.read, paths)
         for path, data in zip(paths, contents, strict=True):
             try:

@@ -77,7 +77,7 @@ def save_slide(store: Store, record: SlideRecord) -> None:
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:
     """One by one, in no order."""
-    paths = (path for path, _ in store.walk("slides") if path.endswith(".json"))
+    paths = store.records("slides")
     return filter(None, overlapped(store.root, lambda path: store.load(path, SlideRecord), paths))
 
 

@@ -64,7 +64,9 @@ class Store:
         return hmac.new(self.secret.encode(), os.fsencode(name), "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
-        return bytes(self.objects.get(path).bytes())
+        if isinstance(self.root, S3Path):
+            return bytes(self.objects.get(path).bytes())
+        return (self.root / path).read_bytes()
 
     def write(self, path: str, data: bytes) -> None:
         # A browser shows the report from S3 only if it is told what each file is.
@@ -96,7 +98,10 @@ class Store:
 
     def size(self, path: str) -> int | None:
         try:
-            return self.objects.head(path)["size"]
+            if isinstance(self.root, S3Path):
+                return self.objects.head(path)["size"]
+            # The storage library's hop to another thread costs many times the look itself.
+            return os.stat(f"{self.root}/{path}").st_size  # noqa: PTH116
         except FileNotFoundError:
             return None
 
@@ -108,6 +113,12 @@ class Store:
         """The same, as they are listed, for a folder that grows with the store."""
         for batch in self.objects.list(folder, chunk_size=1000):
             yield from ((one["path"], one["size"]) for one in batch)
+
+    def records(self, folder: str) -> Iterator[str]:
+        """The paths of our JSON files there, without what a file manager may have added."""
+        return (
+            path for path, _ in self.walk(folder) if path.endswith(".json") and "/." not in path
+        )
 
     def load(self, path: str, kind: type[Record]) -> Record | None:
         try:

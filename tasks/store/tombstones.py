@@ -1,6 +1,7 @@
 """What is left of a removed slide: enough to recognise it, and nothing that tells whose it was."""
 
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from pydantic import BaseModel
 
@@ -34,8 +35,7 @@ class Tombstones:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        names = [path.removeprefix("removed/") for path in store.sizes("removed")]
-        keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
+        keys = [PurePosixPath(path).stem for path in store.records("removed")]
         found = overlapped(store.root, lambda key: read_tombstone(store, key), keys)
         self.by_key = {key: one for key, one in zip(keys, found, strict=True) if one}
         self._keys = {mark: key for key, one in self.by_key.items() for mark in one.marks}

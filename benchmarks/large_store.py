@@ -1,0 +1,142 @@
+"""What the store's bookkeeping costs for each slide: python -m benchmarks.large_store
+
+One real slide of small fields is analysed. The others have images of their own, a few pixels each,
+and copies of its artifacts and tables. No server is started.
+"""
+
+import argparse
+import io
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from PIL import Image
+
+from benchmarks.markdown_table import print_table
+from sperm_core.settings import Settings
+from sperm_core.synthetic import random_smear
+from tasks import stages
+from tasks.admission import Admission
+from tasks.erase import plan_erasure
+from tasks.exports.export import export
+from tasks.ingest import ingest
+from tasks.inputs import find_sources
+from tasks.mapper import attempt
+from tasks.publish import publish
+from tasks.result import describe_result
+from tasks.scales import with_pixel_sizes
+from tasks.sift import sift
+from tasks.sources import SlideSource
+from tasks.store.analysis import CACHED_STAGES, describe_analysis
+from tasks.store.artifacts import commit_artifact
+from tasks.store.prune import find_unused
+from tasks.store.slides import save_slide
+from tasks.store.store import create_store
+from tasks.store.tables import TABLES, table_path
+from tasks.work import Job, Slide
+
+UM_PER_PX = 0.106
+
+
+class InThisProcess:
+    n_workers, has_gpu = 1, False
+
+    def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        return (attempt(function, item) for item in items)
+
+
+def listed(archive: Path) -> list[SlideSource]:
+    return with_pixel_sizes(find_sources(archive).slides, UM_PER_PX)
+
+
+def admitted(job: Job, archive: Path) -> Iterator[Slide]:
+    sources = listed(archive)
+    admission = Admission(job, sources)
+    return (admission.admit(one, ingest(job, one, InThisProcess(), True)) for one in sources)
+
+
+def real_slide(job: Job, folder: Path) -> Slide:
+    folder.mkdir()
+    Image.fromarray(random_smear(0, 2, shape=(288, 384), um_per_px=UM_PER_PX).image).save(
+        folder / "a.png"
+    )
+    (slide,) = admitted(job, folder)
+    for stage in CACHED_STAGES:
+        slide.artifacts[stage] = stages.compute(slide, stage, InThisProcess(), True)
+    publish(slide)
+    return slide
+
+
+def add_slides(model: Slide, folder: Path, numbers: range, n_fields: int) -> None:
+    store, picture = model.job.store, io.BytesIO()
+    Image.new("RGB", (4, 4)).save(picture, "BMP")
+    for number in numbers:
+        (place := folder / f"slide-{number}").mkdir(parents=True)
+        for field in range(n_fields):
+            pixels = (number * n_fields + field).to_bytes(8)
+            (place / f"field-{field}.bmp").write_bytes(picture.getvalue()[:-8] + pixels)
+    files = {s: {n: one.read(store, n) for n in one.sizes} for s, one in model.artifacts.items()}
+    tables = {name: store.read(table_path(name, model.key)) for name in TABLES}
+    for slide in admitted(model.job, folder):
+        if slide.stored is None:
+            for stage in CACHED_STAGES:
+                key = stages.stage_key(slide, stage)
+                slide.artifacts[stage] = commit_artifact(store, stage, key, files[stage], {})
+            record = describe_result(slide)
+            for name, data in tables.items():
+                store.write(table_path(name, slide.key), data)
+                record.table_sizes[name] = len(data)
+            save_slide(store, record)
+
+
+def rerun(job: Job, archive: Path) -> None:
+    sources = listed(archive)
+    assert all(one.finished for one in sift(job, Admission(job, sources), sources))
+
+
+def cpu_s(work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def peak_mb(work: Callable[[], object]) -> float:
+    """Of Python's own allocations."""
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def main(sizes: list[int], n_fields: int) -> None:
+    with TemporaryDirectory() as name:
+        root = Path(name)
+        job = Job(
+            create_store(root / "store"), describe_analysis(None, None, {}), Settings(), "cpu"
+        )
+        model = real_slide(job, root / "real")
+        verbs: dict[str, Callable[[], object]] = {
+            "a run with nothing to do": lambda: rerun(job, root / "archive"),
+            "`prune`, looking": lambda: find_unused(job.store),
+            "`prune --slide`, looking": lambda: plan_erasure(job.store, "slide-0"),
+            "`export --format parquet`": lambda: export(job.store, "parquet", root / "export"),
+        }
+        rows = []
+        for before, n_slides in zip([0, *sizes], sizes, strict=False):
+            add_slides(model, root / "archive", range(before, n_slides), n_fields)
+            for verb, work in verbs.items():
+                each_ms = 1000 * cpu_s(work) / n_slides
+                rows.append([verb, n_slides, f"{each_ms:.1f}", f"{peak_mb(work):.1f}"])
+    print_table(["", "Slides", "CPU time a slide, ms", "Peak allocated, MB"], sorted(rows))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--slides", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--fields", type=int, default=40)
+    arguments = parser.parse_args()
+    main(arguments.slides, arguments.fields)

@@ -1,0 +1,78 @@
+"""Things that happen to a store while a run writes to it."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from flows.cli.main import execute
+from tasks.store import s3
+from tasks.store.store import Store
+from tests.support import UM_PER_PX
+
+
+def after_writing(monkeypatch, prefix, action, method="write"):
+    """Call `action` once, when the first object whose path begins so has been written."""
+    real, once = getattr(Store, method), threading.Lock()
+
+    def write(store, path, data):
+        outcome = real(store, path, data)
+        if path.startswith(prefix) and once.acquire(blocking=False):
+            action()
+        return outcome
+
+    monkeypatch.setattr(Store, method, write)
+    return once.locked
+
+
+def reach_s3_at(endpoint, patience_s):
+    """For a worker."""
+    os.environ["AWS_ENDPOINT_URL"], s3.PATIENCE_S = endpoint, patience_s
+
+
+def run_at_once(servers, store, *inputs):
+    """The exit status of a run on each input."""
+    options = ["--out", store, "--um-per-px", UM_PER_PX, "--scheduler", servers.scheduler.address]
+    with ThreadPoolExecutor(len(inputs)) as threads:
+        return list(threads.map(execute, [["run", *map(str, [one, *options])] for one in inputs]))
+
+
+def meet_before_first_artifact(monkeypatch, n_runs):
+    """Make the runs overlap, and race for the same manifest."""
+    real, barrier, arrived = Store.create, threading.Barrier(n_runs, timeout=300), []
+
+    def create(store, path, data):
+        if path.startswith("artifacts/") and not any(store is one for one in arrived):
+            arrived.append(store)
+            barrier.wait()
+        return real(store, path, data)
+
+    monkeypatch.setattr(Store, "create", create)
+
+
+@contextmanager
+def reading(read_table):
+    """Keep reading the tables, `slides` first. Yields the numbers of slides that were seen."""
+    is_over, counts = threading.Event(), set()
+
+    def read():
+        while True:
+            is_last = is_over.wait(0.02)
+            slides, fields, sperm = map(read_table, ("slides", "fields", "sperm"))
+            for rows in (slides, fields, sperm):
+                ids = [(row["slide_id"], row.get("field_id"), row.get("sperm_id")) for row in rows]
+                assert len(set(ids)) == len(ids)
+            for slide in slides:
+                for rows, n_rows in ((fields, slide["n_fields"]), (sperm, slide["n_sperm"])):
+                    assert sum(row["result_id"] == slide["result_id"] for row in rows) == n_rows
+            counts.add(len(slides))
+            if is_last:
+                return
+
+    with ThreadPoolExecutor(1) as thread:
+        reader = thread.submit(read)
+        try:
+            yield counts
+        finally:
+            is_over.set()
+        reader.result()

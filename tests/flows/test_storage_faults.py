@@ -1,0 +1,135 @@
+"""Whatever happens to the store, the rows end up as an undisturbed run's."""
+
+import errno
+import os
+import shutil
+import threading
+from functools import partial
+
+import pyarrow.dataset
+import pytest
+
+from tasks.store.store import Store
+from tests.disturbances import after_writing, meet_before_first_artifact, reading, run_at_once
+from tests.support import all_rows, rows, write_slide
+
+pytestmark = pytest.mark.usefixtures("retries_at_once")
+
+
+@pytest.fixture
+def retries_at_once(servers, monkeypatch):
+    from flows import pipeline
+
+    for stage, task in pipeline._TASKS.items():
+        monkeypatch.setitem(pipeline._TASKS, stage, task.with_options(retry_delay_seconds=0.01))
+
+
+@pytest.fixture
+def undisturbed(first_run):
+    return all_rows(first_run / "store")
+
+
+@pytest.mark.parametrize(
+    ("last_written", "method"), [("artifacts/untangle", "write"), ("tables/sperm", "publish")]
+)
+def test_a_disk_that_fills_up(
+    first_run, run, store, undisturbed, monkeypatch, last_written, method
+):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+
+        def fill():
+            for name in ("write", "create"):
+                patch.setattr(Store, name, no_room)
+
+        after_writing(patch, last_written, fill, method)
+        assert "No space left" in run(first_run / "archive", expect=1).err
+    assert not list(store.glob("tables/slides/*"))
+    run(first_run / "archive")
+    assert all_rows(store) == undisturbed
+
+
+def test_artifacts_that_are_cut_short(first_run, run, store, undisturbed, computed):
+    shutil.copytree(first_run / "store", store)
+    shutil.rmtree(store / "tables")
+    for manifest in store.glob("artifacts/*/*/manifest.json"):
+        files = [file for file in manifest.parent.glob("*/**/*") if file.is_file()]
+        largest = max(files, key=lambda file: file.stat().st_size)
+        os.truncate(largest, largest.stat().st_size - 1)
+    run(first_run / "archive")
+    assert set(computed().values()) == {2}
+    assert len(computed()) == 6
+    assert all_rows(store) == undisturbed
+
+
+def test_an_artifact_that_is_cut_short_while_in_use(
+    first_run, run, store, undisturbed, monkeypatch
+):
+    def truncate():
+        for file in store.glob("artifacts/measure/*/*/*.parquet"):
+            os.truncate(file, 100)
+
+    after_writing(monkeypatch, "artifacts/measure", truncate, "create")
+    run(first_run / "archive" / "b", expect=1)
+    run(first_run / "archive")
+    assert all_rows(store) == undisturbed
+
+
+def test_two_runs_at_once(first_run, servers, store, undisturbed, monkeypatch):
+    meet_before_first_artifact(monkeypatch, 2)
+    assert run_at_once(servers, store, *[first_run / "archive"] * 2) == [0, 0]
+    assert all_rows(store) == undisturbed
+
+
+def test_two_results_for_one_slide_are_not_mixed(
+    first_run, tmp_path, servers, run, store, monkeypatch
+):
+    shutil.copytree(first_run / "store", store)
+    one, other = write_slide(tmp_path / "one" / "a", 1), write_slide(tmp_path / "other" / "a", 1)
+    (other / "f1.png").rename(other / "renamed.png")
+    meanwhile = []
+    after_writing(
+        monkeypatch,
+        "tables/sperm",
+        lambda: meanwhile.extend(run_at_once(servers, store, other)),
+        "publish",
+    )
+    run(one)
+    assert meanwhile == [0]
+    tables = all_rows(store).values()
+    assert len({row["result_id"] for rows in tables for row in rows if row["slide_id"] == "a"}) == 1
+
+
+def test_a_reader_is_not_disturbed_by_new_slides(first_run, tmp_path, run, cli, store, monkeypatch):
+    shutil.copytree(first_run / "store", store)
+    for number in range(4):
+        shutil.copytree(first_run / "archive" / "a", tmp_path / "more" / str(number))
+
+    def export():
+        assert cli("export", store, "--format", "parquet", "--to", tmp_path).exit_status == 0
+
+    has_exported = after_writing(monkeypatch, "tables/sperm", export, "publish")
+    with reading(partial(rows, store)) as n_slides_seen:
+        run(tmp_path / "more")
+    assert n_slides_seen > {2, 6}
+
+    # The snapshot was taken when a new slide had its sperm, but not yet its row in `slides`.
+    assert has_exported()
+    for table in ("slides", "fields", "sperm"):
+        snapshot = pyarrow.dataset.dataset(tmp_path / f"{table}.parquet").to_table()
+        assert set(snapshot["slide_id"].to_pylist()) == {"a", "b"}
+
+
+def test_no_other_file_ever_lies_among_the_tables(tmp_path):
+    """pyarrow, pandas and Polars take a folder, and read all that is in it."""
+    store, data = Store(tmp_path, ""), bytes(4_000_000)
+    store.publish("tables/sperm/key.parquet", data)
+    writer = threading.Thread(
+        target=lambda: [store.publish("tables/sperm/key.parquet", data) for _ in range(20)]
+    )
+    writer.start()
+    while writer.is_alive():
+        (file,) = (tmp_path / "tables" / "sperm").iterdir()
+        assert file.stat().st_size == len(data)
