@@ -91,6 +91,8 @@ class _Parts:
         columns = flagellum and midpiece_columns(
             flagellum, area_px, head, self.um_per_px, self.settings
         )
+        if columns and Flag.MIDPIECE_END_UNSEEN in self.sperm.flags:
+            columns["midpiece_length_um"] = None
         return (columns, []) if columns else ({}, [Flag.DEGENERATE_MIDPIECE])
 
     def tail(self, flagellum: Flagellum | None) -> _Result:

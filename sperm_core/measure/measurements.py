@@ -18,6 +18,7 @@ class Flag(StrEnum):
     NO_MIDPIECE = "no_midpiece"
     MIDPIECE_AT_BORDER = "midpiece_at_border"
     DEGENERATE_MIDPIECE = "degenerate_midpiece"
+    MIDPIECE_END_UNSEEN = "midpiece_end_unseen"
     NO_TAIL = "no_tail"
     TAIL_LEAVES_FIELD = "tail_leaves_field"
     TAIL_TIP_UNSEEN = "tail_tip_unseen"
@@ -95,7 +96,7 @@ class Measurements:
     )
     midpiece_length_um: float | None = column(
         "Length of the rectangle fitted to the midpiece, straightened along its centreline.",
-        _NO_MIDPIECE,
+        f"{_NO_MIDPIECE}, or its end is not seen",
     )
     midpiece_width_um: float | None = column(
         "Width of that rectangle, whose area is the midpiece's.", _NO_MIDPIECE

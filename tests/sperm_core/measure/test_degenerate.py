@@ -116,5 +116,6 @@ def test_what_an_engine_says_it_cannot_see_is_null(measure):
         return {name for name in plain if doubted[name] is None and plain[name] is not None}
 
     assert lost("tail_tip_unseen") == {"tail_length_um"}
+    assert lost("midpiece_end_unseen") == {"midpiece_length_um"}
     inside_the_head = ("acrosome", "nucleus", "vacuole")
     assert lost("head_parts_unclear") == {n for n in plain if n.startswith(inside_the_head)}
