@@ -53,6 +53,8 @@ def alerts(deployment_ids: list[UUID], block_id: UUID) -> list[AutomationCore]:
                 match_related=ResourceSpecification({**ours}),
                 expect={_ANY},
                 for_each={"prefect.resource.id"},
+                # An update sends no defaults, and the server has none for this.
+                posture=Posture.Reactive,
             ),
             actions=[
                 SendNotification(

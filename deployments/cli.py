@@ -155,12 +155,18 @@ def _prefect() -> Iterator["SyncPrefectClient"]:
         with get_client(sync_client=True) as client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        what = "does not answer"
-        if isinstance(error, httpx.HTTPStatusError):
-            what = f"answered {error.response.status_code}"
-        raise InputError(
-            f"The Prefect server {what}. Check PREFECT_API_URL and PREFECT_API_AUTH_STRING."
-        ) from error
+        raise InputError(_describe(error)) from error
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, httpx.HTTPStatusError):
+        return "The Prefect server does not answer. Check it, and PREFECT_API_URL."
+    if error.response.status_code == httpx.codes.UNAUTHORIZED:
+        return "The Prefect server wants another password. Check PREFECT_API_AUTH_STRING."
+    return (
+        f"The Prefect server answered {error.response.status_code}: {error.response.text[:300]}\n"
+        "Check that PREFECT_API_URL ends in /api, and that the server has this Prefect version."
+    )
 
 
 def main() -> None:

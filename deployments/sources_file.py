@@ -12,7 +12,7 @@ from unicodedata import normalize
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from flows.run import Request
-from sperm_core.engines import engine_named
+from sperm_core.engines import ENGINES
 from sperm_core.errors import InputError
 from sperm_core.grade.settings import STAIN_PROFILES
 from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
@@ -85,7 +85,8 @@ class Common(_Table):
     @field_validator("engine")
     @classmethod
     def _check_engine(cls, engine: str) -> str:
-        engine_named(engine.lower())
+        if engine.lower() not in ENGINES:
+            raise ValueError(f"must be one of {', '.join(ENGINES)}")
         return engine.lower()
 
 
