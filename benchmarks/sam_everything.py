@@ -1,4 +1,4 @@
-"""SAM's everything mode as Shi et al. use it: segment-anything's own code, with its defaults."""
+"""SAM's everything mode, which Shi et al. use: segment-anything's own code, with its defaults."""
 
 import time
 from pathlib import Path

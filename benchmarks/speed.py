@@ -23,7 +23,7 @@ from benchmarks.whole_run import WholeRun, whole_run
 from benchmarks.yardstick import yardstick_s
 
 _CORES = 2
-_PARTS = ("pipeline", "crowds", "sam")
+_PARTS = ("crowds", "pipeline", "sam")
 _ROW_ORDER = [(name, "ascending") for name in ("slide_id", "field_id", "sperm_id")]
 
 
@@ -32,23 +32,28 @@ def main() -> None:
     parser.add_argument("--slides", type=int, default=16)
     parser.add_argument("--fields", type=int, default=32, help="in each slide")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--sam", default="vit-h", choices=("vit-b", "vit-l", "vit-h"))
+    parser.add_argument("--sam", default="vit-b", choices=("vit-b", "vit-l", "vit-h"))
     given = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:_CORES])
     files = sorted(data_folder("parsing", "train", "images").iterdir())
     slides = [files[i : i + given.fields] for i in range(0, len(files), given.fields)]
     slides = slides[:: max(1, len(slides) // given.slides)][: given.slides]
 
-    field_s = _pipeline(slides) if "pipeline" in given.only else {}
     if "crowds" in given.only:
         _crowds(min(given.slides, 6))
+    if {"pipeline", "sam"} & set(given.only):
+        unit_s = _on_all_cores(yardstick_s)
+        print(f"The yardstick takes {unit_s:.2f} s a field.\n")
+    if "pipeline" in given.only:
+        _print_rates(_pipeline(slides), unit_s)
     if "sam" in given.only:
         sam_s = _on_all_cores(sam_everything_s, files[0], given.sam)
-        field_s[f"SAM {given.sam}, everything mode"] = sam_s
-    if field_s:
-        field_s["Mask R-CNN, the yardstick"] = unit_s = _on_all_cores(yardstick_s)
-        rows = [[name, f"{1 / s:.3g}", f"{unit_s / s:.3g}×"] for name, s in field_s.items()]
-        print_table(["", "Fields a second", "Against the yardstick"], rows)
+        _print_rates({f"SAM {given.sam}, everything mode": sam_s}, unit_s)
+
+
+def _print_rates(field_s: dict[str, float], unit_s: float) -> None:
+    rows = [[name, f"{1 / s:.3g}", f"{unit_s / s:.3g}×"] for name, s in field_s.items()]
+    print_table(["", "Fields a second", "Against the yardstick"], rows)
 
 
 def _pipeline(slides: list[list[Path]]) -> dict[str, float]:
