@@ -47,7 +47,7 @@ def _head_fits(sperm: Measurements, settings: GradeSettings) -> bool:
 
 def _flagellum_fits(sperm: Measurements) -> bool:
     is_scrap = (sperm.tail_visible_length_um or 0) < _MIN_LONE_TAIL_UM
-    if sperm.midpiece_length_um is None and (is_scrap or Flag.UNCERTAIN_TAIL in sperm.flags):
+    if sperm.midpiece_width_um is None and (is_scrap or Flag.UNCERTAIN_TAIL in sperm.flags):
         return False
     return all(
         low <= value <= high

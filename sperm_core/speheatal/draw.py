@@ -60,14 +60,11 @@ def _draw_flagellum(parts: np.ndarray, canvas: Canvas, head: Head, flagellum: Fl
     points, radius_um, cut = flagellum.points, flagellum.radius_um, flagellum.n_midpiece
     # The neck starts inside the head, so that no gap is left between the two.
     neck = evenly_spaced(np.array([(head.centre + points[0]) / 2, points[0]]), 0.1)
-    parts[canvas.discs(neck, np.full(len(neck), radius_um[0]))] = (
-        Part.MIDPIECE if cut else Part.TAIL
-    )
+    parts[canvas.discs(neck, np.full(len(neck), radius_um[0]))] = Part.MIDPIECE
     parts[canvas.discs(points[cut:], radius_um[cut:])] = Part.TAIL
-    if cut:
-        rows, columns = canvas.discs(points[:cut], radius_um[:cut])
-        before, last = canvas.local(points[cut - 2 : cut])
-        beyond = ((columns + 1j * rows) * canvas.maps.field_um_per_px - last) / unit(last - before)
-        # The end is cut square, or the last disc would lengthen the midpiece by its radius.
-        kept = (beyond.real <= 0) | (abs(beyond) > 1)
-        parts[rows[kept], columns[kept]] = Part.MIDPIECE
+    rows, columns = canvas.discs(points[:cut], radius_um[:cut])
+    before, last = canvas.local(points[cut - 2 : cut])
+    beyond = ((columns + 1j * rows) * canvas.maps.field_um_per_px - last) / unit(last - before)
+    # The end is cut square, or the last disc would lengthen the midpiece by its radius.
+    kept = (beyond.real <= 0) | (abs(beyond) > 1)
+    parts[rows[kept], columns[kept]] = Part.MIDPIECE

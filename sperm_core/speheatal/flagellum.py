@@ -1,4 +1,4 @@
-"""The width of a spliced tail, and where its midpiece ends, from the stain across it."""
+"""The width of a spliced tail and of its midpiece, from the stain across them."""
 
 from dataclasses import dataclass
 
@@ -18,10 +18,9 @@ _EDGE_LEVEL = 0.5
 _MIN_RADIUS_UM = 0.12
 _WIDTH_WINDOW_UM = 6.0
 _MIDPIECE_WINDOW_UM = 1.5
-_MIDPIECE_UM = (1.5, 9.0)
-_STEP_WINDOW_UM = 2.0
-_MIN_STAIN_RATIO = 1.15
-_USUAL_MIDPIECE_UM, _PULL_TO_USUAL = 4.0, 0.01
+_MIDPIECE_UM = 4.0
+"""The WHO manual's median. Stain and width taper so evenly that no step in them marks the end."""
+_MIN_TAIL_UM = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +28,7 @@ class Flagellum:
     points: np.ndarray
     radius_um: np.ndarray
     n_midpiece: int
-    """So many of the first points are midpiece. 0 if it cannot be told from the tail."""
+    """So many of the first points are midpiece."""
 
 
 def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Flagellum | None:
@@ -48,7 +47,8 @@ def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Flagellum | None:
         return None
     peak = np.maximum(left[:4], right[:4]).max(axis=0) + 1e-6
     radius = (_edge_um(left / peak) + _edge_um(right / peak)) / 2
-    n_midpiece = _midpiece_end(_bridged(peak * radius, seen))
+    has_tail = len(points) * _STEP_UM > _MIDPIECE_UM + _MIN_TAIL_UM
+    n_midpiece = round(_MIDPIECE_UM / _STEP_UM) if has_tail else len(points)
     steady = np.minimum(_bridged(radius, seen, _WIDTH_WINDOW_UM, n_midpiece), GAMMA_UM)
     # γ would hide every thick midpiece.
     steady[:n_midpiece] = _bridged(radius, seen, _MIDPIECE_WINDOW_UM)[:n_midpiece]
@@ -62,9 +62,7 @@ def _edge_um(profiles: np.ndarray) -> np.ndarray:
     return np.asarray(np.trapezoid(inside, _ACROSS_UM, axis=0))
 
 
-def _bridged(
-    values: np.ndarray, seen: np.ndarray, window_um: float = 0.5, start: int = 0
-) -> np.ndarray:
+def _bridged(values: np.ndarray, seen: np.ndarray, window_um: float, start: int = 0) -> np.ndarray:
     """A running median of what is seen from `start` on, carried across the gaps."""
     index = np.flatnonzero(seen)
     index = index[index >= min(start, index[-1])]
@@ -72,19 +70,3 @@ def _bridged(
     padded = np.pad(values[index], reach, mode="symmetric")
     medians = ndimage.median_filter(padded, 2 * reach + 1)[reach:-reach]
     return np.interp(np.arange(len(values)), index, medians)
-
-
-def _midpiece_end(stain: np.ndarray) -> int:
-    """Where the stain per length, which is width times density, steps down most."""
-    window = round(_STEP_WINDOW_UM / _STEP_UM)
-    first, last = (round(length / _STEP_UM) for length in _MIDPIECE_UM)
-    cuts = np.arange(first, min(last, len(stain) - window))
-    if not len(cuts):
-        return 0
-    level = np.log(stain + 1e-4)
-    steps = [
-        level[max(cut - window, 0) : cut].mean() - level[cut : cut + window].mean() for cut in cuts
-    ]
-    cut = int(cuts[np.argmax(steps - _PULL_TO_USUAL * (cuts * _STEP_UM - _USUAL_MIDPIECE_UM) ** 2)])
-    ratio = np.exp(np.median(level[:cut]) - np.median(level[cut : cut + 4 * window]))
-    return cut if ratio >= _MIN_STAIN_RATIO else 0

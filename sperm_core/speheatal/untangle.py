@@ -47,12 +47,14 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
         flagellum, is_tip_seen = None, True
         if len(trace.points):
             line, is_tip_seen = finished(segmentation, trace.points)
+            is_tip_seen &= trace.certainty == 1
             flagellum = restore_flagellum(thin_stain, line)
         is_clear = segmentation.field_um_per_px <= _COARSEST_UM_PER_PX and (
             stain.has_two_parts or stain.is_all_nucleus(stains)
         )
         doubts = {
             "uncertain_tail": trace.certainty < settings.min_tail_certainty,
+            "midpiece_end_unseen": flagellum is not None,
             "tail_tip_unseen": not is_tip_seen,
             "head_parts_unclear": not is_clear,
         }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from scipy.signal import find_peaks
-from scipy.sparse.csgraph import dijkstra
+from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.spatial import KDTree
 
 from sperm_core.curves import arc_lengths
@@ -25,29 +25,38 @@ def lines_of(points: np.ndarray, um_per_px: float) -> list[np.ndarray]:
         for path in _longest_paths(points)
         if arc_lengths(path)[-1] >= _MIN_LINE_UM
     ]
+    ends = np.array([path[[0, -1]] for path in paths])
     lines = []
-    for path in paths:
-        others = [end for other in paths if other is not path for end in other[[0, -1]]]
-        cuts = [abs(path - end).argmin() for end in others if abs(path - end).min() < _CROSSING_UM]
+    for number, path in enumerate(paths):
+        distances = abs(path - np.delete(ends, number, axis=0).reshape(-1, 1))
+        cuts = distances.argmin(axis=1)[distances.min(axis=1) < _CROSSING_UM]
         lines += _cut(path, [*cuts, *_hairpins(path, um_per_px)], round(_MIN_LINE_UM / um_per_px))
     return lines
 
 
 def _longest_paths(points: np.ndarray) -> Iterator[np.ndarray]:
-    """A longest path, then one among the points that are left, and so on."""
-    while len(points):
-        tree = KDTree(xy(points))
-        # Squared, so that a path takes many short steps and jumps only where it must.
-        steps = tree.sparse_distance_matrix(tree, _CROSSING_UM, output_type="coo_matrix").power(2)
-        end = np.intp(0)
-        for _ in range(2):
-            distance, previous = dijkstra(steps.tocsr(), indices=end, return_predecessors=True)
-            end = np.argmax(np.where(np.isfinite(distance), distance, -1))
-        path = [end]
-        while previous[path[-1]] >= 0:
-            path.append(previous[path[-1]])
-        yield points[path]
-        points = points[KDTree(xy(points[path])).query(tree.data)[0] > _OWN_WIDTH_UM]
+    """The longest path through each connected part, then the branches that it leaves out."""
+    tree = KDTree(xy(points))
+    # Squared, so that a path takes many short steps and jumps only where it must.
+    steps = tree.sparse_distance_matrix(tree, _CROSSING_UM, output_type="coo_matrix").power(2)
+    steps = steps.tocsr()
+    parts = connected_components(steps, directed=False)[1]
+    far_first = np.arange(len(points))
+    for _ in range(2):
+        starts = far_first[np.unique(parts[far_first], return_index=True)[1]]
+        distance, previous, _ = dijkstra(
+            steps, indices=starts, return_predecessors=True, min_only=True
+        )
+        far_first = np.argsort(-distance, kind="stable")
+    covered = np.zeros(len(points), bool)
+    for point in far_first:
+        path = []
+        while point >= 0 and not covered[point]:
+            path.append(point)
+            point = previous[point]
+        if path:
+            covered[np.concatenate(tree.query_ball_point(tree.data[path], _OWN_WIDTH_UM))] = True
+            yield points[path]
 
 
 def _hairpins(path: np.ndarray, um_per_px: float) -> np.ndarray:

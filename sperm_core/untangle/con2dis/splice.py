@@ -14,6 +14,7 @@ from sperm_core.untangle.heads import Head
 _MAX_TAIL_UM = 60.0
 """A longer chain of pieces is more than one flagellum."""
 _BESIDE_UM = 1.5
+_SCRAP_UM = 2.5
 _LOOSE_END_CERTAINTY = 0.4
 
 
@@ -43,6 +44,9 @@ def splice(
             route.append(lines[line][:: -1 if backwards else 1])
             own.add(line)
             end = partner[end] ^ 1
+        # A scrap at the tip is more often dirt than tail, and would make the tail look bent.
+        while len(route) > 2 and arc_lengths(route[-1])[-1] < _SCRAP_UM:
+            route.pop()
         points = np.concatenate(route) if route[1:] else np.empty(0, complex)
         # A tail that ends beside another piece may well go on there.
         loose_ends = points[-1:] if len(points) else axis

@@ -62,7 +62,7 @@ def test_crossing_tails_go_to_their_own_heads(crossing):
     scores = score_fields([ScoredField(truth, found, SHAPE)])
     assert scores["whole_iou_all"] > 80
     assert min(scores[f"iou_{part}"] for part in ("acrosome", "nucleus", "midpiece", "tail")) > 65
-    assert [one.flags for one in found] == [(), ()]
+    assert [one.flags for one in found] == [("midpiece_end_unseen",)] * 2
 
 
 @pytest.mark.parametrize("method", ["kmeans", "agglomerative", "lsa", "spectral"])
@@ -72,11 +72,11 @@ def test_each_ablation_clusters_a_lone_tail(method):
     assert score_fields([ScoredField(truth, found, SHAPE)])["whole_iou_all"] > 80
 
 
-@pytest.mark.parametrize(("length_um", "width_um"), [(3.0, 0.6), (5.5, 0.6), (4.0, 1.2)])
-def test_parts_measure_as_they_were_drawn(length_um, width_um):
-    drawn = replace(LEVEL, midpiece_length_um=length_um, midpiece_width_um=width_um)
+@pytest.mark.parametrize("width_um", [0.6, 1.2])
+def test_parts_measure_as_they_were_drawn(width_um):
+    drawn = replace(LEVEL, midpiece_width_um=width_um)
     (found,) = measured(segmented([drawn])[0])
-    assert found.midpiece_length_um == pytest.approx(length_um, abs=0.6)
+    assert found.midpiece_length_um is None, "it was assumed, so it is no measurement"
     assert found.midpiece_width_um == pytest.approx(width_um, abs=0.15)
     assert found.tail_length_um == pytest.approx(drawn.tail_length_um, abs=1)
     assert found.acrosome_fraction == pytest.approx(drawn.acrosome_length_fraction, abs=0.06)
