@@ -4,7 +4,7 @@ import secrets
 
 from pydantic import BaseModel
 
-from deployments.sources_file import Source, SourcesFile, are_nested
+from deployments.sources_file import Source, SourcesFile, inputs_overlap
 from sperm_core.errors import InputError
 from tasks.store.store import Store
 
@@ -19,7 +19,7 @@ class Batch(BaseModel):
 def check_apart(batch: Batch, file: SourcesFile) -> None:
     """A source's slides get their ids and pixel size from that source alone."""
     for name, source in file.sources.items():
-        if are_nested(batch.source.input, source.input):
+        if inputs_overlap(batch.source, source):
             raise InputError(
                 f"That input overlaps the source {name}. Sweep it now instead: prefect deployment "
                 f"run sweep/spermflow --param 'sources=[\"{name}\"]' --param settle_minutes=0"

@@ -1,6 +1,7 @@
 """The two flows that a Prefect worker runs. Nothing that they tell Prefect holds a path."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -68,7 +69,8 @@ def batch(request: Annotated[str, Field(pattern=KEY_PATTERN)]) -> State:
     state = run_in_flow([file.request(asked.source, replace=asked.replace, scheduler=_scheduler())])
     # Otherwise it stays, so that the run can be retried.
     if state.is_completed():
-        delete_batch(store, request)
+        with suppress(*STORAGE_ERRORS):
+            delete_batch(store, request)
     return state
 
 

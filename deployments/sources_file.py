@@ -1,13 +1,14 @@
 """The sources file: one store, a schedule, and the places that deliver slides."""
 
 import difflib
+import os
 import re
 import tomllib
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
@@ -147,16 +148,23 @@ def checked(kind: type[Table], values: dict[str, Any], folder: Path) -> Table:
         raise InputError("; ".join(map(_describe, error.errors())) + ".") from error
 
 
-def are_nested(first: str, second: str) -> bool:
+def inputs_overlap(one: Source, other: Source) -> bool:
+    places = (parse_location(source.input) for source in (one, other))
+    return _are_nested(
+        *(os.path.realpath(at) if isinstance(at, Path) else str(at) for at in places)
+    )
+
+
+def _are_nested(first: str, second: str) -> bool:
     """Whether two paths are the same, or one lies below the other."""
     first, second = sorted([f"{first.rstrip('/')}/", f"{second.rstrip('/')}/"], key=len)
     return second.startswith(first)
 
 
 def _clash(one: Source, other: Source) -> str | None:
-    if are_nested(one.input, other.input):
+    if inputs_overlap(one, other):
         return "its input overlaps that of {}, so a slide would have two pixel sizes and two ids."
-    if are_nested(one.prefix, other.prefix):
+    if _are_nested(one.prefix, other.prefix):
         return "its prefix overlaps that of {}, so two slides could get one id."
     return None
 
@@ -178,11 +186,14 @@ def _located(text: str, folder: Any) -> str:
     if not text:
         raise ValueError("is empty")
     place = parse_location(_printable(text))
-    return str((folder / place.expanduser()).resolve() if isinstance(place, Path) else place)
+    if isinstance(place, Path):
+        # Unlike `resolve`, this leaves a link the name that was typed, which may be a slide's id.
+        return os.path.abspath(Path(folder or "", os.path.expanduser(place)))  # noqa: PTH100, PTH111
+    return str(place)
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if any(category(character) in ("Cc", "Cf") for character in text):
         raise ValueError("holds an invisible character, or a \\ where / is meant")
     return text
 

@@ -1,9 +1,11 @@
 import pytest
 
+from deployments.batches import Batch, load_batch, save_batch
 from deployments.cli import app
-from deployments.sources_file import read_sources_file
+from deployments.sources_file import Source, checked, read_sources_file
 from flows.cli.main import execute
 from sperm_core.errors import InputError
+from tasks.store.store import create_store
 from tests.conftest import ROOT
 
 EXAMPLE = (ROOT / "deployments" / "sources.example.toml").read_text()
@@ -70,6 +72,22 @@ def test_sources_that_could_mix_their_slides_are_both_left_out(edited, old, new,
     file = read_sources_file(edited(old, new))
     assert not file.sources
     assert all(cause in file.faults[name] for name in ("main-lab", "north-clinic"))
+
+
+def test_a_link_does_not_hide_an_overlap(edited, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "scans")
+    file = edited("s3://archive/north", "link/2026")
+    file.write_text(file.read_text().replace("s3://archive/main-lab", "scans"))
+    assert "input overlaps" in read_sources_file(file).faults["main-lab"]
+
+
+@pytest.mark.parametrize("typed", ["s3://archive/study", "scans/山田\u3000花子"])
+def test_a_batch_comes_out_of_the_store_as_it_went_in(tmp_path, typed):
+    store = create_store(tmp_path / "store")
+    source = checked(Source, {"input": typed, "um_per_px": 0.053, "stain": None}, tmp_path)
+    loaded = load_batch(store, save_batch(store, Batch(source=source)))
+    assert loaded.source == source
+    assert source.input in (typed, str(tmp_path / typed))
 
 
 def test_names_that_only_begin_alike_do_not_overlap(edited):
