@@ -27,8 +27,9 @@ from sperm_core.synthetic import SpermGeometry, draw_smear
 UM_PER_PX = 0.106
 SHAPE = (96, 256)
 SIZES = (200, 2000)
-N_STARTS = 3
-"""Start-up is the quickest of so many runs on one slide, and a rerun the quickest of as many."""
+N_STARTS = 2
+"""Start-up is the quickest of so many runs on one slide. The first makes Prefect's database."""
+N_RERUNS = 3
 
 
 @dataclass
@@ -78,7 +79,7 @@ def last_stages(store: Path) -> dict[str, dict[str, int]]:
 
 
 def quickest_rerun(archive: Path, store: Path, cache: Path) -> float:
-    seconds = min(run(archive, store, cache).seconds for _ in range(N_STARTS))
+    seconds = min(run(archive, store, cache).seconds for _ in range(N_RERUNS))
     assert not any(counts["computed"] for counts in last_stages(store).values())
     return seconds
 

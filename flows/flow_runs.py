@@ -7,6 +7,7 @@ from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import StateType
+from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.states import Crashed, State
@@ -28,8 +29,10 @@ def with_id(flow_run_id: UUID | str) -> Filter:
     return {"id": {"any_": [str(flow_run_id)]}}
 
 
-def send_remaining_events() -> None:
+def send_remaining_events(run_id: str) -> None:
     """Prefect starts new senders if there is more to send."""
+    # After an outage, only another event makes the sender reconnect and repeat what it holds.
+    emit_event("spermflow.run.ended", {"prefect.resource.id": f"spermflow.run.{run_id}"})
     EventsWorker.drain_all(timeout=_DRAIN_S)
     APILogWorker.drain_all(timeout=_DRAIN_S)
 

@@ -99,7 +99,7 @@ def _run_flows(session: "Session", todo: list[SlideSource], has_own_server: bool
             flow_run_id = state.state_details.flow_run_id
             assert flow_run_id is not None
             unsettled = [partial(settle_tasks, context.client, flow_run_id, session.task_states)]
-        send_remaining_events()
+        send_remaining_events(run_id)
         while unsettled:
             unsettled.pop()()
 

@@ -47,9 +47,13 @@ def analyse_slides(run_id: str, slide_keys: list[str]) -> State:
     session = SESSIONS[run_id]
     slides = [session.slides[key] for key in slide_keys]
     with showing_progress(session) as was_cancelled:
-        _in_parallel(session, partial(_run_stages, session, STAGES[:1]), slides)
-        admitted = [one for one in slides if _admit(session, one)]
-        _in_parallel(session, partial(_analyse, session), admitted)
+        try:
+            _in_parallel(session, partial(_run_stages, session, STAGES[:1]), slides)
+            admitted = [one for one in slides if _admit(session, one)]
+            _in_parallel(session, partial(_analyse, session), admitted)
+        except Exception as error:
+            # Prefect would log it, and its text or its causes may hold a name.
+            session.abort(ServiceError(f"Stopped by {type(error).__name__}: {cause(error)}."))
     record = session.tally.record
     write_summary([record], key="spermflow-run")
     if was_cancelled.is_set():

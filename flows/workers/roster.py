@@ -54,7 +54,7 @@ class Roster:
 
     async def refresh(self) -> None:
         found, now = await self._ask_scheduler(), time.monotonic()
-        for identity, about in found.items():
+        for identity, about in (found or {}).items():
             is_running = about["status"] == "running"
             if is_running and identity not in self._workers:
                 n_gpus = about["resources"].get("GPU", 0)
@@ -64,7 +64,8 @@ class Roster:
                 known.is_running = is_running
                 known.last_running = now if is_running else known.last_running
         for identity, worker in list(self._workers.items()):
-            if identity not in found or now - worker.last_running > RETURN_S:
+            has_left = found is not None and identity not in found
+            if has_left or now - worker.last_running > RETURN_S:
                 self._workers.pop(identity).gone.set_result(None)
         self._expect_gpu(now)
         for role in ROLES:
@@ -79,14 +80,14 @@ class Roster:
         for check in self._checks:
             check.cancel()
 
-    async def _ask_scheduler(self) -> dict[tuple[str, str], Any]:
-        """A restarted worker may have its old address, but has a new scratch folder."""
+    async def _ask_scheduler(self) -> dict[tuple[str, str], Any] | None:
+        """None if it is silent. A restarted worker may keep its address, but not its folder."""
         if self._client.scheduler:
-            with suppress(OSError):
+            with suppress(OSError, RuntimeError):
                 async with asyncio.timeout(_ANSWER_S):
                     workers = (await self._client.scheduler.identity(n_workers=-1))["workers"]
                 return {(at, about["local_directory"]): about for at, about in workers.items()}
-        return {}
+        return None
 
     def _expect_gpu(self, now: float) -> None:
         """A restart is worth waiting for: every other worker would have to load the model."""

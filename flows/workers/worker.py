@@ -40,6 +40,9 @@ class Worker:
 
     async def call(self, name: str, role: Role, function: Callable[..., Any], *args: Any) -> Any:
         """`name` is shown by Dask, so it holds keys only."""
+        if self.client.status != "running":
+            self.is_running = False
+            raise WorkerLostError
         future = self.client.submit(
             function,
             *args,

@@ -144,7 +144,9 @@ def test_the_ui_shows_a_live_run_and_then_that_it_was_killed(store, home, start,
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
         page, elsewhere = browser.new_page(), []
         page.set_default_timeout(120_000)
         page.route(
@@ -154,10 +156,10 @@ def test_the_ui_shows_a_live_run_and_then_that_it_was_killed(store, home, start,
         page.goto(url)
         page.locator("input[type=password]").fill(login)
         page.keyboard.press("Enter")
-        page.get_by_role("link", name="Runs", exact=True).click()
+        page.get_by_role("link", name="Runs", exact=True).first.click()
         page.get_by_role("link", name=run_id).first.click()
         page.get_by_role("tab", name="Task Runs").click()
-        expect(page.get_by_role("link", name="preprocess-").first).to_be_visible(timeout=120_000)
+        expect(page.get_by_text("preprocess-").first).to_be_visible(timeout=120_000)
     assert elsewhere == []
 
     assert flow_states(run_id, client) == ["Running"]
