@@ -15,6 +15,7 @@ from sperm_core.untangle.assemble import assemble, number_heads
 from sperm_core.untangle.confidence import confidence, mask_features
 from sperm_core.untangle.flagellum import fit_tube
 from sperm_core.untangle.heads import find_heads
+from sperm_core.untangle.hidden_tip import hidden_tip_flags
 from sperm_core.untangle.joins.costs import Weights
 from sperm_core.untangle.joins.trace import trace_tails
 from sperm_core.untangle.sampling import flagellum_map
@@ -61,8 +62,9 @@ def candidates(
     for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
         tube = fit_tube(maps, flagellum, head, trace.points)
         if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
-            if trace.certainty < settings.min_tail_certainty:
-                sperm = replace(sperm, flags=(UNCERTAIN_TAIL,))
+            doubts = (UNCERTAIN_TAIL,) * (trace.certainty < settings.min_tail_certainty)
+            flags = hidden_tip_flags(tube, head_numbers, number, maps.um_per_px) or doubts
+            sperm = replace(sperm, flags=flags)
             yield sperm, mask_features(maps, head, tube, trace.certainty, sperm)
 
 

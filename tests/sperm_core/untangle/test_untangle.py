@@ -71,6 +71,15 @@ def test_crossing_tails_share_the_pixels_of_the_crossing(settings):
     assert shared[round(18 / 0.053), round((5 + 10 / np.tan(0.5)) / 0.053)]
 
 
+@pytest.mark.parametrize(
+    ("tail_um", "flags"), [(12, ("uncertain_tail", "tail_tip_unseen")), (30, ("uncertain_tail",))]
+)
+def test_a_tail_that_ends_at_another_head_is_doubted_and_never_short(tail_um, flags):
+    in_the_way = SpermGeometry(12.3 + tail_um, 18, np.pi / 2, tail_length_um=10)
+    maps, _ = ideal_maps([replace(LEVEL, tail_length_um=tail_um), in_the_way])
+    assert min(untangle(maps, JOINS), key=lambda sperm: sperm.left).flags == flags
+
+
 def test_tails_that_cross_at_a_shallow_angle_go_straight_on():
     geometry = [replace(LEVEL, head_y_um=y, heading=turn) for y, turn in ((15, 0.13), (21, -0.13))]
     assert_untangled(geometry, JOINS)
