@@ -65,13 +65,13 @@ class _Traces:
         self._store, self._slide_id, self.key = store, slide_id, store.key(slide_id)
         record = read_slide(store, self.key)
         self.mentions = Mentions(store, slide_id, record)
-        if not (record or read_tombstone(store, self.key) or self.mentions.is_listed()):
-            raise InputError(
-                f"The store has no slide '{slide_id}'. Give a slide_id from its `slides` table."
-            )
         self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
         self._digests = record.good_digests if record else set()
         self._common: set[str] = set()
+        if not (record or read_tombstone(store, self.key) or self._was_met()):
+            raise InputError(
+                f"The store has no slide '{slide_id}'. Give a slide_id from its `slides` table."
+            )
 
     def objects(self) -> Iterator[Sized]:
         """Artifacts hold no names, so any that no other slide uses may be an older one of its."""
@@ -95,6 +95,10 @@ class _Traces:
         """Without a picture that other slides have too, such as one of a stage micrometer."""
         record = self.erasure.record
         return [record.content, *self._digests - self._common] if record and self._digests else []
+
+    def _was_met(self) -> bool:
+        """By a run that reported it, or that was killed before it could."""
+        return self.mentions.is_listed() or any(path.startswith(FOLDERS) for path in self._index())
 
     def _other_slides(self) -> Iterator[SlideRecord]:
         for slide in all_slides(self._store):
