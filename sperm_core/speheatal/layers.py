@@ -12,4 +12,5 @@ STAIN_STEP = 0.002
 
 QUALITY = "quality"
 """A key of the details: the IoU that SAM expects of each head."""
-IS_GREY = "is_grey"
+REFUSAL = "refusal"
+"""Another: why the field cannot be analysed, or None. Labels may still be given for it."""

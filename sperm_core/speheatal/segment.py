@@ -10,11 +10,14 @@ from sperm_core.segment.settings import SegmentSettings
 from sperm_core.segmentation import Segmentation, StainedField
 from sperm_core.speheatal.checkpoint import checkpoint_file
 from sperm_core.speheatal.decompose import decompose
-from sperm_core.speheatal.enhance import enhance, resampled_density
-from sperm_core.speheatal.layers import IS_GREY, QUALITY
+from sperm_core.speheatal.enhance import UM_PER_PX, enhance, resampled_density
+from sperm_core.speheatal.layers import N_LAYERS, QUALITY, REFUSAL
 from sperm_core.speheatal.masks import sam_masks
 from sperm_core.speheatal.sam import architecture, load_sam
 from sperm_core.speheatal.sorting import sort_masks
+
+_MAX_MEGAPIXELS = 25
+"""Once resampled, when each takes about 0.1 GB."""
 
 
 def check(settings: SegmentSettings, device: str) -> None:
@@ -31,10 +34,27 @@ def segment(
 
 
 def _segment_field(sam: Sam, field: StainedField, settings: SegmentSettings) -> Segmentation:
+    shape = field.image.shape[:2]
+    if refusal := _refusal(field):
+        nothing = np.zeros((N_LAYERS, 1, 1), np.int16)
+        return Segmentation(nothing, shape, field.um_per_px, {REFUSAL: refusal})
     density = resampled_density(field)
-    is_grey = not np.ptp(field.image, axis=2).any()
-    masks = [] if is_grey else sam_masks(sam, enhance(density), settings.prompts)
+    masks = sam_masks(sam, enhance(density), settings.prompts)
     heads, dye = sort_masks(masks, density, field.stain, settings)
-    details = {QUALITY: [round(head.quality, 3) for head in heads], IS_GREY: is_grey}
-    layers = decompose(density, heads, dye)
-    return Segmentation(layers, field.image.shape[:2], field.um_per_px, details)
+    details = {QUALITY: [round(head.quality, 3) for head in heads], REFUSAL: None}
+    return Segmentation(decompose(density, heads, dye), shape, field.um_per_px, details)
+
+
+def _refusal(field: StainedField) -> str | None:
+    megapixels = field.image[..., 0].size * (field.um_per_px / UM_PER_PX) ** 2 / 1e6
+    if megapixels > _MAX_MEGAPIXELS:
+        return (
+            f"The image has {megapixels:.0f} megapixels at {UM_PER_PX} µm each, and the limit of "
+            f"speheatal is {_MAX_MEGAPIXELS}. Cut it into smaller fields."
+        )
+    if (field.image == field.image[..., :1]).all():
+        return (
+            "The image is grey, and speheatal tells heads from dye by their colour. Give it colour "
+            "images, or use --engine parts."
+        )
+    return None

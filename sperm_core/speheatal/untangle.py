@@ -10,7 +10,7 @@ from sperm_core.segmentation import Segmentation
 from sperm_core.speheatal.draw import draw_sperm
 from sperm_core.speheatal.flagellum import restore_flagellum
 from sperm_core.speheatal.head_parts import read_stain
-from sperm_core.speheatal.layers import HEADS, IS_GREY, QUALITY, STAIN, STAIN_STEP, TAILS
+from sperm_core.speheatal.layers import HEADS, QUALITY, REFUSAL, STAIN, STAIN_STEP, TAILS
 from sperm_core.speheatal.tips import finished
 from sperm_core.sperm import Sperm
 from sperm_core.untangle.con2dis.cluster import cluster_tails
@@ -24,11 +24,8 @@ _NO_TAIL_CONFIDENCE = 0.4
 
 
 def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
-    if segmentation.details[IS_GREY]:
-        raise InputError(
-            "The image is grey, and speheatal tells heads from dye by their colour. Give it colour "
-            "images, or use --engine parts."
-        )
+    if refusal := segmentation.details[REFUSAL]:
+        raise InputError(refusal)
     layers, um_per_px = segmentation.channels, segmentation.um_per_px
     found = _heads(segmentation, settings.min_head_area_um2)
     if not found:

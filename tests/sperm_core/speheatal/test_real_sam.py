@@ -1,6 +1,10 @@
 """The whole engine with the published ViT-B, which is downloaded on first use."""
 
+import numpy as np
+import pytest
+
 import sperm_core
+from sperm_core.errors import InputError
 from sperm_core.formats.parsing import group_masks, read_masks
 from sperm_core.metrics.parsing import ScoredField, score_fields
 
@@ -18,3 +22,12 @@ def test_sam_and_con2dis_find_the_sperm_of_a_real_field(data):
     assert scores["whole_iou_all"] > 65, "the heads alone give about 35"
     assert min(scores["iou_acrosome"], scores["iou_nucleus"]) > 65
     assert field.summary.n_assessed >= 4
+
+
+@pytest.mark.parametrize(
+    ("colour", "um_per_px", "cause"),
+    [(200, 0.1, "is grey"), ((200, 200, 220), 0.5, "smaller fields")],
+)
+def test_a_field_that_cannot_be_analysed_fails_and_is_not_an_empty_one(colour, um_per_px, cause):
+    with pytest.raises(InputError, match=cause):
+        sperm_core.analyse(np.full((900, 900, 3), colour, np.uint8), um_per_px, engine="speheatal")

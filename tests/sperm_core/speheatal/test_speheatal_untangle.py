@@ -6,7 +6,6 @@ import cv2
 import numpy as np
 import pytest
 
-from sperm_core.errors import InputError
 from sperm_core.grade.grade import grade_slide
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.metrics.parsing import ScoredField, score_fields
@@ -15,7 +14,7 @@ from sperm_core.segmentation import Segmentation, StainedField
 from sperm_core.settings import Settings
 from sperm_core.speheatal.decompose import decompose
 from sperm_core.speheatal.enhance import UM_PER_PX, resampled_density
-from sperm_core.speheatal.layers import HEADS, IS_GREY, QUALITY, STAIN, TAILS
+from sperm_core.speheatal.layers import HEADS, QUALITY, REFUSAL, STAIN, TAILS
 from sperm_core.speheatal.sorting import Mask
 from sperm_core.speheatal.untangle import find_sperm
 from sperm_core.sperm import HEAD
@@ -41,7 +40,7 @@ def segmented(geometry, dye_at_um=None):
         density[inside] = 1.0, 0.3, 0.6
         dye.append(Mask(np.s_[:, :], inside, 1))
     heads = [Mask(one.box, one.mask(*HEAD), 0.9) for one in smear.sperm]
-    details = {QUALITY: [0.9] * len(heads), IS_GREY: False}
+    details = {QUALITY: [0.9] * len(heads), REFUSAL: None}
     return Segmentation(decompose(density, heads, dye), SHAPE, UM_PER_PX, details), smear.sperm
 
 
@@ -135,8 +134,3 @@ def test_a_head_with_no_tail_is_kept_and_a_tail_with_no_head_is_not(crossing):
         layers[layer] = 0
         found = measured(replace(crossing[0], channels=layers))
         assert ["no_tail" in one.flags for one in found] == [True] * n_sperm
-
-
-def test_a_grey_field_fails_and_is_not_an_empty_one(crossing):
-    with pytest.raises(InputError, match="grey"):
-        find_sperm(replace(crossing[0], details={IS_GREY: True}), SETTINGS.untangle)
