@@ -6,6 +6,7 @@ import numpy as np
 from segment_anything.modeling import Sam
 
 from sperm_core.device import choose_device
+from sperm_core.resample import scaled_shape
 from sperm_core.segment.settings import SegmentSettings
 from sperm_core.segmentation import Segmentation, StainedField
 from sperm_core.speheatal.checkpoint import checkpoint_file
@@ -36,7 +37,7 @@ def segment(
 def _segment_field(sam: Sam, field: StainedField, settings: SegmentSettings) -> Segmentation:
     shape = field.image.shape[:2]
     if refusal := _refusal(field):
-        nothing = np.zeros((N_LAYERS, 1, 1), np.int16)
+        nothing = np.zeros((N_LAYERS, *scaled_shape(shape, field.um_per_px, UM_PER_PX)), np.int16)
         return Segmentation(nothing, shape, field.um_per_px, {REFUSAL: refusal})
     density = resampled_density(field)
     masks = sam_masks(sam, enhance(density), settings.prompts)
