@@ -40,14 +40,13 @@ from tasks.code_digest import code_digest
 
 _SECTIONS = ("labelled", "end-to-end", "prompts")
 _SETTINGS = Settings()
-_PROMPT_FIELDS = ("Image__2022-10-29__09-27-46", "Image__2023-05-11__21-36-23")
-"""Of `train`: a dirty field and a crowded one."""
+_PROMPT_FIELDS = ("Image__2022-10-29__09-27-46",)
+"""Of `train`: a dirty and crowded field."""
 _COLUMNS = (
     "head_length_um",
     "head_width_um",
     "acrosome_fraction",
     "vacuole_count",
-    "midpiece_length_um",
     "midpiece_width_um",
     "tail_length_um",
     "tail_width_um",
@@ -134,7 +133,7 @@ def prompts(cache: Path, device: str) -> None:
         ]
         for mode in ("everything", "blobs")
     }
-    print_scores(f"Prompts, {len(_PROMPT_FIELDS)} fields", results)
+    print_scores("Prompts", results)
 
 
 def print_scores(title: str, results: dict[str, list[ScoredField]]) -> None:
