@@ -104,11 +104,12 @@ def main(sizes: list[int]) -> None:
             database_kb = kilobytes(cache, "prefect.db")
             first = run(archive, store, cache)
             assert all(counts["computed"] == n_slides for counts in last_stages(store).values())
-            assert pq.read_table(store / "tables" / "sperm").num_rows == n_slides
+            assert pq.read_table(store / "tables" / "slides").num_rows == n_slides
             work_s = first.seconds - start_s
             rerun_s = quickest_rerun(archive, store, cache) - rerun_start_s
             columns.append(
                 {
+                    "Sperm found": pq.read_table(store / "tables" / "sperm").num_rows,
                     "First run, s": first.seconds,
                     "A slide, start-up aside, ms": 1e3 * work_s / (n_slides - 1),
                     "Coordinator's peak, MB": first.coordinator_mb,
