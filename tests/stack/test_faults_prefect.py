@@ -99,7 +99,8 @@ def test_a_shared_server_is_restarted(first_run, store, home, start, paused_run)
         settings = {"PREFECT_HOME": str(home), "PREFECT_SERVER_API_AUTH_STRING": "a:b"}
         settings["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
         server = start("prefect", "server", "start", *options, **settings, **NO_TELEMETRY, **client)
-        wait_until(answers)
+        wait_until(lambda: answers() or server.poll() is not None)
+        assert server.poll() is None
         return server
 
     server = serve()
