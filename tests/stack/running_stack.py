@@ -32,9 +32,10 @@ class RunningStack:
     def __init__(self, folder: Path, output: Path):
         self.folder = folder
         options = ["--port", "0", "--cpu-workers", "1", "--gpus", "1"]
+        ends_with_us = ["setpriv", "--pdeathsig", "TERM"]
         with output.open("w") as file:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "infra.local", folder, *options],
+                [*ends_with_us, sys.executable, "-m", "infra.local", folder, *options],
                 cwd=ROOT,
                 stdout=file,
                 stderr=file,
