@@ -136,7 +136,7 @@ def main(sizes: list[int], n_fields: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--slides", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--slides", type=int, nargs="+", default=[50, 500])
     parser.add_argument("--fields", type=int, default=40)
     arguments = parser.parse_args()
     main(arguments.slides, arguments.fields)
