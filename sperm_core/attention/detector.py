@@ -29,8 +29,8 @@ class Detector(nn.Module):
             bg_iou_thresh=0.35,
             batch_size_per_image=256,
             positive_fraction=0.5,
-            pre_nms_top_n={"training": 600, "testing": 1500},
-            post_nms_top_n={"training": 400, "testing": 600},
+            pre_nms_top_n={"training": 300, "testing": 1500},
+            post_nms_top_n={"training": 150, "testing": 600},
             nms_thresh=0.75,
         )
         roi_shape = (widths.pyramid, _BOX_ROI_PX, _BOX_ROI_PX)
@@ -40,7 +40,7 @@ class Detector(nn.Module):
             FastRCNNPredictor(widths.box_head, 2),
             fg_iou_thresh=0.6,
             bg_iou_thresh=0.6,
-            batch_size_per_image=160,
+            batch_size_per_image=64,
             positive_fraction=0.35,
             bbox_reg_weights=None,
             score_thresh=0.05,

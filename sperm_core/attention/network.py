@@ -10,7 +10,7 @@ from sperm_core.attention.detector import Detector
 from sperm_core.sperm import Part, Shape
 
 N_CLASSES = len(Part) + 1
-_MASK_ROI_PX = 48
+_MASK_ROI_PX = 40
 
 
 class AttentionNetwork(nn.Module):
@@ -23,7 +23,7 @@ class AttentionNetwork(nn.Module):
         self.detector = Detector(widths)
         self.parser = nn.Sequential(
             Conv2dNormActivation(wide + 2, wide),
-            *(Residual(wide, dilation) for dilation in (2, 4, 8, 12, 2)),
+            *(Residual(wide, dilation) for dilation in (2, 4, 8, 12)),
             nn.Conv2d(wide, 4 * N_CLASSES, 1),
             nn.PixelShuffle(2),
         )

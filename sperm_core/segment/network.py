@@ -58,6 +58,10 @@ class PartsNetwork(nn.Module):
 
     def forward(self, density: Tensor) -> Tensor:
         """Logits, from a batch x 3 x height x width of optical density."""
+        return self.decode(density)[0]
+
+    def decode(self, density: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and the features on the way up, from fine to coarse."""
         # A nucleus is 50 times as dense as a tail: one copy of the input suits each.
         features = self.stem(torch.cat([density, compressed(density)], dim=1))
         skips = []
@@ -67,7 +71,8 @@ class PartsNetwork(nn.Module):
         for level in reversed(range(len(skips))):
             coarse = features
             features = self.up[level](_doubled(self.narrow[level](coarse)).add_(skips[level]))
-        return _doubled(self.coarse_head(coarse)).add_(self.fine_head(features))
+            skips[level] = features
+        return _doubled(self.coarse_head(coarse)).add_(self.fine_head(features)), skips
 
 
 def compressed(density: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Optimiser:
     def __init__(self, network: nn.Module) -> None:
         self._others: list[Tensor] = []
         self._hidden: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for one in network.parameters():
+        for one in filter(lambda one: one.requires_grad, network.parameters()):
             (self._hidden[one.shape] if _is_hidden(one) else self._others).append(one)
         flat = torch.cat([one.detach().flatten() for one in self._others])
         self.state = {name: torch.zeros_like(flat) for name in ("mean", "square")}

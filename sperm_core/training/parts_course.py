@@ -22,7 +22,7 @@ class PartsCourse:
     weights_name: str = "parts.safetensors"
 
     def network(self, start: Path | None) -> PartsNetwork:
-        return load_model(start, "cpu").network if start else PartsNetwork()
+        return load_model(start, "cpu").network.requires_grad_() if start else PartsNetwork()
 
     def describe(self, network: PartsNetwork) -> dict[str, str]:
         return {}

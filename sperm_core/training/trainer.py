@@ -53,7 +53,7 @@ def train(
     on_gpu = where.type == "cuda"
     torch.manual_seed(seed)
     network: Any = course.network(start)
-    network.train().requires_grad_().to(where, memory_format=torch.channels_last)
+    network.train().to(where, memory_format=torch.channels_last)
     optimiser = Optimiser(network)
     state = {**network.state_dict(), **optimiser.state}
     recipe = asdict(course) | {

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
-import torch
 from torch import Tensor
 
+from sperm_core.attention.backbones import P2_STRIDE
 from sperm_core.attention.model import load_model
 from sperm_core.attention.network import AttentionNetwork
 from sperm_core.errors import InputError
+from sperm_core.segment.model import load_model as load_parts
+from sperm_core.segment.settings import SHIPPED_WEIGHTS
 from sperm_core.sperm import Sperm
-from sperm_core.training.attention.loss import attention_loss
+from sperm_core.training.attention.loss import WINDOW_PX, attention_loss
 from sperm_core.training.attention.scenes import Scene, box_of, make_scene, random_view
 
 _MASKS_PER_VIEW = 5
@@ -27,7 +30,13 @@ class AttentionCourse:
     weights_name: str = "attention.safetensors"
 
     def network(self, start: Path | None) -> AttentionNetwork:
-        return load_model(start, "cpu").network if start else AttentionNetwork(self.backbone)
+        network = load_model(start, "cpu").network if start else AttentionNetwork(self.backbone)
+        network.requires_grad_()
+        if network.backbone == "small":
+            trunk = network.get_submodule("pyramid.body.trunk").requires_grad_(False)
+            if not start:
+                trunk.load_state_dict(load_parts(SHIPPED_WEIGHTS, "cpu").network.state_dict())
+        return network
 
     def describe(self, network: AttentionNetwork) -> dict[str, str]:
         return {"backbone": network.backbone}
@@ -54,9 +63,16 @@ class AttentionCourse:
             rough_boxes.append((boxes[picks] + errors * sides).astype(np.float32))
             chosen += [masks[pick] for pick in picks]
         densities = np.stack([density for density, _ in views]).astype(np.float16)
-        return [densities, np.stack(chosen), *true_boxes, *rough_boxes]
+        corners = np.array([self._window(mask, rng) for mask in chosen])
+        return [densities, np.stack(chosen), corners, *true_boxes, *rough_boxes]
+
+    def _window(self, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The corner of the part of the view in which refinement is marked."""
+        pixels = cv2.findNonZero(mask).reshape(-1, 2)[:, ::-1]
+        corner = rng.choice(pixels) - rng.uniform(0.15, 0.85, 2) * WINDOW_PX
+        return np.clip(corner, 0, max(0, self.crop_px - WINDOW_PX)).astype(int) // P2_STRIDE
 
     def loss(self, network: AttentionNetwork, batch: list[Tensor]) -> Tensor:
-        density, masks, *boxes = batch
-        density = density.permute(0, 3, 1, 2).to(torch.float32)
-        return attention_loss(network, density, boxes[: self.batch], boxes[self.batch :], masks)
+        density, masks, corners, *boxes = batch
+        density = density.float().permute(0, 3, 1, 2)
+        return attention_loss(network, density, boxes[: self.batch], boxes[self.batch :], masks, corners.tolist())

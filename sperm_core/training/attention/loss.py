@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchvision.ops import roi_align
+
+from sperm_core.attention.backbones import P2_STRIDE
 from sperm_core.attention.network import N_CLASSES, AttentionNetwork
 from sperm_core.attention.segment import at_input_size
 
+WINDOW_PX = 128
 _DICE_WEIGHT = 1.0
 """λ in Eq. 4, which the paper leaves open."""
 _FOREGROUND_WEIGHT = 1.5
 # The mean over a whole view is nearly all glass, and would count for nothing beside Dice.
-_WHOLE_VIEW_GAIN = 30.0
+_WHOLE_VIEW_GAIN = 5.0
 _EDGE_SHARE = 0.3
 
 
@@ -21,19 +25,24 @@ def attention_loss(
     true_boxes: list[Tensor],
     rough_boxes: list[Tensor],
     masks: Tensor,
+    corners: list[list[int]],
 ) -> Tensor:
     """`masks` has the parts of one sperm for each of the `rough_boxes` of each image."""
     levels = network.pyramid(density)
     boxes = torch.cat(rough_boxes)
     preliminary = network.preliminary(levels["P2"], rough_boxes)
     fused = network.fused(levels).to(preliminary.dtype)
-    each = zip(fused.unbind(), rough_boxes, strict=True)
-    fused = torch.cat([one.permute(1, 2, 0).expand(len(own), -1, -1, -1) for one, own in each])
-    attended = network.attended(preliminary, boxes, fused.permute(0, 3, 1, 2))
-    parts, edges = network.part_branch(attended), network.edge_branch(attended)
+    in_boxes = _cropped(masks[:, None].float(), boxes, preliminary.shape[-1])
 
-    labels = masks[:, None].float()
-    in_boxes = _cropped(labels, boxes, preliminary.shape[-1])
+    # Refinement is local, so a window on each sperm teaches it as well as the whole view does.
+    images = [image for image, own in enumerate(rough_boxes) for _ in own]
+    side = min(WINDOW_PX, masks.shape[-1])
+    starts = boxes.new_tensor(corners).flip(1).repeat(1, 2) * P2_STRIDE
+    shifted = torch.column_stack([boxes.new_tensor(images), starts + boxes.new_tensor([0, 0, side, side])])
+    fused = roi_align(fused, shifted, side // P2_STRIDE, 1 / P2_STRIDE, 1, aligned=True)
+    attended = network.attended(preliminary, boxes - starts, fused.contiguous(memory_format=torch.channels_last))
+    parts, edges = network.part_branch(attended), network.edge_branch(attended)
+    labels = torch.stack([mask[P2_STRIDE * y :, P2_STRIDE * x :][:side, :side] for mask, (y, x) in zip(masks, corners, strict=True)])[:, None].float()
     is_edge = functional.max_pool2d(labels, 3, 1, 1) != -functional.max_pool2d(-labels, 3, 1, 1)
     edges = at_input_size(edges.contiguous())
     edge_loss = _entropy_and_dice(torch.cat([torch.zeros_like(edges), edges], dim=1), is_edge)
