@@ -55,7 +55,7 @@ def train(
     batch
         Crops in a batch. By default 8 for `parts` and 2 for `attention`, which suits a CPU.
     crop_px
-        The side of a crop, at 0.106 µm per pixel. By default 128 for `parts` and 512 for
+        The side of a crop, at 0.106 µm per pixel. By default 128 for `parts` and 448 for
         `attention`.
     seed
         Fixes the initial weights and every crop.

@@ -70,7 +70,7 @@ class Pyramid(nn.Module):
 
 
 class _SmallBackbone(nn.Module):
-    """The `parts` network, which is not trained further, with more context at the coarsest level."""
+    """The `parts` network, which stays as it is, and more context at the coarsest level."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +85,10 @@ class _SmallBackbone(nn.Module):
         with torch.no_grad():
             logits, decoded = self.trunk.eval().decode(density)
             pixels = functional.avg_pool2d(logits, 2).permute(0, 2, 3, 1)
-            maps, levels = 3 * to_maps(pixels.flatten(0, 2)).view(pixels.shape).permute(0, 3, 1, 2), []
+            maps, levels = (
+                3 * to_maps(pixels.flatten(0, 2)).view(pixels.shape).permute(0, 3, 1, 2),
+                [],
+            )
             maps[:, 0] = 3 - maps[:, 0]
             for features in decoded[1:]:
                 levels.append(torch.cat([features, maps], dim=1))
@@ -102,4 +105,6 @@ class _ResNet(nn.Module):
         self.stages = nn.ModuleList([first, net.layer2, net.layer3, net.layer4])
 
     def forward(self, density: Tensor) -> list[Tensor]:
-        return list(accumulate(self.stages, lambda x, stage: stage(x), initial=compressed(density)))[1:]
+        return list(
+            accumulate(self.stages, lambda x, stage: stage(x), initial=compressed(density))
+        )[1:]

@@ -16,6 +16,7 @@ from sperm_core.attention.backbones import P2_STRIDE, Widths
 _ANCHOR_SIDES_PX = ((32, 48, 68), (96, 132, 180), (240, 320, 420))
 _ANCHOR_RATIOS = (0.2, 0.45, 1.0, 2.2, 5.0)
 _BOX_ROI_PX = 7
+_NEAR_MISSES, _NEAR_MISS_ERROR = 10, 0.12
 
 
 class Detector(nn.Module):
@@ -38,12 +39,12 @@ class Detector(nn.Module):
             MultiScaleRoIAlign(["P3", "P4", "P5"], _BOX_ROI_PX, 2, canonical_scale=256),
             FastRCNNConvFCHead(roi_shape, [widths.pyramid] * 3, [widths.box_head], nn.BatchNorm2d),
             FastRCNNPredictor(widths.box_head, 2),
-            fg_iou_thresh=0.6,
-            bg_iou_thresh=0.6,
-            batch_size_per_image=64,
-            positive_fraction=0.35,
+            fg_iou_thresh=0.55,
+            bg_iou_thresh=0.55,
+            batch_size_per_image=96,
+            positive_fraction=0.5,
             bbox_reg_weights=None,
-            score_thresh=0.05,
+            score_thresh=0.2,
             # The boxes of sperm that lie side by side overlap. Doubles are told by their heads.
             nms_thresh=0.65,
             detections_per_img=150,
@@ -70,5 +71,15 @@ class Detector(nn.Module):
             coarse = {"P4": maps["P4"], "P5": maps["P5"]}
             coarse["P6"] = functional.avg_pool2d(maps["P5"], 2)
             proposals, proposal_losses = self.proposer(images, coarse, targets)
+            if targets:
+                each = zip(proposals, targets, strict=True)
+                proposals = [torch.cat([own, _near_misses(true["boxes"])]) for own, true in each]
             found, box_losses = self.judge(maps, proposals, images.image_sizes, targets)
         return found, proposal_losses | box_losses
+
+
+def _near_misses(boxes: Tensor) -> Tensor:
+    """Early proposals seldom fit a sperm, which would leave the box head little to learn from."""
+    copies = boxes.repeat(_NEAR_MISSES, 1)
+    sides = (copies[:, 2:] - copies[:, :2]).repeat(1, 2)
+    return copies + sides * (_NEAR_MISS_ERROR * torch.randn_like(copies)).clamp(-0.4, 0.4)

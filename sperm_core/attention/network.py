@@ -53,9 +53,8 @@ class AttentionNetwork(nn.Module):
             finest = finest + functional.interpolate(other, finest.shape[2:], mode="bilinear")
         return finest
 
-    def attended(self, preliminary: Tensor, boxes: Tensor, fused: Tensor) -> Tensor:
-        """Eq. 1, and the product in Eq. 3. `fused` has a map for each box."""
-        masks = reprojected(preliminary, boxes / P2_STRIDE, (fused.shape[2], fused.shape[3]))
+    def attended(self, masks: Tensor, fused: Tensor) -> Tensor:
+        """Eq. 1, and the product in Eq. 3, for `reprojected` masks."""
         attention = self.attend(masks.contiguous(memory_format=torch.channels_last)).sigmoid()
         return attention * fused.to(attention.dtype)
 

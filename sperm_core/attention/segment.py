@@ -1,6 +1,7 @@
-"""Running the network over a field of any size: a mask for each box that it detects."""
+"""Running the network over a field of any size: a mask for each head that it detects."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -12,18 +13,29 @@ from torch.nn import functional
 
 from sperm_core.attention.backbones import P2_STRIDE, STRIDE
 from sperm_core.attention.model import SHIPPED_WEIGHTS, Model, cached_model
-from sperm_core.attention.network import reprojected
+from sperm_core.attention.voting import claims, voted
 from sperm_core.layers import to_layers
 from sperm_core.preprocess.illumination import optical_density
 from sperm_core.resample import resize, scaled_shape
 from sperm_core.segment.settings import SegmentSettings
 from sperm_core.segmentation import Segmentation, StainedField
-from sperm_core.sperm import HEAD, Part, Sperm
+from sperm_core.sperm import Part, Sperm
 
 _TILE_MARGIN_PX = 16 * STRIDE
 """A whole sperm, so that one whose head is in a tile is seen to its tip."""
 _CONTEXT_PX = 40
 """How far beyond its box a mask may be refined."""
+
+
+@dataclass(frozen=True)
+class _Detection:
+    """Places are a row and a column, in the network's pixels."""
+
+    score: float
+    head: np.ndarray
+    corner: np.ndarray
+    chances: np.ndarray
+    """Of each part, in a window that starts at `corner`."""
 
 
 def check(settings: SegmentSettings, device: str) -> None:
@@ -51,45 +63,58 @@ def _segment_field(model: Model, field: StainedField, settings: SegmentSettings)
     density = np.pad(density, ((0, -height % STRIDE), (0, -width % STRIDE), (0, 0)))
     zoom, tile_px = np.divide(shape, (height, width)), settings.tile_px
 
-    masks, scores = [], []
+    masks, about = [], []
     for tile in product(range(0, height, tile_px), range(0, width, tile_px)):
         origin = np.maximum(np.array(tile) - _TILE_MARGIN_PX, 0)
         side = -(-(np.array(tile) + tile_px + _TILE_MARGIN_PX - origin) // STRIDE) * STRIDE
         seen = density[origin[0] :, origin[1] :][: side[0], : side[1]]
         seen = np.pad(seen, ((0, -seen.shape[0] % STRIDE), (0, -seen.shape[1] % STRIDE), (0, 0)))
-        for score, corner, chances in _detections(model, seen, settings.refine):
-            mask = _at_field_size(chances, origin + corner, zoom, shape)
-            if mask and mask.mask(*HEAD).any():
-                head = np.argwhere(mask.mask(*HEAD)).mean(axis=0) + np.array([mask.top, mask.left])
-                # A head on a seam may be kept twice. Doubles are dropped in untangling.
-                if (abs(head / zoom - tile - tile_px / 2) <= tile_px / 2 + STRIDE).all():
-                    masks.append(mask)
-                    scores.append({"box": score, **_certainties(chances)})
-    return Segmentation(to_layers(masks, shape), shape, field.um_per_px, {"scores": scores})
+        for one in _detections(model, seen, settings.refine):
+            # A head on a seam may be kept twice. Doubles are dropped in untangling.
+            head = origin + one.head
+            in_tile = (abs(head - tile - tile_px / 2) <= tile_px / 2 + STRIDE).all()
+            if in_tile and (mask := _at_field_size(one.chances, origin + one.corner, zoom, shape)):
+                masks.append(mask)
+                about.append(
+                    {"box": one.score, "place": (head * zoom).tolist(), **_certainties(one.chances)}
+                )
+    return Segmentation(to_layers(masks, shape), shape, field.um_per_px, {"masks": about})
 
 
 @torch.inference_mode()
-def _detections(
-    model: Model, density: np.ndarray, refine: bool
-) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    """Each box's score, the corner of a window around it, and each part's probability there."""
+def _detections(model: Model, density: np.ndarray, refine: bool) -> Iterator[_Detection]:
     network = model.network
     levels = network.pyramid(torch.from_numpy(density)[None].permute(0, 3, 1, 2).to(model.device))
     ((boxes, scores),) = network.detector.detect(levels)
+    if not len(boxes):
+        return
     p2, fused = levels["P2"].contiguous(), network.fused(levels)
-    for box, score in zip(boxes[:, None], scores.tolist(), strict=True):
-        preliminary = network.preliminary(p2, [box])
-        reach = box[0] + box.new_tensor([-1, -1, 1, 1]) * _CONTEXT_PX
-        left, top, right, bottom = (reach / P2_STRIDE).clamp(min=0).long().tolist()
+    preliminary = torch.cat([network.preliminary(p2, [some]) for some in boxes.split(8)])
+    for head, voters in claims(preliminary, boxes, density.shape[:2]).items():
+        first, last = (
+            boxes[voters, :2].amin(0) - _CONTEXT_PX,
+            boxes[voters, 2:].amax(0) + _CONTEXT_PX,
+        )
+        left, top, right, bottom = (
+            (torch.cat([first, last]) / P2_STRIDE).clamp(min=0).long().tolist()
+        )
         window = fused[:, :, top:bottom, left:right]
-        inside = box - P2_STRIDE * box.new_tensor([left, top, left, top])
+        inside = boxes[voters] / P2_STRIDE - boxes.new_tensor([left, top, left, top])
+        masks = voted(
+            preliminary[voters], inside, scores[voters], (window.shape[2], window.shape[3])
+        )
         if refine:
-            logits = network.part_branch(network.attended(preliminary, inside, window))
+            logits = network.part_branch(network.attended(masks, window))
             chances = at_input_size(logits).softmax(dim=1)[:, 1:]
         else:
-            height, width = (P2_STRIDE * side for side in window.shape[2:])
-            chances = reprojected(preliminary, inside, (height, width))
-        yield score, P2_STRIDE * np.array([top, left]), chances[0].cpu().numpy()
+            chances = at_input_size(masks)
+        corner = P2_STRIDE * np.array([top, left])
+        yield _Detection(
+            float(scores[voters[0]]),
+            np.array([head.imag, head.real]),
+            corner,
+            chances[0].cpu().numpy(),
+        )
 
 
 def at_input_size(logits: Tensor) -> Tensor:

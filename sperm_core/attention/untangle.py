@@ -1,45 +1,64 @@
-"""From a mask for each box to one for each sperm. The network has told the tails apart already."""
+"""From the network's masks to sperm. The network has told the tails apart already."""
 
 from dataclasses import replace
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, sparse
+from scipy.spatial import KDTree
 
 from sperm_core.layers import from_layers
 from sperm_core.segmentation import Segmentation
 from sperm_core.sperm import FLAGELLUM, HEAD, Sperm
 from sperm_core.untangle.settings import UntangleSettings
 
-_SAME_HEAD_SHARE = 0.5
+_SAME_HEAD_SHARE = 0.3
 _MIN_PIECE_UM2 = 0.3
+_MAX_GAP_UM = 4.0
 
 
 def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
-    px_um2 = segmentation.field_um_per_px**2
-    scored = []
+    um_per_px, scored = segmentation.field_um_per_px, []
     masks = from_layers(segmentation.channels)
-    for mask, scores in zip(masks, segmentation.details["scores"], strict=True):
-        doubts = ("uncertain_tail",) if scores["tail"] < settings.min_tail_certainty else ()
-        confidence = scores["box"] * scores["head"] * scores["tail"]
-        scored.append(replace(_tidied(mask, px_um2), confidence=confidence, flags=doubts))
+    for mask, about in zip(masks, segmentation.details["masks"], strict=True):
+        head = _own_head(mask, about["place"], settings.min_head_area_um2 / um_per_px**2)
+        if head is not None:
+            parts = mask.parts * _attached(mask, head, um_per_px)
+            doubts = ("uncertain_tail",) if about["tail"] < settings.min_tail_certainty else ()
+            confidence = about["box"] * about["head"] * about["tail"]
+            one = Sperm.cropped(parts, mask.top, mask.left)
+            scored.append(replace(one, confidence=confidence, flags=doubts))
 
-    taken, kept = np.zeros(segmentation.field_shape, bool), {}
+    taken, places = np.zeros(segmentation.field_shape, bool), {}
     for one in sorted(scored, key=lambda one: -one.confidence):
         head = one.mask(*HEAD)
-        if (
-            one.confidence >= settings.min_confidence
-            and head.sum() * px_um2 >= settings.min_head_area_um2
-            and taken[one.box][head].mean() < _SAME_HEAD_SHARE
-        ):
+        is_new = taken[one.box][head].mean() < _SAME_HEAD_SHARE
+        if is_new and one.confidence >= settings.min_confidence:
             taken[one.box] |= head
             y, x = np.argwhere(head).mean(axis=0)
-            kept[one] = (one.top + y, one.left + x)
-    return sorted(kept, key=kept.__getitem__)
+            places[one] = (one.top + y, one.left + x)
+    return sorted(places, key=places.__getitem__)
 
 
-def _tidied(mask: Sperm, px_um2: float) -> Sperm:
-    """A box often holds bits of other sperm. Keep one head, and no specks of tail."""
-    heads, pieces = (ndimage.label(mask.mask(*parts))[0] for parts in (HEAD, FLAGELLUM))
-    head = heads == np.bincount(heads[heads > 0]).argmax()
-    flagellum = (pieces > 0) & (np.bincount(pieces.ravel()) * px_um2 >= _MIN_PIECE_UM2)[pieces]
-    return Sperm.cropped(mask.parts * (head | flagellum), mask.top, mask.left)
+def _own_head(mask: Sperm, place: list[float], min_area_px: float) -> np.ndarray | None:
+    """A box often holds bits of other heads. Its own is the nearest to where the boxes put it."""
+    heads = ndimage.label(mask.mask(*HEAD))[0]
+    pixels = np.argwhere(heads)
+    if not len(pixels):
+        return None
+    nearest = pixels[np.hypot(*(pixels + np.array([mask.top, mask.left]) - place).T).argmin()]
+    head = heads == heads[tuple(nearest)]
+    return head if head.sum() >= min_area_px else None
+
+
+def _attached(mask: Sperm, head: np.ndarray, um_per_px: float) -> np.ndarray:
+    """The head, and the pieces of flagellum that follow on from it across short gaps."""
+    pieces = ndimage.label(mask.mask(*FLAGELLUM))[0]
+    large = np.bincount(pieces.ravel()) * um_per_px**2 >= _MIN_PIECE_UM2
+    pieces = np.where(head, 1, (pieces + 1) * ((pieces > 0) & large[pieces]))
+    # Every few pixels will do, and are far fewer pairs.
+    pixels = np.argwhere(pieces)[:: max(1, round(0.05 / um_per_px**2))]
+    near = KDTree(pixels).query_pairs(_MAX_GAP_UM / um_per_px, output_type="ndarray")
+    links = pieces[tuple(pixels.T)][near].T
+    graph = sparse.coo_array((np.ones(len(near)), links), (len(large) + 1,) * 2)
+    family = sparse.csgraph.connected_components(graph, directed=False)[1]
+    return (family == family[1])[pieces]

@@ -3,20 +3,18 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
-
 from torchvision.ops import roi_align
 
 from sperm_core.attention.backbones import P2_STRIDE
-from sperm_core.attention.network import N_CLASSES, AttentionNetwork
+from sperm_core.attention.network import N_CLASSES, AttentionNetwork, reprojected
 from sperm_core.attention.segment import at_input_size
 
-WINDOW_PX = 128
 _DICE_WEIGHT = 1.0
 """λ in Eq. 4, which the paper leaves open."""
 _FOREGROUND_WEIGHT = 1.5
-# The mean over a whole view is nearly all glass, and would count for nothing beside Dice.
-_WHOLE_VIEW_GAIN = 5.0
-_EDGE_SHARE = 0.3
+# The mean over a window is nearly all glass, and would count for nothing beside Dice.
+_WINDOW_GAIN = 5.0
+_EDGE_SHARE, _DETECTOR_SHARE = 0.3, 3.0
 
 
 def attention_loss(
@@ -25,24 +23,28 @@ def attention_loss(
     true_boxes: list[Tensor],
     rough_boxes: list[Tensor],
     masks: Tensor,
-    corners: list[list[int]],
+    corners: Tensor,
+    windows: Tensor,
 ) -> Tensor:
-    """`masks` has the parts of one sperm for each of the `rough_boxes` of each image."""
+    """`masks` has the parts of one sperm for each of the `rough_boxes` of each image.
+
+    `windows` has a square of each mask, and `corners` its first row and column on P2.
+    """
     levels = network.pyramid(density)
     boxes = torch.cat(rough_boxes)
     preliminary = network.preliminary(levels["P2"], rough_boxes)
-    fused = network.fused(levels).to(preliminary.dtype)
     in_boxes = _cropped(masks[:, None].float(), boxes, preliminary.shape[-1])
 
     # Refinement is local, so a window on each sperm teaches it as well as the whole view does.
-    images = [image for image, own in enumerate(rough_boxes) for _ in own]
-    side = min(WINDOW_PX, masks.shape[-1])
-    starts = boxes.new_tensor(corners).flip(1).repeat(1, 2) * P2_STRIDE
-    shifted = torch.column_stack([boxes.new_tensor(images), starts + boxes.new_tensor([0, 0, side, side])])
-    fused = roi_align(fused, shifted, side // P2_STRIDE, 1 / P2_STRIDE, 1, aligned=True)
-    attended = network.attended(preliminary, boxes - starts, fused.contiguous(memory_format=torch.channels_last))
+    side = windows.shape[-1] // P2_STRIDE
+    starts = corners.flip(1).repeat(1, 2).float()
+    frames = (starts + starts.new_tensor([0, 0, side, side])).split(list(map(len, rough_boxes)))
+    fused = roi_align(network.fused(levels), list(frames), side, sampling_ratio=1, aligned=True)
+    placed = reprojected(preliminary, boxes / P2_STRIDE - starts, (side, side))
+    attended = network.attended(placed, fused.contiguous(memory_format=torch.channels_last))
     parts, edges = network.part_branch(attended), network.edge_branch(attended)
-    labels = torch.stack([mask[P2_STRIDE * y :, P2_STRIDE * x :][:side, :side] for mask, (y, x) in zip(masks, corners, strict=True)])[:, None].float()
+
+    labels = windows[:, None].float()
     is_edge = functional.max_pool2d(labels, 3, 1, 1) != -functional.max_pool2d(-labels, 3, 1, 1)
     edges = at_input_size(edges.contiguous())
     edge_loss = _entropy_and_dice(torch.cat([torch.zeros_like(edges), edges], dim=1), is_edge)
@@ -50,7 +52,7 @@ def attention_loss(
         _entropy_and_dice(preliminary.float(), in_boxes, entropy_gain=4)
         + _entropy_and_dice(at_input_size(parts.contiguous()), labels)
         + _EDGE_SHARE * edge_loss
-        + network.detector.loss(levels, true_boxes)
+        + _DETECTOR_SHARE * network.detector.loss(levels, true_boxes)
     )
 
 
@@ -62,9 +64,7 @@ def _cropped(labels: Tensor, boxes: Tensor, side_px: int) -> Tensor:
     return functional.grid_sample(labels, grid, mode="nearest", align_corners=False)
 
 
-def _entropy_and_dice(
-    logits: Tensor, labels: Tensor, entropy_gain: float = _WHOLE_VIEW_GAIN
-) -> Tensor:
+def _entropy_and_dice(logits: Tensor, labels: Tensor, entropy_gain: float = _WINDOW_GAIN) -> Tensor:
     classes = torch.arange(N_CLASSES, device=logits.device)[: logits.shape[1], None, None]
     truth, log_chances = labels == classes, logits.log_softmax(dim=1)
     entropies = -(log_chances * truth).sum(dim=(0, 2, 3)) / labels.numel()
