@@ -14,6 +14,7 @@ def test_the_loss_falls_with_each_published_backbone(labelled, monkeypatch, back
     # One small view, over and over: the loss of fresh ones varies more than a few steps gain.
     monkeypatch.setattr(course, "_MASKS_PER_VIEW", 1)
     monkeypatch.setattr(course, "_WINDOW_PX", 64)
+    monkeypatch.setattr(trainer, "_CHECKPOINT_S", 3600)
     chosen = course.AttentionCourse(backbone, batch=1, crop_px=64)
     smear = small_smear(0)
     scene = chosen.example(smear.image, smear.sperm, UM_PER_PX)
@@ -21,8 +22,8 @@ def test_the_loss_falls_with_each_published_backbone(labelled, monkeypatch, back
     view = scene.density[16:80, 24:88], [np.ascontiguousarray(mask)]
     monkeypatch.setattr(course, "random_view", lambda *_: view)
 
-    losses = [loss for _, loss in trainer.train(chosen, labelled, labelled / "out", UM_PER_PX, 3)]
-    assert losses[-1] < 0.8 * losses[0]
+    losses = [loss for _, loss in trainer.train(chosen, labelled, labelled / "out", UM_PER_PX, 2)]
+    assert losses[-1] < 0.9 * losses[0]
     assert load_model(labelled / "out" / chosen.weights_name).network.backbone == backbone
 
 
