@@ -18,6 +18,7 @@ from flows.services.dask_cluster import connect, own_cluster
 from flows.services.owned import ServiceError, workspace
 from flows.services.prefect_server import check_given_server, own_server, use_given_server
 from flows.tally import Tally
+from flows.workers.needs import model_of
 from tasks.admission import Admission
 from tasks.sources import SlideSource
 from tasks.work import Job
@@ -43,7 +44,8 @@ def orchestrate(
             use_given_server()
             wait_for_server = check_given_server
         if request.scheduler is None:
-            cluster = own_cluster(where(), job.analysis.engine, request.workers, job.device)
+            model = model_of(job.analysis.engine, job.settings.segment)
+            cluster = own_cluster(where(), model, request.workers, job.device)
             connect_to_cluster = stack.enter_context(cluster)
         else:
             connect_to_cluster = partial(connect, request.scheduler)

@@ -59,11 +59,11 @@ def connect(address: str, **options: Any) -> Iterator["Client"]:
 
 @contextmanager
 def own_cluster(
-    where: Workspace, engine: str, n_workers: int | None, device: str
+    where: Workspace, model: str, n_workers: int | None, device: str
 ) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
     """Yields at once, with a function that waits for the cluster and connects to it."""
     shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
-    order = {_ORDER_VARIABLE: json.dumps([engine, n_workers, device])}
+    order = {_ORDER_VARIABLE: json.dumps([model, n_workers, device])}
     process = OwnedProcess(__name__, where, {**os.environ, **WORKER_ENVIRONMENT, **order})
 
     def wait_and_connect() -> AbstractContextManager["Client"]:
@@ -80,7 +80,7 @@ def own_cluster(
 
 
 def worker_options(
-    engine: str, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
+    model: str, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
 ) -> list[dict[str, Any]]:
     """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
     if gpus:
@@ -90,8 +90,8 @@ def worker_options(
         return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
             {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
         ]
-    n_workers = n_workers or NEEDS[engine].default_workers(n_cores, memory_bytes)
-    n_threads = NEEDS[engine].threads(n_cores, n_workers)
+    n_workers = n_workers or NEEDS[model].default_workers(n_cores, memory_bytes)
+    n_threads = NEEDS[model].threads(n_cores, n_workers)
     return [{"env": dict.fromkeys(_THREAD_VARIABLES, str(n_threads))}] * n_workers
 
 
@@ -106,14 +106,14 @@ def _visible_gpus() -> list[str]:
     return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
 
 
-def _serve(engine: str, n_workers: int | None, device: str) -> None:
+def _serve(model: str, n_workers: int | None, device: str) -> None:
     import dask
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, Security, SpecCluster
     from distributed.system import MEMORY_LIMIT
 
     gpus = [] if device == "cpu" else _visible_gpus()
-    workers = worker_options(engine, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
+    workers = worker_options(model, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
     # Libraries read their thread counts when they load, before a worker sets its own variables.
     before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
     dask.config.set(_QUIET_WHEN_IDLE | {"distributed.nanny.pre-spawn-environ": before_start})

@@ -1,6 +1,10 @@
 """The memory and time that each engine needs of a worker."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sperm_core.segment.settings import SegmentSettings
 
 PLAIN_CALL_S, PLAIN_FIELD_S = 900, 5
 """The time-out of what no engine changes: reading files of unknown size, and grading a slide."""
@@ -34,8 +38,15 @@ class Needs:
 NEEDS = {
     "parts": Needs(1.1e9, call_s=120, field_s=30, gains_from_threads=False),
     "attention": Needs(2e9, call_s=180, field_s=240, gains_from_threads=True),
-    "speheatal": Needs(4e9, call_s=600, field_s=1800, gains_from_threads=True),
+    "speheatal": Needs(2e9, call_s=600, field_s=1800, gains_from_threads=True),
+    "large SAM": Needs(5e9, call_s=600, field_s=1800, gains_from_threads=True),
 }
+
+
+def model_of(engine: str, settings: "SegmentSettings") -> str:
+    """Its name in NEEDS. A checkpoint of the user's may be of any size."""
+    is_large = engine == "speheatal" and (settings.weights or settings.sam != "vit-b")
+    return "large SAM" if is_large else engine
 
 
 def in_usual_fields(n_pixels: int, um_per_px: float) -> float:

@@ -91,7 +91,7 @@ def test_workers_that_cannot_load_the_weights_are_refused(first_run, run, tmp_pa
     assert "not a weights file" in run(first_run / "archive", "--set", setting, expect=2).err
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [*ENGINES, "large SAM"])
 def test_default_workers_fit_in_8_gb_on_a_large_machine(engine):
     workers = worker_options(engine, None, [], n_cores=64, memory_bytes=512e9)
     assert 1e9 + len(workers) * NEEDS[engine].worker_bytes <= 8e9
@@ -102,7 +102,8 @@ def test_default_workers_fit_in_8_gb_on_a_large_machine(engine):
     [
         ("parts", None, 16, ["1"] * 4),
         ("parts", None, 2, ["1"]),
-        ("speheatal", None, 64, ["4"]),
+        ("speheatal", None, 64, ["1"] * 3),
+        ("large SAM", None, 64, ["4"]),
         ("speheatal", 2, 64, ["2", "2"]),
     ],
 )
