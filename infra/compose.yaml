@@ -54,6 +54,7 @@ x-dask-worker: &dask-worker
     # Dask's default gives memory back so eagerly that the network runs slower.
     MALLOC_TRIM_THRESHOLD_: "268435456"
     MALLOC_MMAP_THRESHOLD_: "33554432"
+    MALLOC_ARENA_MAX: "1"
   secrets: [tls.crt, tls.key]
   volumes:
     - cache:/home/spermflow/.cache

@@ -24,6 +24,8 @@ WORKER_ENVIRONMENT = dict.fromkeys(_THREAD_VARIABLES, "1") | {
     # Dask's default gives memory back so eagerly that the network runs slower.
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    # Dask calls us on a thread, whose own arena would be unmapped after each field regardless.
+    "MALLOC_ARENA_MAX": "1",
 }
 _QUIET_WHEN_IDLE = {
     "distributed.admin.tick.interval": "1s",
