@@ -81,9 +81,10 @@ def _pipeline(slides: list[list[Path]]) -> dict[str, float]:
     in_both = two.sperm.filter(pc.is_in(two.sperm["slide_id"], one.sperm["slide_id"].unique()))
     is_same = in_both.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
     early_gb = two.peak_gb(start_up_s + (two.seconds - start_up_s) / 4)
+    n_counted = two.sperm["duplicate_of"].null_count
     figures = {
         "Fields": n_fields,
-        "Sperm in the tables, and in the bare loop": f"{len(two.sperm)}, {bare.n_sperm}",
+        "Sperm counted, and by the bare loop": f"{n_counted}, {bare.n_sperm}",
         "Added by Prefect, Dask and storage": f"{two_s / bare_s - 1:.1%}",
         "Two workers against one": f"{one_s / two_s:.2f}×",
         "Rows with one worker and with two": "identical" if is_same else "DIFFERENT",
