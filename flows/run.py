@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from flows.abandoned import close_abandoned
@@ -78,7 +78,8 @@ def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tal
             tally.cut_short("Interrupted.")
         except ServiceError as error:
             tally.cut_short(str(error))
-        _forget_removed(admission, tally.record)
+        finally:
+            _forget_removed(admission, tally.record)
         if request.replace:
             _note_other_analyses(job, tally)
 
@@ -86,9 +87,10 @@ def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tal
 def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     """Nothing is written until all that the user gave has been checked."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
+    began = time.time()
     sources = find_sources(request.input, request.prefix, request.labels)
     changes = [source.modified_at for source in sources.slides]
-    settled, arriving = _split_by_age(sources.slides, changes, request.settle_s)
+    settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
     store = find_store(request.out)
     if request.labels:
@@ -132,14 +134,18 @@ def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
 
 
 def _split_by_age(
-    slides: list[SlideSource], changes: list[float | None], settle_s: float
+    slides: list[SlideSource], changes: list[float | None], settle_s: float, began: float
 ) -> tuple[list[SlideSource], list[SlideSource]]:
-    """Those that have settled, and the rest. A time far in the future is a wrong clock's."""
+    """Those that have settled, and the rest. A time far in the future is a wrong clock's.
+
+    Age counts from when the listing `began`, since that may take longer than settling does.
+    """
     now = time.time()
     settled: list[SlideSource] = []
     arriving: list[SlideSource] = []
     for slide, changed in zip(slides, changes, strict=True):
-        (arriving if changed and abs(now - changed) < settle_s else settled).append(slide)
+        is_arriving = settle_s and changed and began - settle_s < changed < now + settle_s
+        (arriving if is_arriving else settled).append(slide)
     return settled, arriving
 
 
@@ -169,6 +175,12 @@ def _needs_work(sifted: Sifted, tally: Tally) -> bool:
 
 def _forget_removed(admission: Admission, record: RunRecord) -> None:
     """The record must not bring back a name that `prune --slide` took out of the store."""
+
+    def is_of_removed(note: str) -> bool:
+        folder = PurePosixPath(note.partition(": ")[0])
+        return any(admission.removed.has_id(str(one)) for one in (folder, *folder.parents))
+
+    record.notes = [note for note in record.notes if not is_of_removed(note)]
     record.waiting = [one for one in record.waiting if not admission.removed.has_id(one)]
     if record.n_removed == record.n_slides:
         record.input = REMOVED

@@ -161,6 +161,13 @@ def _refuse_another(
             f"It was analysed at {known.um_per_px:g} µm per pixel, and this run says "
             f"{source.um_per_px:g}. Check the pixel size, or pass --replace."
         )
+    # A sheet speaks of this slide. A source's stain may have been changed for new slides only.
+    stain = known.thresholds["stain"]
+    if source.metadata is None and source.stain and source.stain != stain:
+        raise HeldBackError(
+            f"It was graded as {stain}, and this run says {source.stain}. Check the stain, or "
+            "pass --replace."
+        )
 
 
 def other_id(store: Store, source: SlideSource) -> str | None:

@@ -68,6 +68,8 @@ class _Traces:
         self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
         self._digests = record.good_digests if record else set()
         self._common: set[str] = set()
+        if record is None and (other := self.mentions.stored_as()):
+            raise InputError(f"The store keeps '{slide_id}' as '{other}'. Give that id.")
         if not (record or read_tombstone(store, self.key) or self._was_met()):
             raise InputError(
                 f"The store has no slide '{slide_id}'. Give a slide_id from its `slides` table."

@@ -90,8 +90,8 @@ def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | Non
     slides = []
     for slide in sources.slides:
         by_file: dict[str | None, LabelFiles] = defaultdict(dict)
-        for field_id, files in matched[slide.slide_id].items():
-            by_file[_file_of(field_id, field_ids[slide.slide_id])][field_id] = files
+        for field_id, own in matched[slide.slide_id].items():
+            by_file[_file_of(field_id, field_ids[slide.slide_id])][field_id] = own
         fields = (replace(one, labels=by_file[one.field_id]) for one in slide.fields)
         slides.append(replace(slide, fields=tuple(fields)) if by_file else slide)
     return Sources(slides, sources.notes + notes)

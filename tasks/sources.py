@@ -153,7 +153,7 @@ def find_slides(given: Location, prefix: str = "", labels: Path | None = None) -
         if images := sort_files(files, folder, notes):
             found.slides.append(replace(slide_of(slide_id, folder, images), notes=tuple(notes)))
         else:
-            found.notes += notes
+            found.notes += [f"{slide_id}: {note}" for note in notes]
     if not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
         raise InputError(

@@ -63,6 +63,8 @@ def _remove(store: "Store", slide_id: str, yes: bool) -> None:
             say("`spermflow report` writes the report's list of slides again.")
     else:
         say(f"Removing {slide_id} deletes {what}. Pass --yes to do it.")
+    if erasure.record is None:
+        warn(f"The tables have no rows of {slide_id}. If you expected some, they have another id.")
     if erasure.sharing:
         warn(f"These slides have some of its images too, and stay: {listed(erasure.sharing, 20)}.")
     images = f" in {erasure.record.location}" if erasure.record else ""

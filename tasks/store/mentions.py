@@ -21,6 +21,7 @@ class Mentions:
         self._store, self._slide_id = store, slide_id
         names = {slide_id, basename(slide_id), basename(record.location) if record else ""} - {""}
         self._pattern = re.compile("|".join(map(_as_pattern, names)))
+        self._folder = re.compile(_as_pattern(record.location if record else slide_id))
         self._is_stored = cache(lambda other: store.size(slide_path(store.key(other))) is not None)
 
     def runs(self) -> Iterator[tuple[str, bytes]]:
@@ -38,10 +39,16 @@ class Mentions:
             for _, run in self._records("runs")
         )
 
+    def stored_as(self) -> str | None:
+        """The id under which the store keeps the folder that runs asked for by this one."""
+        said = re.compile(rf"The store knows {re.escape(self._slide_id)} as (.+), and keeps it")
+        found = (said.search(note) for _, run in self._records("runs") for note in run["notes"])
+        return next((one[1] for one in found if one and self._is_stored(one[1])), None)
+
     def requests(self) -> Iterator[str]:
         """Those that wait for a worker, and name the slide's folder."""
         for path, request in self._records("requests"):
-            if self._pattern.search(json.dumps(request, ensure_ascii=False)):
+            if self._folder.search(json.dumps(request, ensure_ascii=False)):
                 yield path
 
     def _records(self, folder: str) -> Iterator[tuple[str, Any]]:
@@ -76,4 +83,6 @@ class Mentions:
 
 def _as_pattern(name: str) -> str:
     before = r"(?<![\w-])" if len(name) > _SHORT else r"(?:^(?=\S+: )|/|knows | as )"
-    return rf"{before}{re.escape(name)}(?![\w-])"
+    # The name may begin that of a label file.
+    after = r"(?:(?![\w-])|[_-][\w-]*\.(?i:json|png)\b)"
+    return rf"{before}{re.escape(name)}{after}"

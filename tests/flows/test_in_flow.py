@@ -89,6 +89,9 @@ def test_a_slide_that_is_still_arriving_waits(lab, store):
     sweep(replace(lab, settle_s=0.001, stain="Papanicolaou"))
     assert [row["stain"] for row in rows(store, "slides")] == ["papanicolaou"]
 
+    assert sweep(replace(lab, stain="diff-quik"))[0].name == "NewFailures"
+    assert [row["stain"] for row in rows(store, "slides")] == ["papanicolaou"]
+
 
 def test_a_refused_source_is_red_and_nameless_and_stops_no_other(lab, store, cli, tmp_path):
     waiting = replace(lab, settle_s=3600)

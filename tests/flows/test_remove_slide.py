@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 from PIL import Image
 
+from tasks.store.mentions import Mentions
+from tasks.store.store import create_store
 from tests.support import all_rows, rows, snapshot, write_field, write_slide
 
 NAME = "Zoë Quackenbush"
@@ -107,6 +109,34 @@ def test_a_slide_that_was_never_published_can_be_removed(archive, run, cli, stor
     assert cli("prune", store, "--slide", NAME, "--yes").exit_status == 0
     run(archive)
     assert holding(store, NAME) == []
+
+
+def test_files_that_were_never_read_leave_no_name_either(archive, run, cli, store, tmp_path):
+    write_slide(archive / NAME, 5)
+    (archive / NAME / "raw").mkdir()
+    (archive / NAME / "raw" / "scan.czi").touch()
+    run(archive)
+    assert cli("prune", store, "--slide", NAME, "--yes").exit_status == 0
+    run(archive)
+    assert holding(store, NAME) == []
+
+
+def test_an_id_that_the_store_keeps_as_another_is_refused(archive, run, cli, store):
+    run(archive, "--prefix", "lab")
+    outcome = cli("prune", store, "--slide", "lab/a", "--yes")
+    assert (outcome.exit_status, ids(store)) == (2, ["a", "b"])
+    assert "keeps 'lab/a' as 'a'" in outcome.err
+
+
+def test_only_its_own_requests_and_label_files_count_as_mentions(tmp_path):
+    store = create_store(tmp_path / "store")
+    for name in ("p17", "p99"):
+        store.write(f"requests/{name}.json", json.dumps({"input": f"/in/{name}/slide1"}).encode())
+    notes = ["These label files match no field: slide1_3.json", "slide10: Not read"]
+    store.write("runs/r.json", json.dumps({"notes": notes}).encode())
+    mentions = Mentions(store, "p17/slide1", None)
+    assert list(mentions.requests()) == ["requests/p17.json"]
+    assert [json.loads(data) for _, data in mentions.runs()] == [{"notes": notes[1:]}]
 
 
 def test_a_mistyped_id_is_refused(first_run, cli):
