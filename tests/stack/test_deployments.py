@@ -185,9 +185,10 @@ def test_the_server_refuses_parameters_that_could_name_a_patient(
 
 
 def test_a_sweep_keeps_its_slot_through_a_restart_of_the_server(stack, first_sweep):
-    deliver(stack, "north/restart", seeds=[20, 21])
+    deliver(stack, "north/restart", seeds=range(20, 28))
     run_id = stack.start_sweep(sources=["north-clinic"], settle_minutes=0)
-    wait_for(lambda: stack.state(run_id)["name"] == "Running", "the sweep")
+    # Frozen any earlier, its quick check of S3 would time out, and the sweep be refused.
+    wait_for(lambda: any(run["state_name"] == "Running" for run in stack.subflows(run_id)), "work")
     with stack.frozen("prefect-worker"):
         lease = stack.state(run_id)["state_details"]["deployment_concurrency_lease_id"]
         stack.crash("prefect-server")
@@ -200,7 +201,7 @@ def test_a_sweep_keeps_its_slot_through_a_restart_of_the_server(stack, first_swe
 
         assert wait_for(renewal, "the server") == 204
     assert stack.final_state(run_id)["name"] == "Completed"
-    assert slides(stack)["north/restart"]["n_fields"] == 2
+    assert slides(stack)["north/restart"]["n_fields"] == 8
 
 
 def test_a_sweep_whose_machine_died_is_crashed_and_gives_back_the_one_slot(
