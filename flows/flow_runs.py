@@ -59,6 +59,14 @@ def settle_tasks(
     for task in list(_unfinished_tasks(client, ours)):
         kind, name = states.get(task["name"], ("CRASHED", "Crashed"))
         client.set_task_run_state(task["id"], State(type=StateType(kind), name=name), force=True)
+    # A task that ran wholly within an outage is not there at all.
+    recorded = {one["name"] for one in _pages(client, "/task_runs/filter", {"flow_runs": ours})}
+    for task_name, (kind, name) in states.items():
+        if task_name not in recorded:
+            lost = dict.fromkeys(("name", "task_key", "dynamic_key"), task_name)
+            state = {"type": kind, "name": name}
+            body = {**lost, "flow_run_id": str(flow_run_id), "state": state}
+            client.request("POST", "/task_runs/", json=body)
 
 
 def unfinished(client: SyncPrefectClient, which: Filter) -> list[UUID]:

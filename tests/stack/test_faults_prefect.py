@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 from flows.services.prefect_server import NO_TELEMETRY
 from infra.service import free_ports
 from tests.flows.prefect_api import flow_states, task_states
-from tests.support import UM_PER_PX, all_rows, last_run
+from tests.support import STAGES, UM_PER_PX, all_rows, last_run
 
 BIN = Path(sys.executable).parent
 
@@ -116,7 +116,7 @@ def test_a_shared_server_is_restarted(first_run, store, home, start, paused_run)
     assert all_rows(store) == all_rows(first_run / "store")
     run_id = last_run(store).run_id
     assert flow_states(run_id, client) == ["Completed"]
-    assert {state for _, state in task_states(run_id, client)} == {"Completed"}
+    assert set(task_states(run_id, client)) == {(stage, "Completed") for stage in STAGES}
 
 
 def test_the_run_restarts_its_own_server(first_run, store, home, paused_run):
