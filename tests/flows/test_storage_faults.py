@@ -72,7 +72,8 @@ def test_an_artifact_that_is_cut_short_while_in_use(
             os.truncate(file, 100)
 
     after_writing(monkeypatch, "artifacts/measure", truncate, "create")
-    run(first_run / "archive" / "b", expect=1)
+    run(first_run / "archive" / "b", expect=3)
+    assert not (store / "tables").exists()
     run(first_run / "archive")
     assert all_rows(store) == undisturbed
 
