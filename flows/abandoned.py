@@ -1,6 +1,7 @@
 """On a server that outlives runs, the next run closes the flow runs that a killed one left."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +13,7 @@ from tasks.store.runs import read_run
 from tasks.store.store import Store
 
 _FOLDER = "index/flow-runs"
+_RECORDING_LAG_S = 60
 
 
 class _Open(BaseModel):
@@ -19,6 +21,8 @@ class _Open(BaseModel):
 
     run_id: str
     parent_id: str | None
+    closed_at: float | None = None
+    """The server records tasks late, so one that it had not heard of then may still appear."""
 
 
 @contextmanager
@@ -37,8 +41,12 @@ def close_abandoned(store: Store) -> None:
     for path in store.sizes(_folder(store)):
         with suppress(InputError):
             if path.endswith(".json") and (note := store.load(path, _Open)):
-                record = read_run(store, note.run_id)
-                if record.state != "running" and _close(note, was_killed=record.exit_code is None):
+                record, now = read_run(store, note.run_id), time.time()
+                if record.state == "running" or not _close(note, record.exit_code is None):
+                    continue
+                if note.closed_at is None:
+                    store.save(path, _Open(run_id=note.run_id, parent_id=None, closed_at=now))
+                elif now > note.closed_at + _RECORDING_LAG_S:
                     store.delete(path)
 
 

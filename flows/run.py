@@ -74,6 +74,8 @@ def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tal
                 from flows.orchestrate import orchestrate
 
                 orchestrate(job, admission, todo, tally, request)
+                # The server has recorded our tasks, and so all that a killed run sent before them.
+                close_abandoned(job.store)
         except KeyboardInterrupt:
             tally.cut_short("Interrupted.")
         except ServiceError as error:

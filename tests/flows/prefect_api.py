@@ -5,10 +5,14 @@ import os
 import httpx
 
 
-def ask(what, environment=os.environ, **filters):
+def post(path, body, environment=os.environ):
     login = tuple(environment["PREFECT_API_AUTH_STRING"].split(":"))
-    url = f"{environment['PREFECT_API_URL']}/{what}/filter"
-    return httpx.post(url, json=filters, auth=login, timeout=60).raise_for_status().json()
+    url = f"{environment['PREFECT_API_URL']}/{path}"
+    return httpx.post(url, json=body, auth=login, timeout=60).raise_for_status().json()
+
+
+def ask(what, environment=os.environ, **filters):
+    return post(f"{what}/filter", filters, environment)
 
 
 def of_run(run_id):

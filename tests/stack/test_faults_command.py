@@ -1,15 +1,12 @@
 """The command dies, or is stopped, while its Prefect server and Dask cluster live on."""
 
-import os
 import signal
 import subprocess
 import sys
 import threading
 import time
 
-import httpx
-
-from tests.flows.prefect_api import ask, flow_states, of_run, task_states
+from tests.flows.prefect_api import ask, flow_states, of_run, post, task_states
 from tests.support import STAGES, UM_PER_PX, all_rows, last_run
 
 # The real command, with `kill -9` after so many writes to the store in one stage.
@@ -59,6 +56,14 @@ def test_killed_in_each_stage(first_run, run, store, servers):
     states = {state for run_id in killed for _, state in task_states(run_id)}
     assert states <= {"Completed", "Cached", "Crashed"}
 
+    # A busy server records a task only after its flow run has been closed.
+    (flow_run,) = ask("flow_runs", flow_runs=of_run(killed[-1]))
+    late = dict.fromkeys(("name", "task_key", "dynamic_key"), "late")
+    post("task_runs/", late | {"flow_run_id": flow_run["id"], "state": {"type": "RUNNING"}})
+    assert ("late", "Running") in task_states(killed[-1])
+    run(first_run / "archive")
+    assert ("late", "Crashed") in task_states(killed[-1])
+
 
 def test_cancelled_in_the_ui(first_run, tmp_path, run, store, on_workers):
     working, released = tmp_path / "working", tmp_path / "released"
@@ -72,12 +77,7 @@ def test_cancelled_in_the_ui(first_run, tmp_path, run, store, on_workers):
         while not working.exists():
             time.sleep(0.1)
         (flow_run,) = ask("flow_runs", flow_runs=of_run(last_run(store).run_id))
-        httpx.post(
-            f"{os.environ['PREFECT_API_URL']}/flow_runs/{flow_run['id']}/set_state",
-            json={"state": {"type": "CANCELLING"}},
-            auth=tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":")),
-            timeout=60,
-        )
+        post(f"flow_runs/{flow_run['id']}/set_state", {"state": {"type": "CANCELLING"}})
 
     on_workers(wait)
     threading.Thread(target=cancel, daemon=True).start()
