@@ -53,7 +53,7 @@ def main() -> None:
         "float32, a field at a time": partial(_in_turn, plain),
         "folded, half precision": partial(_in_turn, fast),
         "and decoding on threads": partial(_overlapped, fast, 1),
-        f"and batches of {BATCH_SIZE}, as in a run": partial(_overlapped, fast, BATCH_SIZE),
+        f"and batches of {BATCH_SIZE}": partial(_overlapped, fast, BATCH_SIZE),
     }
     rates = {name: len(files) / _seconds(partial(way, files)) for name, way in ways.items()}
     rates = {"Mask R-CNN, the yardstick": 1 / unit_s} | rates

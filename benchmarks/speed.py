@@ -1,9 +1,9 @@
 """Fields a second from files to published tables, against the yardstick and the bare loop.
 
 python -m benchmarks.speed                       all 512 training fields, on an idle machine
-python -m benchmarks.speed --slides 2 --fields 8 --only pipeline
+python -m benchmarks.speed --slides 2 --fields 8 --rounds 1 --only pipeline
 
-It keeps to two cores, and needs Linux.
+It keeps to two cores, and needs Linux. It fails if an aim is missed, as a short run may.
 """
 
 import argparse
@@ -11,8 +11,9 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
-import pyarrow.compute as pc
+import numpy as np
 
 from benchmarks.bare_loop import bare_run, processes
 from benchmarks.crowd_cost import crowd_cost
@@ -31,6 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slides", type=int, default=16)
     parser.add_argument("--fields", type=int, default=32, help="in each slide")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--sam", default="vit-b", choices=("vit-b", "vit-l", "vit-h"))
     given = parser.parse_args()
@@ -39,16 +41,19 @@ def main() -> None:
     slides = [files[i : i + given.fields] for i in range(0, len(files), given.fields)]
     slides = slides[:: max(1, len(slides) // given.slides)][: given.slides]
 
+    aims: dict[str, bool] = {}
     if "crowds" in given.only:
-        _crowds(min(given.slides, 6))
+        aims |= _crowds(min(given.slides, 6))
     if {"pipeline", "sam"} & set(given.only):
         unit_s = _on_all_cores(yardstick_s)
         print(f"The yardstick takes {unit_s:.2f} s a field.\n")
     if "pipeline" in given.only:
-        _print_rates(_pipeline(slides), unit_s)
+        aims |= _pipeline(slides, given.rounds, unit_s)
     if "sam" in given.only:
         sam_s = _on_all_cores(sam_everything_s, files[0], given.sam)
         _print_rates({f"SAM {given.sam}, everything mode": sam_s}, unit_s)
+    if missed := [aim for aim, is_met in aims.items() if not is_met]:
+        raise SystemExit(f"Missed: {'; '.join(missed)}.")
 
 
 def _print_rates(field_s: dict[str, float], unit_s: float) -> None:
@@ -56,49 +61,67 @@ def _print_rates(field_s: dict[str, float], unit_s: float) -> None:
     print_table(["", "Fields a second", "Against the yardstick"], rows)
 
 
-def _pipeline(slides: list[list[Path]]) -> dict[str, float]:
-    """Seconds a field. Start-up is the time of a run with one field for each worker."""
+def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[str, bool]:
+    """A machine's speed drifts by as much as the overhead, so the three take turns, in rounds."""
     n_fields = sum(map(len, slides))
+    bare_s, two_s, one_s, start_up_s = [], [], [], []
     with tempfile.TemporaryDirectory() as scratch:
 
-        def steady(slides: list[list[Path]], n_workers: int) -> tuple[float, float, WholeRun]:
+        def steady(n_workers: int) -> tuple[float, float, WholeRun]:
+            """Start-up is the time of a run with one field for each worker."""
             start_up = whole_run([slides[0][:n_workers]], n_workers, Path(scratch))
             run = whole_run(slides, n_workers, Path(scratch))
-            field_s = (run.seconds - start_up.seconds) / (sum(map(len, slides)) - n_workers)
-            return field_s, start_up.seconds, run
+            return (run.seconds - start_up.seconds) / (n_fields - n_workers), start_up.seconds, run
 
         first_start_s = whole_run([slides[0][:_CORES]], _CORES, Path(scratch)).seconds
-        two_s, start_up_s, two = steady(slides, _CORES)
-        bare = bare_run(slides, _CORES)
-        one_s, _, one = steady(slides[::2], 1)
+        for _ in range(n_rounds):
+            bare = bare_run(slides, _CORES)
+            bare_s.append(bare.seconds / n_fields)
+            field_s, seconds, two = steady(_CORES)
+            two_s.append(field_s)
+            start_up_s.append(seconds)
+            field_s, _, one = steady(1)
+            one_s.append(field_s)
+            print(f"Seconds a field: {bare_s[-1]:.3f}, {two_s[-1]:.3f}, {field_s:.3f}", flush=True)
 
-    bare_s, total_s = bare.seconds / n_fields, bare.stage_s.total()
-    stages = bare.stage_s.items()
+    total_s, stages = bare.stage_s.total(), bare.stage_s.items()
     print_table(
         ["Stage", "CPU ms a field", "Share"],
         [[name, f"{1e3 * s / n_fields:.0f}", f"{s / total_s:.0%}"] for name, s in stages],
     )
-    in_both = two.sperm.filter(pc.is_in(two.sperm["slide_id"], one.sperm["slide_id"].unique()))
-    is_same = in_both.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
-    early_gb = two.peak_gb(start_up_s + (two.seconds - start_up_s) / 4)
+    ways = {"Bare loop": bare_s, "Pipeline, two workers": two_s, "Pipeline, one worker": one_s}
+    _print_rates({name: median(seconds) for name, seconds in ways.items()}, unit_s)
+    added, gain = np.divide(two_s, bare_s) - 1, np.divide(one_s, two_s)
+    is_same = two.sperm.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
+    early_gb = two.peak_gb(start_up_s[-1] + (two.seconds - start_up_s[-1]) / 4)
+    last_gb, store_kb = two.peak_gb(two.seconds), two.store_bytes / n_fields / 1e3
     n_counted = two.sperm["duplicate_of"].null_count
     figures = {
         "Fields": n_fields,
         "Sperm counted, and by the bare loop": f"{n_counted}, {bare.n_sperm}",
-        "Added by Prefect, Dask and storage": f"{two_s / bare_s - 1:.1%}",
-        "Two workers against one": f"{one_s / two_s:.2f}×",
+        "Added by Prefect, Dask and storage": _with_range(added, "{:.1%}"),
+        "Two workers against one": _with_range(gain, "{:.2f}×"),
         "Rows with one worker and with two": "identical" if is_same else "DIFFERENT",
-        "Start-up, and the first time": f"{start_up_s:.0f} s, {first_start_s:.0f} s",
-        "Largest process, a quarter in and at the end": (
-            f"{early_gb:.2f} GB, {two.peak_gb(two.seconds):.2f} GB"
-        ),
-        "Store": f"{two.store_bytes / n_fields / 1e3:.0f} kB a field",
+        "Start-up, and the first time": f"{median(start_up_s):.0f} s, {first_start_s:.0f} s",
+        "Largest process, a quarter in and at the end": f"{early_gb:.2f} GB, {last_gb:.2f} GB",
+        "Store": f"{store_kb:.0f} kB a field",
     }
     print_table(["", ""], list(figures.items()))
-    return {"Bare loop": bare_s, "Pipeline, two workers": two_s, "Pipeline, one worker": one_s}
+    return {
+        "12 times the yardstick": unit_s / median(two_s) >= 12,
+        "at most 15% added": median(added) <= 0.15,
+        "two workers 1.7 times as fast as one": median(gain) >= 1.7,
+        "the same results each way": is_same and n_counted == bare.n_sperm,
+        "under 1.5 GB, and flat": last_gb < min(1.5, 1.1 * early_gb),
+        "at most 300 kB a field": store_kb <= 300,
+    }
 
 
-def _crowds(n_fields: int) -> None:
+def _with_range(values: np.ndarray, form: str) -> str:
+    return "{} ({} to {})".format(*map(form.format, (median(values), min(values), max(values))))
+
+
+def _crowds(n_fields: int) -> dict[str, bool]:
     with processes(1) as pool:
         costs = pool.apply(crowd_cost, [n_fields])
     least_s = costs[min(costs)][0]
@@ -109,6 +132,7 @@ def _crowds(n_fields: int) -> None:
             for n, (s, found) in costs.items()
         ],
     )
+    return {"50 sperm at most 15 times the cost of 5": costs[max(costs)][0] <= 15 * least_s}
 
 
 def _on_all_cores(function: Callable[..., float], *arguments: object) -> float:

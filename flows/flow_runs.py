@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -19,6 +19,18 @@ _FINISHED = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANC
 _DIED = "The process that ran it ended, or lost this server. The next run does what is left."
 
 Filter = dict[str, Any]
+
+
+class Ending(NamedTuple):
+    """Of a task run. Unlike its state, it holds no result or error."""
+
+    task_run_id: UUID | None
+    kind: StateType
+    name: str | None
+
+    @classmethod
+    def of(cls, state: State) -> "Ending":
+        return cls(state.state_details.task_run_id, state.type, state.name)
 
 
 def named(run_id: str) -> Filter:
@@ -38,7 +50,7 @@ def send_remaining_events(run_id: str) -> None:
 
 
 def settle_tasks(
-    client: SyncPrefectClient, flow_run_id: UUID, states: Mapping[str, tuple[str, str]]
+    client: SyncPrefectClient, flow_run_id: UUID, states: Mapping[str, Ending]
 ) -> None:
     """Task states reach the server late, as events, and a restart loses those that it held.
 
@@ -57,15 +69,17 @@ def settle_tasks(
             break
         time.sleep(0.25)
     for task in list(_unfinished_tasks(client, ours)):
-        kind, name = states.get(task["name"], ("CRASHED", "Crashed"))
-        client.set_task_run_state(task["id"], State(type=StateType(kind), name=name), force=True)
+        ending = states.get(task["name"])
+        state = State(type=ending.kind, name=ending.name) if ending else Crashed()
+        client.set_task_run_state(task["id"], state, force=True)
     # A task that ran wholly within an outage is not there at all.
     recorded = {one["name"] for one in _pages(client, "/task_runs/filter", {"flow_runs": ours})}
-    for task_name, (kind, name) in states.items():
+    for task_name, (task_run_id, kind, name) in states.items():
         if task_name not in recorded:
             lost = dict.fromkeys(("name", "task_key", "dynamic_key"), task_name)
-            state = {"type": kind, "name": name}
-            body = {**lost, "flow_run_id": str(flow_run_id), "state": state}
+            # With its own id, so that events which do arrive after all make no second task.
+            lost |= {"id": str(task_run_id), "flow_run_id": str(flow_run_id)}
+            body = {**lost, "state": {"type": kind.value, "name": name}}
             client.request("POST", "/task_runs/", json=body)
 
 

@@ -12,6 +12,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
+from flows.flow_runs import Ending
 from flows.operators import showing_progress, state_for, write_summary
 from flows.services.owned import ServiceError
 from flows.session import SESSIONS, Session, SlideRun
@@ -162,7 +163,7 @@ def _run_stages(session: Session, names: tuple[str, ...], one: SlideRun) -> None
         if session.stop.is_set():
             return
         state = _TASKS[stage](session.tally.record.run_id, one.key, stage, return_state=True)
-        session.task_states[f"{stage}-{one.key}"] = state.type.value, state.name or ""
+        session.task_states[f"{stage}-{one.key}"] = Ending.of(state)
         if not state.is_completed() and state.name != _FIELDS_FAILED:
             _report(session, one, stage, one.error or StageError("Prefect gave up"))
             return

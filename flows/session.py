@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from flows.flow_runs import Ending
 from flows.progress import RunProgress
 from flows.services.owned import ServiceError
 from flows.tally import Tally
@@ -47,8 +48,8 @@ class Session:
     content_locks: dict[str, threading.Lock] = field(
         default_factory=lambda: defaultdict(threading.Lock)
     )
-    task_states: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """The type and name that each task run ended with, by its name, until the server has them."""
+    task_states: dict[str, Ending] = field(default_factory=dict)
+    """By the task run's name, until the server has them."""
     n_slides_ended: int = 0
     n_problems_shown: int = 0
     n_aborted_in_a_row: int = 0

@@ -42,6 +42,8 @@ class Engine:
     """The values of `untangle.method` that it takes, besides `auto`."""
     reads_stain: bool = False
     """Whether a slide's stain profile changes its segmentation."""
+    takes_batches: bool = False
+    """Whether a GPU gains from being given many fields at once."""
 
     def segmenter(self) -> Segmenter:
         return cast(Segmenter, import_module(self.segment_module))
@@ -62,6 +64,7 @@ ENGINES: dict[str, Engine] = {
         SHIPPED_WEIGHTS,
         own_settings=("segment.tile_px", "untangle.splice_distance_um"),
         methods=("joins", *_CLUSTERINGS),
+        takes_batches=True,
     ),
     "speheatal": Engine(
         "sperm_core.speheatal.segment",

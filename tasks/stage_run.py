@@ -6,6 +6,7 @@ A worker that has decoded a field takes it through the next stages as well. Thei
 
 from collections.abc import Sequence
 
+from sperm_core.engines import ENGINES
 from tasks.batch import Batch, run_batch
 from tasks.mapper import Mapper
 from tasks.store.artifacts import Failure
@@ -49,7 +50,8 @@ def run_fields(
 
 def _batches(works: list[FieldWork], stages: Sequence[str], mapper: Mapper) -> list[Batch]:
     is_for_gpu = mapper.has_gpu and stages[0] == "segment"
-    if is_for_gpu:
+    # A call's time-out is the sum of its fields', so a large one must be worth it.
+    if is_for_gpu and works and ENGINES[works[0].job.analysis.engine].takes_batches:
         size = min(-(-len(works) // mapper.n_workers), _MOST_PER_GPU_CALL)
     else:
         size = min(len(works) // (_CALLS_PER_WORKER * mapper.n_workers), _MOST_PER_CALL)

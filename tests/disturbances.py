@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -48,6 +49,23 @@ def meet_before_first_artifact(monkeypatch, n_runs):
         return real(store, path, data)
 
     monkeypatch.setattr(Store, "create", create)
+
+
+def await_reader(monkeypatch, counts):
+    """Publish each slide only once `reading` has seen the one before."""
+    real, in_turn = Store.publish, threading.Lock()
+
+    def publish(store, path, data):
+        if not path.startswith("tables/slides"):
+            real(store, path, data)
+            return
+        with in_turn:
+            real(store, path, data)
+            n_slides, deadline = len(store.sizes("tables/slides")), time.monotonic() + 60
+            while n_slides not in counts and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    monkeypatch.setattr(Store, "publish", publish)
 
 
 @contextmanager

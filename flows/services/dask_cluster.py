@@ -1,6 +1,6 @@
 """The Dask cluster that a run owns, and connecting to that one or to the user's."""
 
-import ctypes.util
+import ctypes
 import json
 import os
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flows.services.owned import OwnedProcess, ServiceError, Workspace, end_with_parent
-from flows.workers.needs import GPU_WORKER_BYTES, MOST_BYTES, NEEDS
+from flows.workers.needs import NEEDS
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -86,9 +86,7 @@ def worker_options(
 ) -> list[dict[str, Any]]:
     """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
     if gpus:
-        n_workers = n_workers or NEEDS["parts"].default_workers(
-            n_cores, min(memory_bytes, MOST_BYTES) - len(gpus) * GPU_WORKER_BYTES
-        )
+        n_workers = n_workers or NEEDS["parts"].default_workers(n_cores, memory_bytes, len(gpus))
         return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
             {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
         ]
@@ -98,12 +96,15 @@ def worker_options(
 
 
 def _visible_gpus() -> list[str]:
-    # Without the driver's library there is no need to spend seconds on importing PyTorch.
-    if not ctypes.util.find_library("cuda"):
+    try:
+        # Without the driver's library there is no need to spend seconds on importing PyTorch.
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
         return []
     import torch
 
-    n_gpus = torch.cuda.device_count()
+    # A GPU whose driver is too old for this PyTorch is counted all the same.
+    n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
 

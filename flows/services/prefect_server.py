@@ -4,6 +4,7 @@ Prefect reads its settings from the environment when it is imported, so import i
 `use_given_server`, or inside `own_server`.
 """
 
+import gc
 import os
 import secrets
 import shutil
@@ -140,10 +141,14 @@ def _bypass_proxies() -> None:
 
 
 def _serve(listener: int) -> None:
+    # A run waits for this start, a fifth of which would go on searching for garbage.
+    gc.disable()
     import uvicorn
     from prefect.server.api.server import create_app
 
     config = uvicorn.Config(create_app(), log_level="warning", timeout_graceful_shutdown=1)
+    gc.freeze()
+    gc.enable()
     uvicorn.Server(config).run([socket.socket(fileno=listener)])
 
 

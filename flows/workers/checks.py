@@ -39,6 +39,23 @@ def check_model(job: Job) -> None:
         raise InputError(f"Its {file} holds other weights than the run's.")
 
 
+def try_gpu(job: Job) -> bool:
+    """False if PyTorch sees none. Weights load on a GPU that is too old or too full to run them."""
+    import numpy as np
+
+    from sperm_core.device import choose_device
+    from sperm_core.preprocess.preprocess import preprocess
+    from sperm_core.segmentation import StainedField
+
+    if choose_device(job.device).type != "cuda":
+        return False
+    blank, um_per_px = np.full((256, 256, 3), 200, np.uint8), 0.1
+    glass = preprocess(blank, um_per_px, job.settings.preprocess).glass
+    field = StainedField(blank, glass, um_per_px)
+    ENGINES[job.analysis.engine].segmenter().segment([field], job.settings.segment, job.device)
+    return True
+
+
 def check_model_here(engine: str, settings: SegmentSettings, device: str) -> None:
     """In a process of its own, so that the command keeps neither the model nor a GPU's memory."""
     child = subprocess.run(

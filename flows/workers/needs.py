@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 PLAIN_CALL_S, PLAIN_FIELD_S = 900, 5
 """The time-out of what no engine changes: reading files of unknown size, and grading a slide."""
 _USUAL_PIXELS, _USUAL_UM_PER_PX = 1280 * 1024, 0.053
-MOST_BYTES = 8e9
-"""For a local run as a whole, unless the user asks for more workers."""
-GPU_WORKER_BYTES = 2.5e9
+_MOST_BYTES = 8e9
+"""For a local run, or for each of its GPUs, unless the user asks for more workers."""
+_GPU_WORKER_BYTES = 2.5e9
 _BYTES_BESIDE_WORKERS = 1e9
 
 
@@ -24,8 +24,9 @@ class Needs:
     field_s: float
     gains_from_threads: bool
 
-    def default_workers(self, n_cores: int, memory_bytes: float) -> int:
-        room = min(memory_bytes, MOST_BYTES) - _BYTES_BESIDE_WORKERS
+    def default_workers(self, n_cores: int, memory_bytes: float, n_gpus: int = 0) -> int:
+        room = min(memory_bytes, _MOST_BYTES * max(1, n_gpus))
+        room -= _BYTES_BESIDE_WORKERS + n_gpus * _GPU_WORKER_BYTES
         return max(1, min(n_cores, int(room / self.worker_bytes)))
 
     def threads(self, n_cores: int, n_workers: int) -> int:

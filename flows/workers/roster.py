@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Client
 
 from flows.workers import remote
-from flows.workers.checks import check_model, check_store, load_stages
+from flows.workers.checks import check_model, check_store, load_stages, try_gpu
 from flows.workers.worker import ROLES, Role, Worker, WorkerLostError
 from tasks.store.artifacts import Failure
 from tasks.work import Job
@@ -122,9 +122,18 @@ class Roster:
             return f"It or the scheduler lacks {ours} ({type(error).__name__}). Install that."
         if theirs != ours:
             return f"It has {theirs}, and this run {ours}. Install the same, and restart it."
-        for check in (check_store, check_model if role == "segment" else load_stages):
+        checks: list[Callable[[Job], bool | None]] = [check_store]
+        checks.append(check_model if role == "segment" else load_stages)
+        if role == "segment" and worker.n_gpus and self._job.device != "cpu":
+            checks.append(try_gpu)
+        for check in checks:
             sealed = remote.seal(check, self._job, _CHECK_TIMEOUT_S)
             outcome = await worker.call("check", "other", remote.run_sealed, sealed)
             if isinstance(outcome, Failure):
                 return outcome.message
+            if outcome is False:
+                self._note(
+                    f"The Dask worker {worker.address} has a GPU resource, but its PyTorch finds "
+                    "no GPU. It segments on one CPU core, slowly. Check its driver."
+                )
         return None

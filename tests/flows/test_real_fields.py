@@ -9,13 +9,13 @@ import pytest
 from tests.support import rows
 
 
-def test_val_beats_the_published_table(data, run, cli, store, tmp_path):
+def test_val_scores_as_the_model_card_says(data, run, cli, store, tmp_path):
     val = data / "parsing" / "val"
     run(val / "images", um_per_px=0.053)
     scores = json.loads(cli("evaluate", store, "--labels", val / "parsing").out)
     assert not any(row["duplicate_of"] for row in rows(store, "sperm"))
-    floors = {"miou": 69.5, "ap_vol": 60, "ap_50": 85, "pcp_50": 70, "whole_iou": 57}
-    assert all(scores[name] >= floor for name, floor in floors.items()), scores
+    carded = {"miou": 75.5, "ap_vol": 75.7, "ap_50": 97.9, "pcp_50": 89.0, "whole_iou": 79.7}
+    assert all(scores[name] >= score - 0.3 for name, score in carded.items()), scores
 
     scorer = data.parent / "tools" / "score.py"
     if not scorer.exists():

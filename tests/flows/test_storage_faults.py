@@ -10,7 +10,13 @@ import pyarrow.dataset
 import pytest
 
 from tasks.store.store import Store
-from tests.disturbances import after_writing, meet_before_first_artifact, reading, run_at_once
+from tests.disturbances import (
+    after_writing,
+    await_reader,
+    meet_before_first_artifact,
+    reading,
+    run_at_once,
+)
 from tests.support import all_rows, rows, write_slide
 
 pytestmark = pytest.mark.usefixtures("retries_at_once")
@@ -113,6 +119,7 @@ def test_a_reader_is_not_disturbed_by_new_slides(first_run, tmp_path, run, cli, 
 
     has_exported = after_writing(monkeypatch, "tables/sperm", export, "publish")
     with reading(partial(rows, store)) as n_slides_seen:
+        await_reader(monkeypatch, n_slides_seen)
         run(tmp_path / "more")
     assert n_slides_seen > {2, 6}
 

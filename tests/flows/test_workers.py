@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
+from importlib import import_module
 
 import pytest
 import torch
@@ -55,10 +56,32 @@ def test_the_gpu_worker_segments_and_does_nothing_else(
     first_run, run, store, servers, workers, gpu_worker
 ):
     with calls_by_worker(servers) as stages:
-        run(first_run / "archive")
+        outcome = run(first_run / "archive")
+    assert ("finds no GPU" in outcome.err) != torch.cuda.is_available()
     assert stages[gpu_worker] == {"segment"}
     assert {"ingest", "preprocess", "untangle"} <= stages[workers[1]]
     assert "segment" not in stages[workers[1]]
+    assert all_rows(store) == all_rows(first_run / "store")
+
+
+def test_a_gpu_that_cannot_run_the_network_gets_no_field(
+    first_run, run, store, servers, workers, gpu_worker
+):
+    def break_gpu():
+        from unittest import mock
+
+        from sperm_core import device
+        from sperm_core.segment import predict
+
+        mock.patch.object(device, "choose_device", return_value=torch.device("cuda")).start()
+        mock.patch.object(predict, "segment", side_effect=RuntimeError("no kernel image")).start()
+
+    servers.run(break_gpu, workers=[gpu_worker])
+    try:
+        outcome = run(first_run / "archive")
+    finally:
+        servers.run(lambda: import_module("unittest.mock").patch.stopall())
+    assert f"Refused the Dask worker {gpu_worker}: RuntimeError: no kernel image" in outcome.err
     assert all_rows(store) == all_rows(first_run / "store")
 
 
@@ -116,6 +139,14 @@ def test_each_gpu_is_seen_by_one_worker():
     workers = worker_options("speheatal", 3, ["2", "5"], n_cores=8, memory_bytes=64e9)
     seen = [(one["env"]["CUDA_VISIBLE_DEVICES"], "resources" in one) for one in workers]
     assert seen == [("", False)] * 3 + [("2", True), ("5", True)]
+
+
+@pytest.mark.parametrize(
+    ("n_gpus", "memory_gb", "n_others"), [(1, 512, 4), (2, 512, 9), (4, 512, 16), (2, 12, 5)]
+)
+def test_more_gpus_get_more_workers_beside_them(n_gpus, memory_gb, n_others):
+    workers = worker_options("parts", None, ["0"] * n_gpus, 16, memory_gb * 1e9)
+    assert len(workers) == n_gpus + n_others
 
 
 def test_a_field_counts_by_its_pixels_or_by_its_area_of_glass():

@@ -18,6 +18,24 @@ from infra.service import make_secrets
 from tests.conftest import ROOT
 
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+HOLD_FIELDS = """
+import os, sys, time
+from distributed import Client
+
+def hold(file):
+    from tasks import preprocess
+    real = preprocess.run_field
+
+    def run_field(work):
+        while os.path.exists(file):
+            time.sleep(0.1)
+        return real(work)
+
+    preprocess.run_field = run_field
+
+with Client(os.environ["DASK_SCHEDULER_ADDRESS"]) as client:
+    client.run(hold, sys.argv[1])
+"""
 
 
 def wait_for(find, what, timeout_s=600):
@@ -93,6 +111,21 @@ class RunningStack:
 
     def subflows(self, run_id):
         return self.post("/flow_runs/filter", flow_runs={"parent_flow_run_id": {"any_": [run_id]}})
+
+    @contextmanager
+    def held_sweep(self, **parameters):
+        """Gives a sweep that is at work, and whose fields wait until the block ends."""
+        file = self.folder / "hold"
+        file.touch()
+        try:
+            self.command("python", "-c", HOLD_FIELDS, file)
+            run_id = self.start_sweep(**parameters)
+            wait_for(
+                lambda: "Running" in [one["state_name"] for one in self.subflows(run_id)], "work"
+            )
+            yield run_id
+        finally:
+            file.unlink()
 
     def summary(self, run_id):
         wanted = {"flow_run_id": {"any_": [run_id]}, "key": {"any_": ["spermflow-summary"]}}

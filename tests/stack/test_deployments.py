@@ -42,7 +42,7 @@ prefix = "north"
 um_per_px = {UM_PER_PX}
 stain = "papanicolaou"
 """
-CRASH_AFTER_S = 50
+CRASH_AFTER_S = 60
 
 
 @pytest.fixture(scope="module")
@@ -186,10 +186,10 @@ def test_the_server_refuses_parameters_that_could_name_a_patient(
 
 def test_a_sweep_keeps_its_slot_through_a_restart_of_the_server(stack, first_sweep):
     deliver(stack, "north/restart", seeds=range(20, 28))
-    run_id = stack.start_sweep(sources=["north-clinic"], settle_minutes=0)
-    # Frozen any earlier, its quick check of S3 would time out, and the sweep be refused.
-    wait_for(lambda: any(run["state_name"] == "Running" for run in stack.subflows(run_id)), "work")
-    with stack.frozen("prefect-worker"):
+    with (
+        stack.held_sweep(sources=["north-clinic"], settle_minutes=0) as run_id,
+        stack.frozen("prefect-worker"),
+    ):
         lease = stack.state(run_id)["state_details"]["deployment_concurrency_lease_id"]
         stack.crash("prefect-server")
 
@@ -210,15 +210,13 @@ def test_a_sweep_whose_machine_died_is_crashed_and_gives_back_the_one_slot(
     stack.configure(SOURCES)
     stack.command("spermflow-deploy", "register", "--crash-after-s", CRASH_AFTER_S)
     deliver(stack, "north/interrupted", seeds=range(4, 12))
-    doomed = stack.start_sweep(sources=["north-clinic"], settle_minutes=0)
-    wait_for(lambda: any(run["state_name"] == "Running" for run in stack.subflows(doomed)), "work")
-    stack.crash("prefect-worker")
-
-    # The one sound source is analysed although the file now has a slip in another.
-    stack.configure(SOURCES.replace('"diff-quik"', f'"{PATIENT}"'))
-    waiting = stack.start_sweep(sources=["main", "north-clinic"], settle_minutes=0)
-    wait_for(lambda: stack.state(waiting)["name"] == "AwaitingConcurrencySlot", "the queue")
-    assert stack.state(doomed)["name"] == "Running"
+    with stack.held_sweep(sources=["north-clinic"], settle_minutes=0) as doomed:
+        # The one sound source is analysed although the file now has a slip in another.
+        stack.configure(SOURCES.replace('"diff-quik"', f'"{PATIENT}"'))
+        waiting = stack.start_sweep(sources=["main", "north-clinic"], settle_minutes=0)
+        wait_for(lambda: stack.state(waiting)["name"] == "AwaitingConcurrencySlot", "the queue")
+        assert stack.state(doomed)["name"] == "Running"
+        stack.crash("prefect-worker")
 
     assert stack.final_state(doomed)["message"] == f"No sign of life for {CRASH_AFTER_S} s."
     wait_for(lambda: "spermflow sweep: Crashed" in [one["subject"] for one in alerts], "alert", 60)

@@ -74,6 +74,7 @@ def paused_run(first_run, tmp_path, store, servers, on_workers, start):
 
     def call(**variables):
         options = "--um-per-px", UM_PER_PX, "--scheduler", servers.scheduler.address
+        options += "--field-timeout", 3600
         run = start(
             "spermflow", "run", first_run / "archive", "--out", store, *options, **variables
         )
@@ -164,7 +165,7 @@ def test_the_ui_shows_a_live_run_and_then_that_it_was_killed(store, home, start,
     assert elsewhere == []
 
     assert flow_states(run_id, client) == ["Running"]
-    assert ("preprocess", "Running") in task_states(run_id, client)
+    wait_until(lambda: ("preprocess", "Running") in task_states(run_id, client))
     run.kill()
     wait_until(lambda: flow_states(run_id, client) == ["Crashed"])
     assert {state for _, state in task_states(run_id, client)} == {"Completed", "Crashed"}
