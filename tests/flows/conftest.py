@@ -19,10 +19,11 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def servers(cache_home):
+    from flows.services.dask_cluster import WORKER_ENVIRONMENT
     from flows.services.owned import workspace
     from flows.services.prefect_server import own_server
 
-    with mock.patch.dict(os.environ, XDG_CACHE_HOME=cache_home):
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT, XDG_CACHE_HOME=cache_home):
         os.environ.pop("PREFECT_API_URL", None)
         with workspace() as where, own_server(where) as wait_for_server:
             from distributed import Client, LocalCluster
