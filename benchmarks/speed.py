@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--fields", type=int, default=32, help="in each slide")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--sam", default="vit-b", choices=("vit-b", "vit-l", "vit-h"))
+    parser.add_argument("--sam", default="vit-h", choices=("vit-b", "vit-l", "vit-h"))
     given = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:_CORES])
     files = sorted(data_folder("parsing", "train", "images").iterdir())
