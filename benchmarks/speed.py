@@ -11,7 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import numpy as np
 
@@ -90,8 +90,9 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
         [[name, f"{1e3 * s / n_fields:.0f}", f"{s / total_s:.0%}"] for name, s in stages],
     )
     ways = {"Bare loop": bare_s, "Pipeline, two workers": two_s, "Pipeline, one worker": one_s}
-    _print_rates({name: median(seconds) for name, seconds in ways.items()}, unit_s)
-    added, gain = np.divide(two_s, bare_s) - 1, np.divide(one_s, two_s)
+    _print_rates({name: fmean(seconds) for name, seconds in ways.items()}, unit_s)
+    added, gain = sum(two_s) / sum(bare_s) - 1, sum(one_s) / sum(two_s)
+    each_added, each_gain = np.divide(two_s, bare_s) - 1, np.divide(one_s, two_s)
     is_same = two.sperm.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
     early_gb = two.peak_gb(start_up_s[-1] + (two.seconds - start_up_s[-1]) / 4)
     last_gb, store_kb = two.peak_gb(two.seconds), two.store_bytes / n_fields / 1e3
@@ -99,26 +100,26 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
     figures = {
         "Fields": n_fields,
         "Sperm counted, and by the bare loop": f"{n_counted}, {bare.n_sperm}",
-        "Added by Prefect, Dask and storage": _with_range(added, "{:.1%}"),
-        "Two workers against one": _with_range(gain, "{:.2f}×"),
+        "Added by Prefect, Dask and storage": _with_range(added, each_added, "{:.1%}"),
+        "Two workers against one": _with_range(gain, each_gain, "{:.2f}×"),
         "Rows with one worker and with two": "identical" if is_same else "DIFFERENT",
-        "Start-up, and the first time": f"{median(start_up_s):.0f} s, {first_start_s:.0f} s",
+        "Start-up, and the first time": f"{fmean(start_up_s):.0f} s, {first_start_s:.0f} s",
         "Largest process, a quarter in and at the end": f"{early_gb:.2f} GB, {last_gb:.2f} GB",
         "Store": f"{store_kb:.0f} kB a field",
     }
     print_table(["", ""], list(figures.items()))
     return {
-        "12 times the yardstick": unit_s / median(two_s) >= 12,
-        "at most 15% added": median(added) <= 0.15,
-        "two workers 1.7 times as fast as one": median(gain) >= 1.7,
+        "12 times the yardstick": unit_s / fmean(two_s) >= 12,
+        "at most 15% added": added <= 0.15,
+        "two workers 1.7 times as fast as one": gain >= 1.7,
         "the same results each way": is_same and n_counted == bare.n_sperm,
         "under 1.5 GB, and flat": last_gb < min(1.5, 1.1 * early_gb),
         "at most 300 kB a field": store_kb <= 300,
     }
 
 
-def _with_range(values: np.ndarray, form: str) -> str:
-    return "{} ({} to {})".format(*map(form.format, (median(values), min(values), max(values))))
+def _with_range(overall: float, rounds: np.ndarray, form: str) -> str:
+    return "{} ({} to {})".format(*map(form.format, (overall, min(rounds), max(rounds))))
 
 
 def _crowds(n_fields: int) -> dict[str, bool]:
