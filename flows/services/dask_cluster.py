@@ -35,6 +35,8 @@ _QUIET_WHEN_IDLE = {
     "distributed.scheduler.active-memory-manager.start": False,
     "distributed.worker.profile.enabled": False,
 }
+# Dask would dismiss a nanny whose worker is down 15 s after a death, even if that is a later one.
+KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "365d"}
 _SCRATCH = "dask"
 _CONNECTION = "connection.json"
 _ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
@@ -119,7 +121,8 @@ def _serve(model: str, n_workers: int | None, device: str) -> None:
     workers = worker_options(model, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
     # Libraries read their thread counts when they load, before a worker sets its own variables.
     before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
-    dask.config.set(_QUIET_WHEN_IDLE | {"distributed.nanny.pre-spawn-environ": before_start})
+    dask.config.set(_QUIET_WHEN_IDLE | KEEP_NANNIES)
+    dask.config.set({"distributed.nanny.pre-spawn-environ": before_start})
     # Whoever reaches a scheduler can run code as this user, so even loopback needs a key.
     security = Security.temporary()
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security}

@@ -19,13 +19,14 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def servers(cache_home):
-    from flows.services.dask_cluster import WORKER_ENVIRONMENT
+    from flows.services.dask_cluster import KEEP_NANNIES, WORKER_ENVIRONMENT
     from flows.services.owned import workspace
     from flows.services.prefect_server import own_server
 
     with mock.patch.dict(os.environ, WORKER_ENVIRONMENT, XDG_CACHE_HOME=cache_home):
         os.environ.pop("PREFECT_API_URL", None)
         with workspace() as where, own_server(where) as wait_for_server:
+            import dask
             from distributed import Client, LocalCluster
 
             cluster = LocalCluster(
@@ -35,7 +36,11 @@ def servers(cache_home):
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False, "allowed_failures": 1},
             )
-            with cluster, Client(cluster, set_as_default=False) as client:
+            with (
+                dask.config.set(KEEP_NANNIES),
+                cluster,
+                Client(cluster, set_as_default=False) as client,
+            ):
                 wait_for_server()
                 yield client
 
@@ -124,5 +129,5 @@ def on_workers(servers):
         servers.register_plugin(Fault(), name="fault")
 
     yield install
-    servers.wait_for_workers(2)
+    servers.wait_for_workers(2, timeout=120)
     servers.unregister_worker_plugin("fault")

@@ -1,0 +1,25 @@
+"""The Dask cluster that a run starts for itself."""
+
+import os
+import signal
+import time
+
+from flows.services.dask_cluster import own_cluster
+from flows.services.owned import locked
+
+
+def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
+    # Any restart is then too slow for Dask, as one on a busy machine is by default.
+    monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "0s")
+    with (
+        locked(tmp_path) as where,
+        own_cluster(where, "parts", 1, "cpu") as connect,
+        connect() as client,
+    ):
+        ((address, pid),) = client.run(os.getpid).items()
+        os.kill(pid, signal.SIGKILL)
+        deadline = time.monotonic() + 60
+        while not client.nthreads().keys() - {address}:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        assert client.submit(os.getpid).result(60) != pid
