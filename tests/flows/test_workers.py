@@ -3,13 +3,17 @@
 from collections import defaultdict
 from contextlib import contextmanager
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from flows.services.dask_cluster import worker_options
+from flows.workers.checks import try_gpu
 from flows.workers.needs import NEEDS, in_usual_fields
 from sperm_core.engines import ENGINES
+from sperm_core.settings import Settings
+from tasks.work import Job
 from tests.support import all_rows, last_run
 
 
@@ -83,6 +87,16 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
         servers.run(lambda: import_module("unittest.mock").patch.stopall())
     assert f"Refused the Dask worker {gpu_worker}: RuntimeError: no kernel image" in outcome.err
     assert all_rows(store) == all_rows(first_run / "store")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_engine_passes_the_trial_of_a_gpu(engine, monkeypatch):
+    """On the CPU. An engine that choked on the blank field would have every GPU refused."""
+    segmenter = ENGINES[engine].segmenter()
+    monkeypatch.setattr("sperm_core.device.choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(segmenter, "segment", spy := Mock(wraps=segmenter.segment))
+    assert try_gpu(Job(None, Mock(engine=engine), Settings(), "cpu"))
+    spy.assert_called_once()
 
 
 def test_a_worker_with_other_code_gets_no_field(
