@@ -34,8 +34,9 @@ def columns_page() -> str:
         "# Columns",
         "",
         "What was not measured is null, never 0 or NaN. Pixel coordinates are those of the image",
-        "as a viewer shows it. [Measuring](measuring.md) and [grading](grading.md) give the",
-        "methods, and the flags of sperm and slides; [the store](store.md#flags) has the rest.",
+        "as a viewer shows it. [Measuring](../measuring.md) and [grading](../grading.md) give the",
+        "methods, and the flags of sperm and slides;",
+        "[the store](../operations/store.md#flags) has the rest.",
     ]
     for table in reversed(TABLES):
         lines += ["", f"## `{table}`", "", "| Column | Type | Unit | Definition | Null when |"]
@@ -77,8 +78,8 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |"
 
 
-PAGES = {"columns.md": columns_page, "settings.md": settings_page}
+PAGES = {"reference/columns.md": columns_page, "reference/settings.md": settings_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
-        Path(__file__).with_name(name).write_text(page(), "utf-8")
+        (Path(__file__).parent / name).write_text(page(), "utf-8")

@@ -1,4 +1,4 @@
-# The production stack on one machine: see docs/production.md. Its passwords come from
+# The production stack on one machine: see docs/operations/production.md. Its passwords come from
 # make-secrets.sh. local.py starts these same commands and variables as plain processes.
 name: spermflow
 
