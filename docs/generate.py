@@ -1,8 +1,13 @@
-"""Write columns.md and settings.md from the code that defines them. Run `make docs`."""
+"""Write the reference pages that the code defines. Run `make docs`."""
 
+import inspect
 import json
 from pathlib import Path
 
+from cyclopts import App, Argument
+
+from deployments.cli import app as deploy_app
+from flows.cli.main import app as main_app
 from sperm_core.columns import columns_of
 from sperm_core.settings import Settings
 from tasks.store.tables import TABLES
@@ -34,9 +39,8 @@ def columns_page() -> str:
         "# Columns",
         "",
         "What was not measured is null, never 0 or NaN. Pixel coordinates are those of the image",
-        "as a viewer shows it. [Measuring](../measuring.md) and [grading](../grading.md) give the",
-        "methods, and the flags of sperm and slides;",
-        "[the store](../operations/store.md#flags) has the rest.",
+        "as a viewer shows it. [Measuring](../measuring.md) and [grading](../grading.md)",
+        "give the methods. [Flags](flags.md) lists the values of `flags` and `ungraded_reason`.",
     ]
     for table in reversed(TABLES):
         lines += ["", f"## `{table}`", "", "| Column | Type | Unit | Definition | Null when |"]
@@ -54,7 +58,8 @@ def settings_page() -> str:
         _NOTICE,
         "# Settings",
         "",
-        "Give them with `--set stage.key=value`, or with `--config FILE`. `--set` wins.",
+        "Give settings with `--set stage.key=value`, or in a TOML file with `--config FILE`.",
+        "If both give the same key, `--set` wins.",
         "",
         "```toml",
         "[grade]",
@@ -62,9 +67,9 @@ def settings_page() -> str:
         "acrosome_min_fraction = 0.35",
         "```",
         "",
-        "A store remembers the settings that it was given, and later runs inherit them. To go back",
-        "to a default, set it. Changing a setting needs `--replace`, and recomputes its stage and",
-        "those after it.",
+        "A store remembers its settings, and later runs inherit them. To go back to a default,",
+        "set it like any other value. Changing a setting needs `--replace`. Its stage and all",
+        "later stages are then computed again.",
     ]
     for stage, section in Settings():
         lines += ["", f"## `{stage}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
@@ -74,11 +79,54 @@ def settings_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def commands_page() -> str:
+    lines = [
+        _NOTICE,
+        "# Commands",
+        "",
+        "Add `--help` to any command to see this in the terminal.",
+        "[Running](../lab/running.md#exit-status) explains the exit statuses.",
+    ]
+    for app in (main_app, deploy_app):
+        for verb in app:
+            if not verb.startswith("-"):
+                lines += _command(f"{app.name[0]} {verb}", app[verb])
+    return "\n".join(lines) + "\n"
+
+
+def _command(name: str, command: App) -> list[str]:
+    description = inspect.cleandoc(command.help).split("\nParameters\n")[0].strip()
+    lines = ["", f"## `{name}`", "", description, "", "| Option | Default | Meaning |"]
+    lines.append("|---|---|---|")
+    for argument in command.assemble_argument_collection(parse_docstring=True):
+        lines.append(_row(f"`{argument.name}`", _default(argument), _meaning(argument)))
+    return lines
+
+
+def _default(argument: Argument) -> str:
+    if argument.required:
+        variables = argument.parameter.env_var
+        return f"`${variables[0]}`" if variables else "required"
+    default = argument.field_info.default
+    return "" if argument.is_flag() or default in (None, "") else f"`{default}`"
+
+
+def _meaning(argument: Argument) -> str:
+    meaning = argument.parameter.help or ""
+    if choices := argument.get_choices():
+        meaning += " Choices: " + ", ".join(f"`{choice}`" for choice in choices) + "."
+    return meaning
+
+
 def _row(*cells: str) -> str:
     return "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |"
 
 
-PAGES = {"reference/columns.md": columns_page, "reference/settings.md": settings_page}
+PAGES = {
+    "reference/columns.md": columns_page,
+    "reference/commands.md": commands_page,
+    "reference/settings.md": settings_page,
+}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
