@@ -20,6 +20,7 @@ import sperm_core
 from benchmarks.labelled_data import FIELD, UM_PER_PX, data_folder, published_labels
 from benchmarks.markdown_table import print_table
 from benchmarks.table_two import TABLE_FIELD, TABLE_TWO
+from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labelme import decode_labelme
 from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.grade import grade_slide
@@ -28,7 +29,6 @@ from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.sperm import Sperm
 
 REFERENCE = "Published labels"
 OTHERS = ("Engine", "Person 2", "Person 3")

@@ -15,15 +15,15 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.labelled_data import UM_PER_PX
-from flows.services.dask_cluster import WORKER_ENVIRONMENT
-from sperm_core.engines import DEFAULT_ENGINE, ENGINES
+from flows.cluster.local import WORKER_ENVIRONMENT
+from sperm_core.base.segmentation import StainedField
+from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.formats.images import decode_image
 from sperm_core.grade.grade import grade_slide
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.overlap.duplicates import find_duplicates
 from sperm_core.overlap.view import View
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.segmentation import StainedField
 from sperm_core.settings import Settings
 
 SETTINGS = Settings()

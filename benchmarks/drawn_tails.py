@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.sperm import Part, Shape, Sperm
+from sperm_core.base.sperm import Part, Shape, Sperm
 
 KINDS = ("straight", "arc", "S-curve", "loop")
 UM_PER_PX = 0.053

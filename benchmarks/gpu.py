@@ -17,17 +17,17 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.markdown_table import print_table
 from benchmarks.yardstick import yardstick_s
-from sperm_core.device import choose_device
+from sperm_core.base.segmentation import StainedField
+from sperm_core.engines.device import choose_device
+from sperm_core.engines.feeding import BATCH_SIZE, segment_in_batches
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.model import Model, cached_model, load_model
+from sperm_core.engines.parts.segment import predict_fields
+from sperm_core.engines.parts.untangle import find_sperm
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.segment.feeding import BATCH_SIZE, segment_in_batches
-from sperm_core.segment.model import Model, cached_model, load_model
-from sperm_core.segment.predict import predict_fields
-from sperm_core.segment.settings import SHIPPED_WEIGHTS
-from sperm_core.segmentation import StainedField
 from sperm_core.settings import Settings
 from sperm_core.synthetic import random_smear
-from sperm_core.untangle.untangle import find_sperm
 
 _UM_PER_PX = 0.053
 _FIELDS_PER_CALL = 32

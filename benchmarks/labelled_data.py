@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.parsing import group_masks, read_masks
-from sperm_core.sperm import Shape, Sperm
 
 DATA = Path(os.environ.get("SPERMFLOW_DATA", Path(__file__).parents[2] / "shared" / "data"))
 FIELD: Shape = (1024, 1280)

@@ -18,25 +18,25 @@ from PIL import Image
 from benchmarks.markdown_table import print_table
 from sperm_core.settings import Settings
 from sperm_core.synthetic import random_smear
-from tasks import stages
-from tasks.admission import Admission
-from tasks.erase import plan_erasure
-from tasks.exports.export import export
-from tasks.ingest import ingest
-from tasks.inputs import find_sources
-from tasks.mapper import attempt
-from tasks.publish import publish
-from tasks.result import describe_result
-from tasks.scales import with_pixel_sizes
-from tasks.sift import sift
-from tasks.sources import SlideSource
-from tasks.store.analysis import CACHED_STAGES, describe_analysis
+from tasks.admission.admission import Admission
+from tasks.inputs.find import find_sources
+from tasks.inputs.pixel_sizes import with_pixel_sizes
+from tasks.inputs.sources import SlideSource
+from tasks.maintenance.prune import find_unused
+from tasks.maintenance.remove import plan_erasure
+from tasks.results.exports.export import export
+from tasks.runner import cache as stages
+from tasks.runner.analysis import describe_analysis
+from tasks.runner.finished import sift
+from tasks.stages.ingest import ingest
+from tasks.stages.mapper import attempt
+from tasks.stages.publish import describe_result, publish
+from tasks.stages.work import Job, Slide
+from tasks.store.analysis import CACHED_STAGES
 from tasks.store.artifacts import commit_artifact
-from tasks.store.prune import find_unused
 from tasks.store.slides import save_slide
 from tasks.store.store import create_store
 from tasks.store.tables import TABLES, table_path
-from tasks.work import Job, Slide
 
 UM_PER_PX = 0.106
 

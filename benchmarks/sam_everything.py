@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from segment_anything import SamAutomaticMaskGenerator, sam_model_registry
 
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.engines.speheatal.sam.checkpoint import checkpoint_file, read_checkpoint
 from sperm_core.formats.images import decode_image
-from sperm_core.segment.settings import SegmentSettings
-from sperm_core.speheatal.checkpoint import checkpoint_file, read_checkpoint
 
 
 def sam_everything_s(file: Path, size: str) -> float:

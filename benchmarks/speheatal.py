@@ -16,27 +16,27 @@ import numpy as np
 
 from benchmarks.labelled_data import FIELD, UM_PER_PX, data_folder, published_labels
 from benchmarks.markdown_table import print_table
+from sperm_core.base.segmentation import Segmentation, StainedField
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.engines.speheatal import enhance
+from sperm_core.engines.speheatal.segment import segment
+from sperm_core.engines.speheatal.untangle import find_sperm
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.grade.grade import grade_slide
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.metrics.parsing import ScoredField, score_fields
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.resample import resize, scaled_shape
-from sperm_core.segment.settings import SegmentSettings
-from sperm_core.segmentation import Segmentation, StainedField
 from sperm_core.settings import Settings
-from sperm_core.speheatal import enhance
-from sperm_core.speheatal.segment import segment
-from sperm_core.speheatal.untangle import find_sperm
-from sperm_core.sperm import FLAGELLUM, HEAD, Part, Sperm
 from sperm_core.untangle.con2dis.cluster import cluster_tails
 from sperm_core.untangle.con2dis.methods import CLUSTERINGS
 from sperm_core.untangle.con2dis.restore import restore
 from sperm_core.untangle.con2dis.splice import splice
 from sperm_core.untangle.heads import Head
 from sperm_core.untangle.settings import UntangleSettings
-from tasks.code_digest import code_digest
+from tasks.stages.code_digest import code_digest
 
 _SECTIONS = ("labelled", "end-to-end", "prompts")
 _SETTINGS = Settings()
@@ -55,7 +55,9 @@ _SAME_HEAD_UM = 1.0
 
 
 def segmented(split: str, name: str, prompts: str, cache: Path, device: str) -> Segmentation:
-    file = cache / code_digest("sperm_core.speheatal.segment")[:12] / prompts / f"{name}.npz"
+    file = (
+        cache / code_digest("sperm_core.engines.speheatal.segment")[:12] / prompts / f"{name}.npz"
+    )
     if not file.exists():
         image = decode_image(data_folder("parsing", split, "images") / f"{name}.jpg")
         glass = preprocess(image, UM_PER_PX, _SETTINGS.preprocess).glass

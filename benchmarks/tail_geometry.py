@@ -13,13 +13,13 @@ from skimage.morphology import skeletonize
 from benchmarks.drawn_tails import FIELD, KINDS, UM_PER_PX, DrawnTail, random_tail
 from benchmarks.markdown_table import print_table
 from benchmarks.plain_steger import linked_centre_points
-from sperm_core.curves import arc_lengths, unit
+from sperm_core.base.sperm import Sperm
+from sperm_core.geometry.curves import arc_lengths, unit
 from sperm_core.measure.curves import even_steps, smooth
-from sperm_core.measure.endpoints import rebuild_end
+from sperm_core.measure.flagellum.endpoints import rebuild_end
+from sperm_core.measure.flagellum.steger import cross_sections, line_sigma_px, margin_px
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.measure.steger import cross_sections, line_sigma_px, margin_px
-from sperm_core.sperm import Sperm
 
 Estimate = tuple[float, float, float]
 """Length, width and mean curvature, in pixels. NaN where a method has none."""

@@ -11,17 +11,18 @@ import numpy as np
 
 from benchmarks.labelled_data import UM_PER_PX, data_folder
 from benchmarks.markdown_table import print_table
+from sperm_core.base.flags import Flag
+from sperm_core.base.sperm import FLAGELLUM
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.model import Model, load_model
+from sperm_core.engines.parts.untangle import untangle
 from sperm_core.metrics.parsing import ScoredField, score_fields
-from sperm_core.segment.model import Model, load_model
-from sperm_core.segment.settings import SegmentSettings
-from sperm_core.sperm import FLAGELLUM
 from sperm_core.synthetic import random_smear
 from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
 from sperm_core.training.untangle.confidence import iou, label_of
 from sperm_core.training.untangle.crowds import Field, crowded_fields
 from sperm_core.training.untangle.weights import maps_of
 from sperm_core.untangle.settings import UntangleSettings
-from sperm_core.untangle.untangle import UNCERTAIN_TAIL, untangle
 
 _SETS = ("held-out", "crowded", "synthetic")
 _METHODS = UntangleSettings(method="joins"), UntangleSettings(method="con2dis")
@@ -50,7 +51,8 @@ def wrong_tails(fields: list[ScoredField], flagged: bool) -> str:
         iou(sperm, label, *FLAGELLUM) < _WRONG_TAIL_IOU
         for field in fields
         for sperm in field.predicted
-        if (UNCERTAIN_TAIL in sperm.flags) == flagged and (label := label_of(sperm, field.truth))
+        if (Flag.UNCERTAIN_TAIL in sperm.flags) == flagged
+        and (label := label_of(sperm, field.truth))
     ]
     return f"{sum(wrong)} of {len(wrong)}" + (f" ({np.mean(wrong):.0%})" if wrong else "")
 
@@ -83,7 +85,7 @@ def main() -> None:
     names = parser.parse_args().sets or _SETS
     if unknown := set(names) - set(_SETS):
         parser.error(f"no such set: {', '.join(sorted(unknown))}")
-    model = load_model(SegmentSettings().weights_file, "cpu")
+    model = load_model(SHIPPED_WEIGHTS, "cpu")
     print_table(
         ["Fields", "Method", *_MEASURES.values(), "Wrong, flagged", "Wrong, others", "CPU s"],
         [row for name in names for row in rows_of(name, model)],

@@ -39,7 +39,7 @@ def whole_run(slides: list[list[Path]], n_workers: int, scratch: Path) -> WholeR
         slide.mkdir(parents=True)
         for file in files:
             (slide / file.name).write_bytes(file.read_bytes())
-    command = [sys.executable, "-c", "from flows.cli.main import main; main()", "run"]
+    command = [sys.executable, "-c", "from spermflow.cli.main import main; main()", "run"]
     command += [str(folder / "slides"), "--out", str(folder / "store"), "--device", "cpu"]
     command += ["--um-per-px", str(UM_PER_PX), "--workers", str(n_workers)]
     environment = {**os.environ, "XDG_CACHE_HOME": str(scratch)}

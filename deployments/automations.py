@@ -40,7 +40,11 @@ def crash_when_silent(flow_names: list[str], silence: timedelta) -> AutomationCo
 
 
 def alerts(deployment_ids: list[UUID], block_id: UUID) -> list[AutomationCore]:
-    ours = {"prefect.resource.id": [f"prefect.deployment.{one}" for one in deployment_ids]}
+    ours = {
+        "prefect.resource.id": [
+            f"prefect.deployment.{deployment_id}" for deployment_id in deployment_ids
+        ]
+    }
     causes: dict[str, dict[str, str | list[str]]] = {
         "failed": {"prefect.state-type": ["FAILED", "CRASHED"]},
         "late": {"prefect.state-name": "Late"},

@@ -5,7 +5,7 @@ import secrets
 from pydantic import BaseModel
 
 from deployments.sources_file import Source, SourcesFile, inputs_overlap
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from tasks.store.store import Store
 
 KEY_PATTERN = "^[0-9a-f]{20}$"

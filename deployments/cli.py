@@ -14,11 +14,11 @@ from cyclopts import App, Parameter, validators
 
 from deployments.batches import Batch, check_apart, save_batch
 from deployments.sources_file import VARIABLE, Source, SourcesFile, checked, read_sources_file
-from flows.cli.main import execute
-from flows.services.prefect_server import NO_TELEMETRY
-from flows.terminal import say
-from sperm_core.errors import InputError
-from tasks.store.locations import parse_location
+from flows.servers.prefect_server import NO_TELEMETRY
+from sperm_core.base.errors import InputError
+from spermflow.cli.main import execute
+from spermflow.console.terminal import say
+from tasks.storage.locations import parse_location
 from tasks.store.store import create_store, find_store
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from pydantic import Field
 from deployments.batches import KEY_PATTERN, delete_batch, load_batch
 from deployments.sources_file import VARIABLE, SourcesFile, read_sources_file
 from flows.in_flow import run_in_flow
-from sperm_core.errors import InputError
-from tasks.store.locations import STORAGE_ERRORS
+from sperm_core.base.errors import InputError
+from tasks.storage.locations import STORAGE_ERRORS
 from tasks.store.store import open_store
 
 _ASK = "On the worker, `spermflow-deploy check` says why."

@@ -19,7 +19,7 @@ from deployments import automations
 from deployments.flows import batch, sweep
 from deployments.sources_file import Schedule, SourcesFile
 from flows.pipeline import analyse_slides
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 
 NAME = "spermflow"
 """Of the work pool, and of each flow's deployment."""
@@ -96,8 +96,12 @@ def _block_id(client: SyncPrefectClient, slug: str) -> UUID:
 
 def _keep_only(client: SyncPrefectClient, wanted: list[AutomationCore]) -> None:
     """Updated in place, an automation goes on watching the runs that it has seen."""
-    ours = [one for one in client.read_automations() if one.name.startswith(automations.PREFIX)]
-    known = {one.name: one.id for one in ours}
+    ours = [
+        automation
+        for automation in client.read_automations()
+        if automation.name.startswith(automations.PREFIX)
+    ]
+    known = {automation.name: automation.id for automation in ours}
     for automation in wanted:
         if automation.name in known:
             client.update_automation(known.pop(automation.name), automation)

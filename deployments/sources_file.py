@@ -13,13 +13,13 @@ from unicodedata import category, normalize
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from flows.run import Request
-from sperm_core.engines import ENGINES
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from sperm_core.engines.registry import ENGINES
 from sperm_core.grade.settings import STAIN_PROFILES
-from sperm_core.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
 from sperm_core.settings import make_settings, read_given
-from tasks.sources import prefixed
-from tasks.store.locations import parse_location
+from tasks.inputs.sources import prefixed
+from tasks.storage.locations import parse_location
 
 VARIABLE = "SPERMFLOW_SOURCES"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
@@ -133,8 +133,8 @@ def read_sources_file(file: Path) -> SourcesFile:
             sources[name] = source
         except InputError as error:
             faults[name] = str(error)
-    for (first, one), (second, other) in combinations(sources.items(), 2):
-        if clash := _clash(one, other):
+    for (first, subject), (second, other) in combinations(sources.items(), 2):
+        if clash := _clash(subject, other):
             faults[first], faults[second] = clash.format(second), clash.format(first)
     sound = {name: source for name, source in sources.items() if name not in faults}
     return SourcesFile(common, settings, sound, faults)
@@ -148,8 +148,8 @@ def checked(kind: type[Table], values: dict[str, Any], folder: Path) -> Table:
         raise InputError("; ".join(map(_describe, error.errors())) + ".") from error
 
 
-def inputs_overlap(one: Source, other: Source) -> bool:
-    places = (parse_location(source.input) for source in (one, other))
+def inputs_overlap(subject: Source, other: Source) -> bool:
+    places = (parse_location(source.input) for source in (subject, other))
     return _are_nested(
         *(os.path.realpath(at) if isinstance(at, Path) else str(at) for at in places)
     )
@@ -161,10 +161,10 @@ def _are_nested(first: str, second: str) -> bool:
     return second.startswith(first)
 
 
-def _clash(one: Source, other: Source) -> str | None:
-    if inputs_overlap(one, other):
+def _clash(subject: Source, other: Source) -> str | None:
+    if inputs_overlap(subject, other):
         return "its input overlaps that of {}, so a slide would have two pixel sizes and two ids."
-    if _are_nested(one.prefix, other.prefix):
+    if _are_nested(subject.prefix, other.prefix):
         return "its prefix overlaps that of {}, so two slides could get one id."
     return None
 
@@ -210,7 +210,7 @@ def _describe(problem: Any) -> str:
         if key in known:
             return f"{name} is not under the [table] that it belongs to"
         near = difflib.get_close_matches(key.lower(), known, n=1)
-        return f"{name} is not a key" + "".join(f" (did you mean {one}?)" for one in near)
+        return f"{name} is not a key" + "".join(f" (did you mean {key}?)" for key in near)
     if problem["type"] == "float_type":
         return f"{name} = {problem['input']!r}: must be a number such as 0.5, without quotes"
     # A refused URL may hold a secret.

@@ -7,9 +7,9 @@ from pathlib import Path
 from cyclopts import App, Argument
 
 from deployments.cli import app as deploy_app
-from flows.cli.main import app as main_app
-from sperm_core.columns import columns_of
+from sperm_core.base.columns import columns_of
 from sperm_core.settings import Settings
+from spermflow.cli.main import app as main_app
 from tasks.store.tables import TABLES
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the code, then run `make docs`. -->"

@@ -1,1 +1,1 @@
-"""Orchestration: the Prefect flow, the local server and cluster, and the command line."""
+"""The runner on Prefect and Dask, and the life of their servers."""

@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from prefect.states import State
 
-from flows.exit_status import ABORTED, REFUSED
 from flows.operators import state_for, write_summary
 from flows.run import Request, carry_out, prepare
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from tasks.errors import ABORTED, REFUSED
+from tasks.storage.locations import cause
 from tasks.store.deliveries import note_delivery
 from tasks.store.runs import RunRecord, save_run
-from tasks.store.store import cause, create_store, find_store
+from tasks.store.store import create_store, find_store
 
 
 def run_in_flow(requests: Sequence[Request]) -> State:
@@ -25,16 +26,16 @@ def run_in_flow(requests: Sequence[Request]) -> State:
 def _run(request: Request) -> RunRecord:
     """No error gets out: its text may name a patient, and the other sources are still to run."""
     try:
-        job, sources, tally = prepare(request)
+        job, sources, recorder = prepare(request)
     except Exception as error:
         return _record_refusal(request, error)
     try:
-        carry_out(request, job, sources, tally)
+        carry_out(request, job, sources, recorder)
     except Exception:
-        # The tally has recorded the cause, unless the store is what failed.
-        if tally.record.exit_code != REFUSED:
-            tally.record.state, tally.record.exit_code = "aborted", ABORTED
-    return tally.record
+        # The recorder has recorded the cause, unless the store is what failed.
+        if recorder.record.exit_code != REFUSED:
+            recorder.record.state, recorder.record.exit_code = "aborted", ABORTED
+    return recorder.record
 
 
 def _record_refusal(request: Request, error: Exception) -> RunRecord:

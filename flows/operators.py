@@ -14,8 +14,8 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 from prefect.states import Completed, Failed, State
 
-from flows.exit_status import ABORTED, REFUSED
-from flows.terminal import counted
+from sperm_core.base.wording import counted
+from tasks.errors import ABORTED, REFUSED
 from tasks.store.deliveries import describe_delivery
 from tasks.store.runs import Problem, RunRecord
 
@@ -63,7 +63,7 @@ def showing_progress(session: "Session") -> Iterator[threading.Event]:
                 state = client.read_flow_run(flow_run_id).state
                 if state and (state.is_cancelling() or state.is_cancelled()):
                     was_cancelled.set()
-                    session.tally.cut_short("Cancelled in Prefect.")
+                    session.recorder.cut_short("Cancelled in Prefect.")
                     session.stop.set()
 
     watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from flows.abandoned import flow_runs_open
+from flows.cluster.local import connect, own_cluster
+from flows.cluster.needs import model_of
 from flows.progress import RunProgress
-from flows.services.dask_cluster import connect, own_cluster
-from flows.services.owned import ServiceError, workspace
-from flows.services.prefect_server import check_given_server, own_server, use_given_server
-from flows.tally import Tally
-from flows.workers.needs import model_of
-from tasks.admission import Admission
-from tasks.sources import SlideSource
-from tasks.work import Job
+from flows.servers.abandoned import flow_runs_open
+from flows.servers.prefect_server import check_given_server, own_server, use_given_server
+from flows.servers.processes import workspace
+from tasks.admission.admission import Admission
+from tasks.errors import ServiceError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.recorder import Recorder
+from tasks.stages.work import Job
 
 if TYPE_CHECKING:
     from flows.run import Request
@@ -31,7 +32,7 @@ _WIND_DOWN_S = 5
 
 
 def orchestrate(
-    job: Job, admission: Admission, todo: list[SlideSource], tally: Tally, request: "Request"
+    job: Job, admission: Admission, todo: list[SlideSource], recorder: Recorder, request: "Request"
 ) -> None:
     has_own_server = not os.environ.get("PREFECT_API_URL")
     with ExitStack() as stack:
@@ -49,18 +50,20 @@ def orchestrate(
             connect_to_cluster = stack.enter_context(cluster)
         else:
             connect_to_cluster = partial(connect, request.scheduler)
+        from flows.cluster.pool import Pool
         from flows.session import SESSIONS, Session
-        from flows.workers.pool import Pool
 
         # What goes wrong reaches the user through the summary, without tracebacks.
         logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
         client = stack.enter_context(connect_to_cluster())
-        pool = stack.enter_context(closing(Pool(client, job, tally.note)))
+        pool = stack.enter_context(closing(Pool(client, job, recorder.note)))
         import flows.pipeline  # noqa: F401
 
-        session = Session(job, admission, tally, progress, pool, request.field_timeout_s, len(todo))
-        SESSIONS[tally.record.run_id] = session
-        stack.callback(SESSIONS.pop, tally.record.run_id)
+        session = Session(
+            job, admission, recorder, progress, pool, request.field_timeout_s, len(todo)
+        )
+        SESSIONS[recorder.record.run_id] = session
+        stack.callback(SESSIONS.pop, recorder.record.run_id)
         try:
             wait_for_server()
             pool.wait_until_ready()
@@ -73,11 +76,11 @@ def _run_flows(session: "Session", todo: list[SlideSource], has_own_server: bool
     from prefect.context import SyncClientContext
     from prefect.runtime import flow_run
 
-    from flows.flow_runs import send_remaining_events, settle_tasks
     from flows.pipeline import SLIDES_PER_FLOW_RUN, analyse_slides
+    from flows.servers.flow_runs import send_remaining_events, settle_tasks
     from flows.session import SlideRun
 
-    store, run_id = session.job.store, session.tally.record.run_id
+    store, run_id = session.job.store, session.recorder.record.run_id
     with (
         nullcontext() if has_own_server else flow_runs_open(store, run_id, flow_run.id),
         SyncClientContext.get_or_create() as context,
@@ -88,8 +91,8 @@ def _run_flows(session: "Session", todo: list[SlideSource], has_own_server: bool
             if session.stop.is_set():
                 break
             batch = enumerate(todo[first : first + SLIDES_PER_FLOW_RUN])
-            slides = [SlideRun(store.key(one.slide_id), one, rank) for rank, one in batch]
-            session.slides, session.task_states = {one.key: one for one in slides}, {}
+            slides = [SlideRun(store.key(source.slide_id), source, rank) for rank, source in batch]
+            session.slides, session.task_states = {run.key: run for run in slides}, {}
             session.content_locks.clear()
             # This client waits for a server that is restarting. A subflow's new one would not.
             context.client.hello()

@@ -12,19 +12,18 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
-from flows.flow_runs import Ending
 from flows.operators import showing_progress, state_for, write_summary
-from flows.services.owned import ServiceError
+from flows.servers.flow_runs import Ending
 from flows.session import SESSIONS, Session, SlideRun
-from flows.terminal import counted
-from flows.workers.mapper import StoppedError
-from sperm_core.errors import InputError
-from tasks import ingest, stages
-from tasks.held_back import HeldBackError, RemovedError
-from tasks.publish import publish
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import counted
+from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
+from tasks.runner import cache
+from tasks.stages import ingest
+from tasks.stages.publish import publish
+from tasks.storage.locations import cause
 from tasks.store.analysis import STAGES
 from tasks.store.slides import content_digest
-from tasks.store.store import cause
 
 SLIDES_PER_FLOW_RUN = 200
 _RETRY_DELAYS_S: list[float] = [1, 4]
@@ -50,19 +49,19 @@ def analyse_slides(run_id: str, slide_keys: list[str]) -> State:
     with showing_progress(session) as was_cancelled:
         try:
             _in_parallel(session, partial(_run_stages, session, STAGES[:1]), slides)
-            admitted = [one for one in slides if _admit(session, one)]
+            admitted = [run for run in slides if _admit(session, run)]
             _in_parallel(session, partial(_analyse, session), admitted)
         except Exception as error:
             # Prefect would log it, and its text or its causes may hold a name.
             session.abort(ServiceError(f"Stopped by {type(error).__name__}: {cause(error)}."))
-    record = session.tally.record
+    record = session.recorder.record
     write_summary([record], key="spermflow-run")
     if was_cancelled.is_set():
         return Cancelled()
     # The first flow run also answers for what failed before it began.
     problems = record.problems[session.n_problems_shown :]
     session.n_problems_shown = len(record.problems)
-    return state_for(problems, [session.tally.exit_status])
+    return state_for(problems, [session.recorder.exit_status])
 
 
 def _may_pass(_task: Any, _run: Any, state: State) -> bool:
@@ -80,19 +79,19 @@ def _may_pass(_task: Any, _run: Any, state: State) -> bool:
 )
 def run_stage(run_id: str, slide_key: str, stage: str) -> State:
     session, n_try = SESSIONS[run_id], task_run.run_count
-    one = session.slides[slide_key]
+    run = session.slides[slide_key]
     try:
-        computed, n_failed = _work(session, one, stage, n_try)
+        computed, n_failed = _work(session, run, stage, n_try)
     except Exception as error:
-        one.error = error
+        run.error = error
         if isinstance(error, ServiceError):
             session.abort(error)
         kind = StoppedError if session.stop.is_set() else type(error)
     else:
-        one.error = None
-        n_fields = len(one.source.fields)
+        run.error = None
+        n_fields = len(run.source.fields)
         session.progress.passed(slide_key, stage, n_fields, of=n_fields)
-        session.tally.count(stage, "computed" if computed else "cached")
+        session.recorder.count(stage, "computed" if computed else "cached")
         if n_failed:
             message = f"{counted(n_failed, 'field')} failed. The slide goes on with the rest."
             return Failed(name=_FIELDS_FAILED, message=message)
@@ -104,83 +103,83 @@ def run_stage(run_id: str, slide_key: str, stage: str) -> State:
 _TASKS = {stage: run_stage.with_options(name=stage) for stage in STAGES}
 
 
-def _work(session: Session, one: SlideRun, stage: str, n_try: int) -> tuple[bool, int]:
+def _work(session: Session, run: SlideRun, stage: str, n_try: int) -> tuple[bool, int]:
     """Whether anything had to be computed, and how many fields failed in that."""
-    job, source, is_last_try = session.job, one.source, n_try > len(_RETRY_DELAYS_S)
-    mapper = session.mapper(one, stage, is_retry=n_try > 1)
+    job, source, is_last_try = session.job, run.source, n_try > len(_RETRY_DELAYS_S)
+    mapper = session.mapper(run, stage, is_retry=n_try > 1)
     if stage == "ingest":
         known = ingest.remembered(job, source)
-        one.ingested = ingest.ingest(job, source, mapper, is_last_try)
-        read = [file for stem, file in one.ingested.items() if stem not in known]
+        run.ingested = ingest.ingest(job, source, mapper, is_last_try)
+        read = [file for stem, file in run.ingested.items() if stem not in known]
         fields = [field for file in read for field in file.fields]
         return bool(read), sum(bool(field.failure or field.labels_failure) for field in fields)
-    assert one.slide is not None
-    slide = one.slide
+    assert run.slide is not None
+    slide = run.slide
     if stage == "publish":
         result, was_written = publish(slide)
-        session.tally.slide_done(source.slide_id, slide, result, was_written)
+        session.recorder.slide_done(source.slide_id, slide, result, was_written)
         return was_written, 0
-    if cached := stages.find_cached(slide, stage):
+    if cached := cache.find_cached(slide, stage):
         slide.artifacts[stage] = cached
         return False, 0
     failed_before = {index for artifact in slide.artifacts.values() for index in artifact.failures}
-    slide.artifacts[stage] = stages.compute(slide, stage, mapper, is_last_try)
+    slide.artifacts[stage] = cache.compute(slide, stage, mapper, is_last_try)
     return True, len(slide.artifacts[stage].failures.keys() - failed_before)
 
 
-def _admit(session: Session, one: SlideRun) -> bool:
-    ingested, one.ingested = one.ingested, None
+def _admit(session: Session, run: SlideRun) -> bool:
+    ingested, run.ingested = run.ingested, None
     if ingested is not None and not session.stop.is_set():
         try:
-            one.slide = session.admission.admit(one.source, ingested)
+            run.slide = session.admission.admit(run.source, ingested)
         except RemovedError:
-            session.tally.removed()
+            session.recorder.removed()
         except Exception as error:
-            _report(session, one, "publish", error)
-    if one.slide is None:
-        _end(session, one)
-    return one.slide is not None
+            _report(session, run, "publish", error)
+    if run.slide is None:
+        _end(session, run)
+    return run.slide is not None
 
 
-def _analyse(session: Session, one: SlideRun) -> None:
-    assert one.slide is not None
-    one.has_gpu = session.pool.has_gpu
+def _analyse(session: Session, run: SlideRun) -> None:
+    assert run.slide is not None
+    run.has_gpu = session.pool.has_gpu
     # Slides with the same images take turns, so that the second finds the first's artifacts.
-    with session.content_locks[content_digest([field.digest for field in one.slide.fields])]:
-        _run_stages(session, STAGES[1:], one)
-    _end(session, one)
+    with session.content_locks[content_digest([field.digest for field in run.slide.fields])]:
+        _run_stages(session, STAGES[1:], run)
+    _end(session, run)
 
 
-def _end(session: Session, one: SlideRun) -> None:
-    one.slide = one.error = None
+def _end(session: Session, run: SlideRun) -> None:
+    run.slide = run.error = None
     if not session.stop.is_set():
         session.n_slides_ended += 1
-        session.progress.slide_ended(one.key, len(one.source.fields))
+        session.progress.slide_ended(run.key, len(run.source.fields))
 
 
-def _run_stages(session: Session, names: tuple[str, ...], one: SlideRun) -> None:
+def _run_stages(session: Session, names: tuple[str, ...], run: SlideRun) -> None:
     for stage in names:
         if session.stop.is_set():
             return
-        state = _TASKS[stage](session.tally.record.run_id, one.key, stage, return_state=True)
-        session.task_states[f"{stage}-{one.key}"] = Ending.of(state)
+        state = _TASKS[stage](session.recorder.record.run_id, run.key, stage, return_state=True)
+        session.task_states[f"{stage}-{run.key}"] = Ending.of(state)
         if not state.is_completed() and state.name != _FIELDS_FAILED:
-            _report(session, one, stage, one.error or StageError("Prefect gave up"))
+            _report(session, run, stage, run.error or StageError("Prefect gave up"))
             return
     session.n_aborted_in_a_row = 0
 
 
-def _report(session: Session, one: SlideRun, stage: str, error: Exception) -> None:
+def _report(session: Session, run: SlideRun, stage: str, error: Exception) -> None:
     if isinstance(error, HeldBackError):
-        session.tally.slide_failed(one.source, stage, str(error), error.retry_helps)
+        session.recorder.slide_failed(run.source, stage, str(error), error.retry_helps)
     elif isinstance(error, InputError):
-        session.tally.slide_failed(one.source, stage, str(error))
-    elif isinstance(error, stages.PassingFailureError):
-        session.tally.slide_failed(one.source, stage, str(error), retry_helps=True)
+        session.recorder.slide_failed(run.source, stage, str(error))
+    elif isinstance(error, TransientError):
+        session.recorder.slide_failed(run.source, stage, str(error), retry_helps=True)
     elif not session.stop.is_set():
         message = f"{stage} failed with {type(error).__name__}: {cause(error)}."
-        session.tally.slide_failed(one.source, stage, message, retry_helps=True)
-        session.tally.cut_short()
+        session.recorder.slide_failed(run.source, stage, message, retry_helps=True)
+        session.recorder.cut_short()
         session.n_aborted_in_a_row += 1
         if session.n_aborted_in_a_row >= _MOST_ABORTED_IN_A_ROW:
             session.abort(ServiceError("Slide after slide failed, so the rest were not tried."))
@@ -193,5 +192,5 @@ def _in_parallel(
     n_threads = session.pool.n_threads
     n_busy = n_threads["other"] + n_threads["segment"] * session.pool.has_gpu
     with ThreadPoolExecutor(min(n_busy + 1, _MOST_SLIDES_IN_FLIGHT)) as threads:
-        for future in [threads.submit(copy_context().run, function, one) for one in slides]:
+        for future in [threads.submit(copy_context().run, function, run) for run in slides]:
             future.result()

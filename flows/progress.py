@@ -3,9 +3,12 @@
 import threading
 from collections import Counter, defaultdict
 
+from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from flows.terminal import counted, messages
+from sperm_core.base.wording import counted
+
+messages = Console(stderr=True)
 
 _SHARE_OF_TIME = {
     "ingest": 0.02,

@@ -1,33 +1,33 @@
 """A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
 
+import sys
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from flows.abandoned import close_abandoned
-from flows.services.owned import ServiceError
-from flows.tally import Tally
-from flows.terminal import warn
-from flows.workers.checks import check_model_here
-from sperm_core.engines import DEFAULT_ENGINE
-from sperm_core.pixel_size import checked_um_per_px
+from flows.cluster.checks import check_model_here
+from flows.servers.abandoned import close_abandoned
+from sperm_core.base.pixel_size import checked_um_per_px
+from sperm_core.engines.registry import DEFAULT_ENGINE
 from sperm_core.settings import make_settings
-from tasks.admission import Admission, other_id
-from tasks.held_back import RemovedError
-from tasks.inputs import find_sources
-from tasks.label_files import attach_labels
-from tasks.scales import with_pixel_sizes
-from tasks.sift import Sifted, sift
-from tasks.sources import SlideSource
-from tasks.store.analysis import STAGES, adopt_analysis, describe_analysis, read_analysis
+from tasks.admission.admission import Admission, other_id
+from tasks.errors import RemovedError, ServiceError
+from tasks.inputs.find import find_sources
+from tasks.inputs.label_files import attach_labels
+from tasks.inputs.pixel_sizes import with_pixel_sizes
+from tasks.inputs.sources import SlideSource
+from tasks.runner.analysis import describe_analysis
+from tasks.runner.finished import Sifted, sift
+from tasks.runner.recorder import Recorder
+from tasks.stages.work import Job
+from tasks.storage.locations import STORAGE_ERRORS, Location
+from tasks.store.analysis import STAGES, adopt_analysis, read_analysis
 from tasks.store.deliveries import as_time, note_delivery
-from tasks.store.locations import Location
-from tasks.store.mentions import REMOVED
-from tasks.store.runs import RunRecord, save_run
+from tasks.store.runs import REMOVED, RunRecord, save_run
 from tasks.store.slides import all_slides
-from tasks.store.store import STORAGE_ERRORS, Store, create_store, find_store, unwritable
-from tasks.work import Job
+from tasks.store.store import Store, create_store, find_store, unwritable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,40 +53,40 @@ class Request:
     """A slide with a file that changed more recently may still be arriving, and waits."""
 
 
-def run(request: Request) -> tuple[Store, Tally]:
+def run(request: Request) -> tuple[Store, Recorder]:
     """Raises InputError before any work."""
-    job, sources, tally = prepare(request)
-    carry_out(request, job, sources, tally)
-    return job.store, tally
+    job, sources, recorder = prepare(request)
+    carry_out(request, job, sources, recorder)
+    return job.store, recorder
 
 
-def carry_out(request: Request, job: Job, sources: list[SlideSource], tally: Tally) -> None:
+def carry_out(request: Request, job: Job, sources: list[SlideSource], recorder: Recorder) -> None:
     admission = Admission(job, sources)
-    with tally.recording():
+    with recorder.recording():
         try:
             close_abandoned(job.store)
-            waiting = set(tally.record.waiting)
+            waiting = set(recorder.record.waiting)
             settled = [source for source in sources if source.slide_id not in waiting]
-            sifted = sift(job, admission, settled, on_wait=warn)
-            todo = [one.source for one in sifted if _needs_work(one, tally)]
+            sifted = sift(job, admission, settled, on_wait=partial(print, file=sys.stderr))
+            todo = [looked_at.source for looked_at in sifted if _needs_work(looked_at, recorder)]
             if todo:
                 # Prefect and Dask take seconds to import.
                 from flows.orchestrate import orchestrate
 
-                orchestrate(job, admission, todo, tally, request)
+                orchestrate(job, admission, todo, recorder, request)
                 # The server has recorded our tasks, and so all that a killed run sent before them.
                 close_abandoned(job.store)
         except KeyboardInterrupt:
-            tally.cut_short("Interrupted.")
+            recorder.cut_short("Interrupted.")
         except ServiceError as error:
-            tally.cut_short(str(error))
+            recorder.cut_short(str(error))
         finally:
-            _forget_removed(admission, tally.record)
+            _forget_removed(admission, recorder.record)
         if request.replace:
-            _note_other_analyses(job, tally)
+            _note_other_analyses(job, recorder)
 
 
-def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
+def prepare(request: Request) -> tuple[Job, list[SlideSource], Recorder]:
     """Nothing is written until all that the user gave has been checked."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
     began = time.time()
@@ -96,7 +96,9 @@ def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
     store = find_store(request.out)
     if request.labels:
-        known_as = {one.slide_id: other_id(store, one) for one in sources.slides} if store else {}
+        known_as = (
+            {slide.slide_id: other_id(store, slide) for slide in sources.slides} if store else {}
+        )
         sources = attach_labels(sources, request.labels, known_as)
     stored = read_analysis(store) if store else None
     analysis = describe_analysis(stored, request.engine, request.given)
@@ -132,7 +134,7 @@ def prepare(request: Request) -> tuple[Job, list[SlideSource], Tally]:
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
     job = Job(store, analysis, settings, request.device, request.replace, request.drop_labels)
-    return job, sources.slides, Tally(store, record)
+    return job, sources.slides, Recorder(store, record)
 
 
 def _split_by_age(
@@ -158,20 +160,20 @@ def _with_stain(slides: list[SlideSource], stain: str | None) -> list[SlideSourc
     return [replace(slide, stain=slide.stain or checked) for slide in slides]
 
 
-def _needs_work(sifted: Sifted, tally: Tally) -> bool:
+def _needs_work(sifted: Sifted, recorder: Recorder) -> bool:
     """Settle a slide here if that takes no reading of images."""
     source = sifted.source
     if isinstance(sifted.error, RemovedError):
-        tally.removed()
+        recorder.removed()
     elif source.error:
-        tally.slide_failed(source, "ingest", source.error)
+        recorder.slide_failed(source, "ingest", source.error)
     elif sifted.error:
-        tally.count("ingest", "cached")
-        tally.slide_failed(source, "publish", str(sifted.error))
+        recorder.count("ingest", "cached")
+        recorder.slide_failed(source, "publish", str(sifted.error))
     elif sifted.finished:
         for stage in STAGES:
-            tally.count(stage, "cached")
-        tally.slide_done(source.slide_id, *sifted.finished)
+            recorder.count(stage, "cached")
+        recorder.slide_done(source.slide_id, *sifted.finished)
     return not (source.error or sifted.error or sifted.finished)
 
 
@@ -180,17 +182,19 @@ def _forget_removed(admission: Admission, record: RunRecord) -> None:
 
     def is_of_removed(note: str) -> bool:
         folder = PurePosixPath(note.partition(": ")[0])
-        return any(admission.removed.has_id(str(one)) for one in (folder, *folder.parents))
+        return any(admission.removed.has_id(str(place)) for place in (folder, *folder.parents))
 
     record.notes = [note for note in record.notes if not is_of_removed(note)]
-    record.waiting = [one for one in record.waiting if not admission.removed.has_id(one)]
+    record.waiting = [
+        slide_id for slide_id in record.waiting if not admission.removed.has_id(slide_id)
+    ]
     if record.n_removed == record.n_slides:
         record.input = REMOVED
 
 
-def _note_other_analyses(job: Job, tally: Tally) -> None:
+def _note_other_analyses(job: Job, recorder: Recorder) -> None:
     if others := sum(slide.analysis_id != job.analysis.id for slide in all_slides(job.store)):
-        tally.record.notes.append(
+        recorder.record.notes.append(
             f"{others} of the store's slides still have rows from an earlier analysis. Run them "
             f"again, or keep to analysis_id = '{job.analysis.id}' in queries."
         )

@@ -4,18 +4,18 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from flows.flow_runs import Ending
+from flows.cluster.mapper import DaskMapper
+from flows.cluster.needs import NEEDS, PLAIN_CALL_S, PLAIN_FIELD_S, in_usual_fields
+from flows.cluster.pool import Pool
 from flows.progress import RunProgress
-from flows.services.owned import ServiceError
-from flows.tally import Tally
-from flows.workers.mapper import DaskMapper
-from flows.workers.needs import NEEDS, PLAIN_CALL_S, PLAIN_FIELD_S, in_usual_fields
-from flows.workers.pool import Pool
-from tasks.admission import Admission
-from tasks.batch import Batch, WholeSlide
-from tasks.ingest import Ingested
-from tasks.sources import SlideSource
-from tasks.work import Job, Slide
+from flows.servers.flow_runs import Ending
+from tasks.admission.admission import Admission
+from tasks.errors import ServiceError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.fields import Batch, WholeSlide
+from tasks.runner.recorder import Recorder
+from tasks.stages.ingest import Ingested
+from tasks.stages.work import Job, Slide
 
 
 @dataclass(repr=False)
@@ -38,7 +38,7 @@ class SlideRun:
 class Session:
     job: Job
     admission: Admission
-    tally: Tally
+    recorder: Recorder
     progress: RunProgress
     pool: Pool
     field_timeout_s: float | None
@@ -56,21 +56,21 @@ class Session:
     stop: threading.Event = field(default_factory=threading.Event)
 
     def abort(self, error: ServiceError) -> None:
-        self.tally.cut_short(str(error))
+        self.recorder.cut_short(str(error))
         self.stop.set()
 
-    def mapper(self, one: SlideRun, stage: str, is_retry: bool) -> DaskMapper:
+    def mapper(self, run: SlideRun, stage: str, is_retry: bool) -> DaskMapper:
         def on_done(item: object) -> None:
             if isinstance(item, Batch):
                 for done in item.stages:
-                    self.progress.passed(one.key, done, len(item.works), of=len(one.source.fields))
+                    self.progress.passed(run.key, done, len(item.works), of=len(run.source.fields))
 
         return DaskMapper(
             self.pool,
-            f"{stage}-{one.key}",
+            f"{stage}-{run.key}",
             stage=stage,
-            has_gpu=one.has_gpu,
-            rank=one.rank,
+            has_gpu=run.has_gpu,
+            rank=run.rank,
             is_retry=is_retry,
             timeout_s=self._timeout_s,
             on_done=on_done,
@@ -79,7 +79,9 @@ class Session:
 
     def _timeout_s(self, item: object) -> float:
         if isinstance(item, Batch):
-            size = sum(max(1, in_usual_fields(one.n_pixels, one.um_per_px)) for one in item.works)
+            size = sum(
+                max(1, in_usual_fields(work.n_pixels, work.um_per_px)) for work in item.works
+            )
             usual_s = NEEDS[self.job.analysis.engine].timeout_s(size)
             return self.field_timeout_s * size if self.field_timeout_s else usual_s
         n_fields = len(item.slide.images) if isinstance(item, WholeSlide) else 1

@@ -173,7 +173,10 @@ def _keep_running(services: list[Service]) -> None:
 def _stop(services: list[Service]) -> None:
     """Workers go first, so that they can still say that they went."""
     with ThreadPoolExecutor(len(services)) as threads:
-        for group in ([one for one in services if one.name not in _LAST_TO_STOP], services):
+        for group in (
+            [service for service in services if service.name not in _LAST_TO_STOP],
+            services,
+        ):
             list(threads.map(lambda service: service.stop(), group))
 
 

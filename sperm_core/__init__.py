@@ -1,7 +1,6 @@
 """The science of spermflow: arrays in, arrays and frozen dataclasses out.
 
-`analyse` does one field. The subpackages follow its stages: preprocess, segment, untangle,
-measure, grade.
+`analyse` does one field. docs/developing.md says what each subpackage holds.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from sperm_core.crowding import is_crowded
-from sperm_core.engines import DEFAULT_ENGINE, engine_named
+from sperm_core.base.flags import raised
+from sperm_core.base.pixel_size import checked_um_per_px
+from sperm_core.base.segmentation import StainedField
+from sperm_core.base.sperm import Sperm
+from sperm_core.engines.registry import DEFAULT_ENGINE, engine_named
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import as_rgb, check_resampled_size
+from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.grade import grade_slide
-from sperm_core.grade.results import Grade, SlideSummary
+from sperm_core.grade.results import FieldFlag, Grade, SlideSummary
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
-from sperm_core.pixel_size import checked_um_per_px
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.segmentation import StainedField
 from sperm_core.settings import make_settings
-from sperm_core.sperm import Sperm
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class FieldAnalysis:
         """One dictionary per sperm, with the columns of the `sperm` table, for a data frame."""
         each = zip(self.sperm, self.measurements, self.grades, strict=True)
         return [
-            {"sperm_id": number, "confidence": one.confidence, **asdict(measured), **asdict(grade)}
-            for number, (one, measured, grade) in enumerate(each, 1)
+            {"sperm_id": number, "confidence": cell.confidence, **asdict(measured), **asdict(grade)}
+            for number, (cell, measured, grade) in enumerate(each, 1)
         ]
 
 
@@ -67,7 +68,9 @@ def analyse(
     )
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
     sperm = method.untangler().find_sperm(segmentation, chosen.untangle)
-    measurements = [measure_sperm(one, field.shape, um_per_px, chosen.measure) for one in sperm]
+    measurements = [measure_sperm(cell, field.shape, um_per_px, chosen.measure) for cell in sperm]
     grades, summary = grade_slide(measurements, chosen.grade)
-    flags = field.flags + ("crowded",) * is_crowded(len(sperm), field.shape, um_per_px)
+    flags = field.flags + raised(
+        {FieldFlag.CROWDED: is_crowded(len(sperm), field.shape, um_per_px)}
+    )
     return FieldAnalysis(sperm, measurements, grades, summary, flags)

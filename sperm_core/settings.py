@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.section import Section
+from sperm_core.engines.settings import SegmentSettings
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.preprocess.settings import PreprocessSettings
-from sperm_core.section import Section
-from sperm_core.segment.settings import SegmentSettings
 from sperm_core.untangle.settings import UntangleSettings
 
 _WEIGHTS = "segment.weights"

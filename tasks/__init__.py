@@ -1,1 +1,1 @@
-"""One short module per stage (read an artifact, call `sperm_core`, write one), and the store."""
+"""A slide's way from files to tables, with no server."""

@@ -6,8 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from flows.cli.main import execute
-from tasks.store import s3
+from spermflow.cli.main import execute
+from tasks.storage import s3
 from tasks.store.store import Store
 from tests.support import UM_PER_PX
 

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from sperm_core.formats.tiff import Tiff
-from sperm_core.resample import resize
+from sperm_core.geometry.resample import resize
 
 PagesAre = Literal["auto", "fields", "focus"]
 _SKETCH = (64, 64)
@@ -39,7 +39,7 @@ def choose_planes(tiff: Tiff, pages_are: PagesAre) -> tuple[tuple[int, ...], str
         elif not fields or np.vdot(glance.sketch, fields[key][-1].sketch) < _SAME_SCENE:
             key = number
         fields.setdefault(key, []).append(glance)
-    planes = tuple(max(field, key=lambda one: one.merit).plane for field in fields.values())
+    planes = tuple(max(field, key=lambda page: page.merit).plane for field in fields.values())
     taken_as = "a focus stack of one field" if len(planes) == 1 else f"{len(planes)} fields"
     note = (
         f"The file does not say whether its {len(stacks)} pages are fields or a focus stack. By "

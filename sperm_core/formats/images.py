@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from sperm_core.formats.focus_stacks import PagesAre, choose_planes
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
 from sperm_core.formats.tiff import Tiff

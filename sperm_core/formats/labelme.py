@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Part, Shape, Sperm
 from sperm_core.formats.labels import FieldLabels, PackedSperm, Receipt, fingerprint, reconcile
 from sperm_core.formats.polygons import Polygon, outline, paint
-from sperm_core.sperm import Part, Shape, Sperm
 
 _TOUCH_PX = 2
 _Coordinate = Annotated[float, Field(gt=-1e5, lt=1e5)]
@@ -60,7 +60,7 @@ def decode_labelme(data: bytes, name: str, shape: Shape) -> FieldLabels:
         warnings = tuple(f"{name}: {text}" for text in _join_loose(loose, ordered, shape))
         sperm = [painted for group in ordered if (painted := paint(group, shape))]
         remarks = (
-            one.description or any((one.flags or {}).values()) for one in [file, *file.shapes]
+            entry.description or any((entry.flags or {}).values()) for entry in [file, *file.shapes]
         )
         return replace(reconcile(sperm, file.spermflow, warnings), has_remarks=any(remarks))
     except ValidationError as error:
@@ -83,11 +83,11 @@ def encode_labelme(
 ) -> bytes:
     """`image_path` leads from the file's folder to the image. A `picture` is embedded."""
     shapes, packed = [], {}
-    for group_id, one in enumerate(sperm, 1):
-        polygons = outline(one)
+    for group_id, cell in enumerate(sperm, 1):
+        polygons = outline(cell)
         painted = paint(polygons, shape)
         assert painted is not None
-        packed[fingerprint(painted)] = PackedSperm.of(one)
+        packed[fingerprint(painted)] = PackedSperm.of(cell)
         shapes += [
             {
                 "label": polygon.part.name.capitalize(),
@@ -155,7 +155,7 @@ def _join_loose(loose: list[Polygon], groups: list[list[Polygon]], shape: Shape)
     warnings = []
     for cluster in range(1, count):
         members = [
-            one for one, mask in zip(loose, masks, strict=True) if cluster in clusters[mask][:1]
+            shape for shape, mask in zip(loose, masks, strict=True) if cluster in clusters[mask][:1]
         ]
         touched = [group for group, near in zip(groups, touches, strict=True) if cluster in near]
         # A second nucleus is another sperm that happens to lie across this one.

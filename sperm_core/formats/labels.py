@@ -9,7 +9,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
-from sperm_core.sperm import Part, Sperm
+from sperm_core.base.sperm import Part, Sperm
 
 
 class PackedSperm(BaseModel):
@@ -79,10 +79,10 @@ def reconcile(
     """Give each unedited sperm back its exact mask, its confidence and its source."""
     if receipt is None:
         return FieldLabels(drawn, warnings=warnings)
-    prints = [fingerprint(one) for one in drawn]
+    prints = [fingerprint(cell) for cell in drawn]
     sperm = [
-        receipt.sperm[key].unpack() if key in receipt.sperm else one
-        for key, one in zip(prints, drawn, strict=True)
+        receipt.sperm[key].unpack() if key in receipt.sperm else cell
+        for key, cell in zip(prints, drawn, strict=True)
     ]
     edited = set(prints) != set(receipt.sperm) or bool(warnings)
     return FieldLabels(sperm, receipt, edited, warnings)

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import LABELS, Part, Shape, Sperm
 from sperm_core.formats.labels import Receipt
-from sperm_core.sperm import LABELS, Part, Shape, Sperm
 
 SCORES_FILE = "scores.json"
 RECEIPTS_FILE = "spermflow-export.json"

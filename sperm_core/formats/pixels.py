@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 
 MAX_MEGAPIXELS = 100
 _FINEST_WORKING_UM_PER_PX = 0.106

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy.ndimage import binary_fill_holes
 
-from sperm_core.sperm import LABELS, Part, Shape, Sperm
+from sperm_core.base.sperm import LABELS, Part, Shape, Sperm
 
 PAINT_ORDER = (Part.TAIL, Part.ACROSOME, Part.NUCLEUS, Part.MIDPIECE, Part.VACUOLE)
 """Where polygons of one sperm overlap, the later part wins, as in the published labels."""
@@ -64,7 +64,7 @@ def _simplified(contour: np.ndarray, part: Part, shape: Shape) -> Polygon:
 
     exact = area(contour)
     simpler = (cv2.approxPolyDP(contour, tolerance, closed=True) for tolerance in _TOLERANCES_PX)
-    return polygon(next((one for one in simpler if abs(area(one) / exact - 1) <= 0.01), contour))
+    return polygon(next((ring for ring in simpler if abs(area(ring) / exact - 1) <= 0.01), contour))
 
 
 def _without_holes(mask: np.ndarray) -> Iterator[np.ndarray]:

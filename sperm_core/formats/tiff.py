@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import same_pixel_size
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
-from sperm_core.pixel_size import same_pixel_size
 
 MAX_PAGES = 2000
 # Inches and centimetres are left out: ImageJ derives those from a DPI tag.
@@ -42,10 +42,10 @@ class Tiff:
         self.is_ome = bool(tiff.is_ome)
         # tifffile takes any page of half the size for a pyramid's level. Only the file can say so.
         first, *others = (level for series in tiff.series for level in series.levels)
-        previews = (one.keyframe.is_reduced or one.keyframe.is_subifd for one in others)
+        previews = (other.keyframe.is_reduced or other.keyframe.is_subifd for other in others)
         self._series = [
             first,
-            *(one for one, skip in zip(others, previews, strict=True) if not skip),
+            *(other for other, skip in zip(others, previews, strict=True) if not skip),
         ]
         frames = [series.keyframe for series in self._series]
         self.n_pixels = max(frame.imagelength * frame.imagewidth for frame in frames)

@@ -1,7 +1,8 @@
 """The named defects of each part, after the WHO manual (5th and 6th editions)."""
 
+from sperm_core.base.flags import Flag
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.measure.measurements import Flag, Measurements
+from sperm_core.measure.measurements import Measurements
 
 DEFECTS = {
     "head": (

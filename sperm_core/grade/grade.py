@@ -21,10 +21,10 @@ def grade_slide(
     if scale_is_implausible(sperm, settings):
         grades = [_ungraded(Ungraded.IMPLAUSIBLE_SCALE)] * len(sperm)
     else:
-        grades = [_grade_sperm(one, settings) for one in sperm]
+        grades = [_grade_sperm(cell, settings) for cell in sperm]
     n_whole_tails = sum(
-        grade.graded and one.tail_length_um is not None
-        for one, grade in zip(sperm, grades, strict=True)
+        grade.graded and cell.tail_length_um is not None
+        for cell, grade in zip(sperm, grades, strict=True)
     )
     return grades, summarise(grades, n_whole_tails, settings)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sperm_core.columns import column
+from sperm_core.base.columns import column
 
 
 class Ungraded(StrEnum):
@@ -14,12 +14,27 @@ class Ungraded(StrEnum):
     HEAD_OUT_OF_VIEW = "head_out_of_view"
     MIDPIECE_OUT_OF_VIEW = "midpiece_out_of_view"
     FREE_HEAD = "free_head"
+    DUPLICATE = "duplicate"
+
+
+class FieldFlag(StrEnum):
+    """Doubts about a field, besides those of `ImageFlag`."""
+
+    CROWDED = "crowded"
+    PIXEL_SIZE_MISMATCH = "pixel_size_mismatch"
+    DUPLICATE_FIELD = "duplicate_field"
+    UNGROUPED_POLYGON = "ungrouped_polygon"
+    LABELS_OUTDATED = "labels_outdated"
 
 
 class SlideFlag(StrEnum):
     TOO_FEW_SPERM = "too_few_sperm"
     IMPLAUSIBLE_SCALE = "implausible_scale"
     MANY_FREE_HEADS = "many_free_heads"
+    DUPLICATE_SLIDE = "duplicate_slide"
+    PIXEL_SIZE_MISMATCH = "pixel_size_mismatch"
+    FAILED_FIELDS = "failed_fields"
+    FLAGGED_FIELDS = "flagged_fields"
 
 
 _NONE_ASSESSED = "`n_assessed` is 0"

@@ -7,10 +7,11 @@ away is their spread, and that few have a midpiece and a tail to match.
 
 from collections.abc import Sequence
 
+from sperm_core.base.flags import Flag
 from sperm_core.grade.eligibility import reason_not_to_grade
 from sperm_core.grade.results import Ungraded
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.measure.measurements import Flag, Measurements
+from sperm_core.measure.measurements import Measurements
 
 # Wide enough for abnormal sperm: each holds for over 97% of the labelled training sperm.
 _MIDPIECE_LENGTH_UM = (2.0, 8.0)
@@ -23,18 +24,22 @@ _MIN_WITNESS_SHARE = 0.4
 
 def scale_is_implausible(sperm: Sequence[Measurements], settings: GradeSettings) -> bool:
     """Most heads must be of human size, and most sperm with a flagellum so in every part."""
-    heads = [one for one in sperm if one.head_area_um2 is not None]
-    if sum(_head_fits(one, settings) for one in heads) < settings.scale_min_head_share * len(heads):
+    heads = [cell for cell in sperm if cell.head_area_um2 is not None]
+    if sum(_head_fits(cell, settings) for cell in heads) < settings.scale_min_head_share * len(
+        heads
+    ):
         return True
-    with_flagellum = [one for one in heads if reason_not_to_grade(one) is None]
-    n_free_heads = sum(reason_not_to_grade(one) is Ungraded.FREE_HEAD for one in heads)
+    with_flagellum = [cell for cell in heads if reason_not_to_grade(cell) is None]
+    n_free_heads = sum(reason_not_to_grade(cell) is Ungraded.FREE_HEAD for cell in heads)
     if not with_flagellum or not settings.scale_min_sperm_share:
         return False
-    fitting = [one for one in with_flagellum if _head_fits(one, settings) and _flagellum_fits(one)]
+    fitting = [
+        cell for cell in with_flagellum if _head_fits(cell, settings) and _flagellum_fits(cell)
+    ]
     if len(fitting) < settings.scale_min_sperm_share * len(with_flagellum):
         return True
     # Among a few fragments, one or two fit by chance, but the engine seldom trusts their tails.
-    n_witnesses = sum(Flag.UNCERTAIN_TAIL not in one.flags for one in fitting)
+    n_witnesses = sum(Flag.UNCERTAIN_TAIL not in cell.flags for cell in fitting)
     return n_witnesses < min(
         _ENOUGH_WITNESSES, _MIN_WITNESS_SHARE * (len(with_flagellum) + n_free_heads)
     )

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sperm_core.section import Section
-from sperm_core.stains import STAIN_PROFILES
+from sperm_core.base.section import Section
+from sperm_core.base.stains import STAIN_PROFILES
 
 
 class GradeSettings(Section):

@@ -6,6 +6,7 @@ from typing import Any
 
 from scipy.special import betaincinv
 
+from sperm_core.base.flags import raised
 from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.results import Grade, SlideFlag, SlideSummary, Ungraded
 from sperm_core.grade.settings import GradeSettings
@@ -22,7 +23,7 @@ def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettin
     n_normal = sum(not grade.defects for grade in assessed)
     reasons = Counter(grade.ungraded_reason for grade in grades if grade.ungraded_reason)
     n_free_heads = reasons[Ungraded.FREE_HEAD]
-    raised = {
+    doubts = {
         SlideFlag.TOO_FEW_SPERM: len(assessed) < settings.min_sperm,
         SlideFlag.IMPLAUSIBLE_SCALE: Ungraded.IMPLAUSIBLE_SCALE in reasons,
         SlideFlag.MANY_FREE_HEADS: 100 * n_free_heads > settings.max_free_heads_per_100 * n_graded,
@@ -36,7 +37,7 @@ def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettin
         n_free_heads=n_free_heads,
         ungraded_counts=dict(sorted(reasons.items())),
         free_heads_per_100=100 * n_free_heads / n_graded if n_graded else None,
-        flags=tuple(flag.value for flag, is_raised in raised.items() if is_raised),
+        flags=raised(doubts),
         **(_rates(assessed, n_normal) if assessed else {}),
     )
 

@@ -5,13 +5,19 @@ from typing import Any
 import cv2
 import numpy as np
 
-from sperm_core.measure.flagellum import Flagellum, border_distance_px, is_clump, trace_flagellum
-from sperm_core.measure.head import Head, find_head, head_columns
-from sperm_core.measure.measurements import Flag, Measurements
-from sperm_core.measure.midpiece import midpiece_columns
+from sperm_core.base.flags import Flag
+from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
+from sperm_core.measure.flagellum.midpiece import midpiece_columns
+from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
+from sperm_core.measure.flagellum.trace import (
+    Flagellum,
+    border_distance_px,
+    is_clump,
+    trace_flagellum,
+)
+from sperm_core.measure.head.head import Head, find_head, head_columns
+from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.measure.tail import bridged_px, hides_clump, tail_columns
-from sperm_core.sperm import HEAD, Part, Shape, Sperm
 
 # Nearer than this to the border, a head's midpiece may be outside the field or too short to see.
 _NEAR_BORDER_UM = 2.0

@@ -1,33 +1,8 @@
 """What is measured on one sperm. docs/measuring.md gives the methods."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
-from sperm_core.columns import column
-
-
-class Flag(StrEnum):
-    """Why a measurement is null, or is to be doubted."""
-
-    NO_HEAD = "no_head"
-    HEAD_AT_BORDER = "head_at_border"
-    HEAD_NEAR_BORDER = "head_near_border"
-    DEGENERATE_HEAD = "degenerate_head"
-    HEAD_IN_PIECES = "head_in_pieces"
-    HEAD_PARTS_UNCLEAR = "head_parts_unclear"
-    NO_MIDPIECE = "no_midpiece"
-    MIDPIECE_AT_BORDER = "midpiece_at_border"
-    DEGENERATE_MIDPIECE = "degenerate_midpiece"
-    MIDPIECE_END_UNSEEN = "midpiece_end_unseen"
-    NO_TAIL = "no_tail"
-    TAIL_LEAVES_FIELD = "tail_leaves_field"
-    TAIL_TIP_UNSEEN = "tail_tip_unseen"
-    DEGENERATE_TAIL = "degenerate_tail"
-    TAIL_GAP_BRIDGED = "tail_gap_bridged"
-    TAIL_PARTLY_TRACED = "tail_partly_traced"
-    TAIL_CLUMPED = "tail_clumped"
-    UNCERTAIN_TAIL = "uncertain_tail"
-
+from sperm_core.base.columns import column
 
 _NO_HEAD = "the head is missing, degenerate or cut by the border"
 _NO_PARTS = f"{_NO_HEAD}, or its parts cannot be told apart"

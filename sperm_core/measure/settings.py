@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from sperm_core.section import Section
+from sperm_core.base.section import Section
 
 
 class MeasureSettings(Section):

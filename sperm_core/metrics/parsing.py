@@ -10,8 +10,8 @@ from itertools import accumulate
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from sperm_core.errors import InputError
-from sperm_core.sperm import Part, Shape, Sperm, flatten
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Part, Shape, Sperm, flatten
 
 _N_CLASSES = len(Part) + 1
 _AP_THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
@@ -47,7 +47,7 @@ def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
         pixels += _cross_table(*canvases)
         if not field.truth:
             claims += [
-                _Claim(one.confidence, (number, 0), 0, np.zeros(1), 1) for one in field.predicted
+                _Claim(cell.confidence, (number, 0), 0, np.zeros(1), 1) for cell in field.predicted
             ]
         elif field.predicted:
             tables = _pair_tables(field)
@@ -83,7 +83,7 @@ def _cross_table(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
 def _pair_tables(field: ScoredField) -> np.ndarray:
     """A cross table for each predicted and each true sperm, as if they were alone in the field."""
     tables = np.zeros((len(field.predicted), len(field.truth), _N_CLASSES, _N_CLASSES), np.int64)
-    true_pixels = [(one.parts > 0, one.parts[one.parts > 0]) for one in field.truth]
+    true_pixels = [(cell.parts > 0, cell.parts[cell.parts > 0]) for cell in field.truth]
     for row, guess in zip(tables, field.predicted, strict=True):
         canvas = guess.in_field(field.shape)
         areas = np.bincount(guess.parts.ravel(), minlength=_N_CLASSES)

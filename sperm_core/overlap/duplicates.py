@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sperm_core.measure.measurements import Flag
+from sperm_core.base.flags import Flag
 from sperm_core.overlap.verify import find_overlaps
 from sperm_core.overlap.view import SAME_CUT_HEAD_UM, Place, View
 
@@ -15,8 +15,8 @@ def find_duplicates(views: Sequence[View], um_per_px: float) -> dict[Place, Plac
     """For each worse view of a sperm, the best view of it."""
     group_of: dict[Place, list[Place]] = {}
     for (first, second), shift in find_overlaps(views, um_per_px).items():
-        for one, other in _same_heads(views[first], views[second], shift, um_per_px):
-            places = (first, one), (second, other)
+        for own, other in _same_heads(views[first], views[second], shift, um_per_px):
+            places = (first, own), (second, other)
             merged = sorted({p for place in places for p in group_of.get(place, [place])})
             # Two sperm of one field are never the same.
             if len({field for field, _ in merged}) == len(merged):
@@ -34,11 +34,11 @@ def _same_heads(
     """Nearest first. The centre of a head that the border cuts lies off its true one."""
     distance_um = np.linalg.norm(first.heads[:, None] + shift - second.heads, axis=2) * um_per_px
     cut = [
-        np.array([Flag.HEAD_AT_BORDER in one.flags for one in v.sperm], bool)
+        np.array([Flag.HEAD_AT_BORDER in cell.flags for cell in v.sperm], bool)
         for v in (first, second)
     ]
     reach_um = np.where(cut[0][:, None] | cut[1], SAME_CUT_HEAD_UM, _SAME_HEAD_UM)
-    pairs = [(int(one), int(other)) for one, other in np.argwhere(distance_um < reach_um)]
+    pairs = [(int(own), int(other)) for own, other in np.argwhere(distance_um < reach_um)]
     return sorted(pairs, key=lambda pair: distance_um[pair])
 
 

@@ -19,25 +19,25 @@ _SAME_TAIL_UM = 0.4
 def find_overlaps(views: Sequence[View], um_per_px: float) -> dict[tuple[int, int], np.ndarray]:
     """For each pair of fields that overlap, what to add to a place in one to reach the other."""
     best: dict[tuple[int, int], tuple[float, np.ndarray]] = {}
-    for (first, one), (second, other), shift in suggest_shifts(views, um_per_px):
+    for (first, own), (second, other), shift in suggest_shifts(views, um_per_px):
         ours, theirs = views[first], views[second]
         if not _heads_agree(ours, theirs, shift, um_per_px):
             continue
         # Where the stage seems not to have moved, dust agrees too. So the tails have to.
         has_moved = np.linalg.norm(shift) * um_per_px > HEAD_RADIUS_UM
-        if has_moved or _tails_agree(ours.sperm[one], theirs.sperm[other], shift, um_per_px):
-            likeness = _likeness(ours, theirs, one, shift, um_per_px, has_moved)
+        if has_moved or _tails_agree(ours.sperm[own], theirs.sperm[other], shift, um_per_px):
+            likeness = _likeness(ours, theirs, own, shift, um_per_px, has_moved)
             if likeness > best.get((first, second), (_LEAST_LIKENESS,))[0]:
                 best[first, second] = likeness, shift
     return {pair: shift for pair, (_, shift) in best.items()}
 
 
 def _tails_agree(
-    one: Measurements, other: Measurements, shift: np.ndarray, um_per_px: float
+    own: Measurements, other: Measurements, shift: np.ndarray, um_per_px: float
 ) -> bool:
-    if not (one.centreline_x_px and other.centreline_x_px):
-        return not (one.centreline_x_px or other.centreline_x_px)
-    ours, theirs = (np.array([s.centreline_x_px, s.centreline_y_px]).T for s in (one, other))
+    if not (own.centreline_x_px and other.centreline_x_px):
+        return not (own.centreline_x_px or other.centreline_x_px)
+    ours, theirs = (np.array([s.centreline_x_px, s.centreline_y_px]).T for s in (own, other))
     shared = ours[: len(theirs)] + shift
     return bool(np.median(KDTree(theirs).query(shared)[0]) * um_per_px < _SAME_TAIL_UM)
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import cv2
 import numpy as np
 
+from sperm_core.base.sperm import Shape
 from sperm_core.measure.measurements import Measurements
-from sperm_core.sperm import Shape
 
 Place = tuple[int, int]
 """Of a sperm: its field's position in the list, and its own in that field."""
@@ -32,7 +32,7 @@ class View:
     @cached_property
     def heads(self) -> np.ndarray:
         """x and y in pixels. NaN for a sperm with no head."""
-        return np.array([(one.head_x_px, one.head_y_px) for one in self.sperm], float).reshape(
+        return np.array([(cell.head_x_px, cell.head_y_px) for cell in self.sperm], float).reshape(
             -1, 2
         )
 

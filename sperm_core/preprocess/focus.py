@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from sperm_core.resample import resize, scaled_shape
+from sperm_core.geometry.resample import resize, scaled_shape
 
 _UM_PER_PX = 0.106
 _FINE_PX, _COARSE_PX = 1.0, 4.0

@@ -1,13 +1,15 @@
 """Flat-fielding: from camera values to the optical density of the stain."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 
-from sperm_core.resample import resize, scaled_shape
+from sperm_core.geometry.resample import resize, scaled_shape
 
 GLASS_UM_PER_PX = 0.85
 GLASS_WINDOW_UM = 20.0
-DARK_OFFSET = 4
+_DARK_OFFSET = 4
 """In grey levels. It keeps the noise of a nearly black nucleus from exploding."""
 
 
@@ -28,5 +30,9 @@ def estimate_glass(
 
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
     """ln(glass / image) per channel: 0 on bare glass, and additive where stained things overlap."""
-    offset = np.float32(DARK_OFFSET)
-    return np.log((resize(glass, image.shape[:2]) + offset) / (image + offset))
+    return np.log(attenuation(image.astype(np.float32), resize(glass, image.shape[:2])))
+
+
+def attenuation(image: Any, lamp: Any) -> Any:
+    """Tell how many times darker than the lamp each pixel is. Takes float arrays or tensors."""
+    return (lamp + _DARK_OFFSET) / (image + _DARK_OFFSET)

@@ -2,7 +2,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from sperm_core.section import Section
+from sperm_core.base.section import Section
 
 
 class PreprocessSettings(Section):

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
+from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import optical_density
-from sperm_core.resample import resize, scaled_shape
 
 THUMBNAIL_UM_PER_PX = 0.42
 _FAINT_DENSITY = 0.02

@@ -6,7 +6,7 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from sperm_core.sperm import Shape
+from sperm_core.base.sperm import Shape
 
 Clutter = Literal["noise", "dust", "text"]
 CLUTTER: tuple[Clutter, ...] = ("noise", "dust", "text")

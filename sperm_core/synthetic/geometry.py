@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.sperm import Part, Shape, Sperm
+from sperm_core.base.sperm import Part, Shape, Sperm
 
 _STEP_UM = 0.04
 

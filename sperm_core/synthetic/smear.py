@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.resample import resize
-from sperm_core.sperm import Shape, Sperm
+from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.geometry.resample import resize
 from sperm_core.synthetic.geometry import SpermGeometry, random_geometry
 
 # Optical density in red, green and blue of background and each part, like a Diff-Quik stain.
@@ -65,10 +65,10 @@ def draw_smear(
 ) -> Smear:
     """A micrograph of these sperm, among clumps of dye."""
     rng = np.random.default_rng([seed, 1])
-    sperm = [one.rasterise(shape, um_per_px) for one in geometry]
+    sperm = [drawing.rasterise(shape, um_per_px) for drawing in geometry]
     density = np.zeros((*shape, 3), np.float32)
-    for one in sperm:
-        density[one.box] += _STAIN[one.parts] * rng.uniform(0.7, 1.3)
+    for cell in sperm:
+        density[cell.box] += _STAIN[cell.parts] * rng.uniform(0.7, 1.3)
     for _ in range(n_clumps):
         _add_dye_clump(density, um_per_px, rng)
     density *= 1 + 0.08 * _mottle(shape, 0.5 / um_per_px, rng)

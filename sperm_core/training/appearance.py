@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from sperm_core.segment.maps import HEAD_CORE
-from sperm_core.sperm import Part
+from sperm_core.base.sperm import Part
+from sperm_core.engines.parts.maps import HEAD_CORE
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -61,8 +61,8 @@ def free_heads(
     side, squeeze = len(density), rng.uniform(0.75, 1)
     shape = round(side * squeeze), round(side / squeeze**0.3)
     density, target = (
-        np.pad(cv2.resize(one, shape[::-1])[:, :side], ((0, side - shape[0]), (0, 0), (0, 0)))
-        for one in (density, target)
+        np.pad(cv2.resize(array, shape[::-1])[:, :side], ((0, side - shape[0]), (0, 0), (0, 0)))
+        for array in (density, target)
     )
     return density, target
 

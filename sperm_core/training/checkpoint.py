@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -23,17 +23,19 @@ def save_weights(network: nn.Module, about: dict[str, Any], file: Path) -> None:
     _save_whole(tensors, {"spermflow": json.dumps(about)}, file)
 
 
-def save_checkpoint(state: dict[str, Tensor], step: int, recipe: dict[str, Any], out: Path) -> None:
-    _save_whole(state, {"step": str(step), "recipe": json.dumps(recipe)}, out / CHECKPOINT)
+def save_checkpoint(
+    state: dict[str, Tensor], step: int, conditions: dict[str, Any], out: Path
+) -> None:
+    _save_whole(state, {"step": str(step), "recipe": json.dumps(conditions)}, out / CHECKPOINT)
 
 
-def resume(state: dict[str, Tensor], recipe: dict[str, Any], out: Path) -> int:
+def resume(state: dict[str, Tensor], conditions: dict[str, Any], out: Path) -> int:
     """Load the checkpoint into `state`, if there is one, and say how many steps it has done."""
     if not (out / CHECKPOINT).exists():
         return 0
     with safe_open(out / CHECKPOINT, "pt") as file:
         theirs = json.loads(file.metadata()["recipe"])
-        if differing := [name for name in recipe if theirs.get(name) != recipe[name]]:
+        if differing := [name for name in conditions if theirs.get(name) != conditions[name]]:
             raise InputError(
                 f"{out} holds a training run that differs in its {', '.join(differing)}. "
                 "Choose a new --out."
@@ -45,5 +47,7 @@ def resume(state: dict[str, Tensor], recipe: dict[str, Any], out: Path) -> int:
 
 def _save_whole(tensors: dict[str, Tensor], metadata: dict[str, str], file: Path) -> None:
     partial = file.with_name("partial")
-    save_file({name: one.cpu().contiguous() for name, one in tensors.items()}, partial, metadata)
+    save_file(
+        {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata
+    )
     partial.replace(file)

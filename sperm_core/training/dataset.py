@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Sperm
 from sperm_core.formats.images import IMAGE_SUFFIXES, decode_image
 from sperm_core.formats.labelme import decode_labelme
 from sperm_core.formats.parsing import group_masks, read_masks
-from sperm_core.sperm import Sperm
 
 LabelledFields = dict[Path, list[Path]]
 """Each image, with its parsing masks or its one LabelMe file."""

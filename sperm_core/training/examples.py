@@ -8,9 +8,9 @@ from scipy.spatial import KDTree
 from skimage.graph import MCP_Geometric
 from skimage.morphology import skeletonize
 
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
+from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
-from sperm_core.resample import resize, scaled_shape
-from sperm_core.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
 
 MODEL_UM_PER_PX = 0.106
 _TANGENT_REACH_PX = 6.0
@@ -50,18 +50,18 @@ def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Exa
     shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
     parts, core = flatten(sperm, field_shape), np.zeros(field_shape, bool)
     heads, flagella = [], []
-    for one in sperm:
-        head = one.mask(*HEAD)
+    for cell in sperm:
+        head = cell.mask(*HEAD)
         if not head.any():
             continue
         # A tail that runs under a head is hidden by it.
-        parts[one.box][head] = one.parts[head]
+        parts[cell.box][head] = cell.parts[head]
         depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
-        core[one.box] |= depth > _CORE_DEPTH * depth.max()
-        centre = np.argwhere(head).mean(axis=0) + np.array([one.top, one.left])
+        core[cell.box] |= depth > _CORE_DEPTH * depth.max()
+        centre = np.argwhere(head).mean(axis=0) + np.array([cell.top, cell.left])
         heads.append(centre * shape[0] / field_shape[0] @ [1j, 1])
         flagellum = np.zeros(field_shape, np.uint8)
-        flagellum[one.box] = one.mask(*FLAGELLUM) * 255
+        flagellum[cell.box] = cell.mask(*FLAGELLUM) * 255
         flagella.append(_trace(resize(flagellum, shape) > 100, heads[-1]))
     layers = [*(parts == part for part in Part), core]
     coverage = np.dstack([resize(layer.astype(np.uint8) * 255, shape) for layer in layers])

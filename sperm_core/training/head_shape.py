@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 
 from sperm_core.field_analysis import analyse
 from sperm_core.formats.images import decode_image
+from sperm_core.measure.head.shape import LEARNED_SHAPES, WEIGHTS_FILE, shape_features
 from sperm_core.measure.measurements import Measurements
-from sperm_core.measure.shape import LEARNED_SHAPES, WEIGHTS_FILE, shape_features
 
 _UM_PER_PX = 0.09
 _CENTRAL_UM = 2.7
@@ -27,8 +27,9 @@ def central_heads(folder: Path, held_out: bool) -> Iterator[tuple[str, Measureme
             image = decode_image(file)
             centre = complex(image.shape[1], image.shape[0]) / 2
             heads = {
-                abs(complex(one.head_x_px or 0, one.head_y_px or 0) - centre) * _UM_PER_PX: one
-                for one in analyse(image, _UM_PER_PX).measurements
+                abs(complex(measured.head_x_px or 0, measured.head_y_px or 0) - centre)
+                * _UM_PER_PX: measured
+                for measured in analyse(image, _UM_PER_PX).measurements
             }
             nearest = min(heads, default=np.inf)
             yield (

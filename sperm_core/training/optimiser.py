@@ -20,9 +20,11 @@ class Optimiser:
     def __init__(self, network: nn.Module) -> None:
         self._others: list[Tensor] = []
         self._hidden: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for one in filter(lambda one: one.requires_grad, network.parameters()):
-            (self._hidden[one.shape] if _is_hidden(one) else self._others).append(one)
-        flat = torch.cat([one.detach().flatten() for one in self._others])
+        for parameter in filter(lambda parameter: parameter.requires_grad, network.parameters()):
+            (self._hidden[parameter.shape] if _is_hidden(parameter) else self._others).append(
+                parameter
+            )
+        flat = torch.cat([parameter.detach().flatten() for parameter in self._others])
         self.state = {name: torch.zeros_like(flat) for name in ("mean", "square")}
         for shape, group in self._hidden.items():
             self.state[f"mean.{shape}"] = flat.new_zeros(len(group), shape[0], shape[1:].numel())
@@ -31,21 +33,21 @@ class Optimiser:
     def step(self, number: int, rate: float) -> None:
         """Take step `number`, counted from 1, at `rate` times the full learning rate."""
         for shape, group in self._hidden.items():
-            gradients = torch.stack([_taken_gradient(one) for one in group]).flatten(2)
+            gradients = torch.stack([_taken_gradient(parameter) for parameter in group]).flatten(2)
             mean = self.state[f"mean.{shape}"].lerp_(gradients, 1 - _MOMENTUM)
             updates = _orthogonalised(gradients.lerp(mean, _MOMENTUM)).view(-1, *shape)
-            for one, update in zip(group, updates, strict=True):
-                one.mul_(1 - rate * _MUON_RATE * _WEIGHT_DECAY)
-                one.sub_(update, alpha=rate * _MUON_RATE)
+            for parameter, update in zip(group, updates, strict=True):
+                parameter.mul_(1 - rate * _MUON_RATE * _WEIGHT_DECAY)
+                parameter.sub_(update, alpha=rate * _MUON_RATE)
 
-        gradient = torch.cat([_taken_gradient(one).flatten() for one in self._others])
+        gradient = torch.cat([_taken_gradient(parameter).flatten() for parameter in self._others])
         mean = self.state["mean"].lerp_(gradient, 1 - _MOMENTUM)
         square = self.state["square"].lerp_(gradient.square(), 0.01)
         spread = (square / (1 - 0.99**number)).sqrt() + 1e-8
         change = rate * _ADAM_RATE / (1 - _MOMENTUM**number) * mean / spread
-        changes = change.split([one.numel() for one in self._others])
-        for one, own in zip(self._others, changes, strict=True):
-            one.sub_(own.view(one.shape))
+        changes = change.split([parameter.numel() for parameter in self._others])
+        for parameter, own in zip(self._others, changes, strict=True):
+            parameter.sub_(own.view(parameter.shape))
 
 
 def _is_hidden(parameter: Tensor) -> bool:

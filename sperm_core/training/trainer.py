@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from sperm_core.device import choose_device
+from sperm_core.engines.device import choose_device
 from sperm_core.synthetic import random_smear
 from sperm_core.synthetic.clutter import Clutter, draw_clutter
-from sperm_core.training.attention.course import AttentionCourse
+from sperm_core.training.attention.recipe import AttentionRecipe
 from sperm_core.training.checkpoint import resume, save_checkpoint, save_weights
 from sperm_core.training.dataset import content_digest, is_held_out, labelled_fields, read_field
 from sperm_core.training.examples import MODEL_UM_PER_PX
 from sperm_core.training.optimiser import Optimiser
-from sperm_core.training.parts_course import PartsCourse
+from sperm_core.training.parts.recipe import PartsRecipe
 
-Course = PartsCourse | AttentionCourse
+Recipe = PartsRecipe | AttentionRecipe
 
 _CHECKPOINT_S = 30.0
 _WARM_UP_STEPS = 100
@@ -34,7 +34,7 @@ _CLUTTER: tuple[Clutter, ...] = ("dust", "noise", "text", "dust", "noise")
 
 
 def train(
-    course: Course,
+    recipe: Recipe,
     data: Path,
     out: Path,
     um_per_px: float,
@@ -52,56 +52,56 @@ def train(
     where = choose_device(device)
     on_gpu = where.type == "cuda"
     torch.manual_seed(seed)
-    network: Any = course.network(start)
+    network: Any = recipe.network(start)
     network.train().to(where, memory_format=torch.channels_last)
     optimiser = Optimiser(network)
     state = {**network.state_dict(), **optimiser.state}
-    recipe = asdict(course) | {
+    conditions = asdict(recipe) | {
         "data": content_digest(files),
         "pixel size": um_per_px,
         "seed": seed,
         "starting weights": content_digest({start: []}) if start else None,
     }
     out.mkdir(parents=True, exist_ok=True)
-    done = resume(state, recipe, out)
+    done = resume(state, conditions, out)
     if done >= steps:
         return
 
     sources = [*files.items(), *range(len(files) // _REAL_PER_DRAWN)]
-    examples = list(_each(partial(_example, course, um_per_px), sources, on_gpu))
+    examples = list(_each(partial(_example, recipe, um_per_px), sources, on_gpu))
     todo = range(done + 1, steps + 1)
-    batches = _each(partial(_batch, course, examples, seed), todo, on_gpu)
+    batches = _each(partial(_batch, recipe, examples, seed), todo, on_gpu)
     peak_rate, saved = _FINE_TUNING_RATE if start else 1, time.monotonic()
     for step, batch in zip(todo, batches, strict=True):
         # The detector samples its boxes at random.
         torch.manual_seed(seed + step)
         with torch.autocast(where.type, torch.bfloat16, enabled=on_gpu):
-            loss = course.loss(network, [one.to(where, non_blocking=True) for one in batch])
+            loss = recipe.loss(network, [tensor.to(where, non_blocking=True) for tensor in batch])
         loss.backward()
         cooling = (steps - step + 1) / (_COOL_DOWN_SHARE * steps)
         optimiser.step(step, rate=peak_rate * min(step / _WARM_UP_STEPS, 1, cooling))
         if time.monotonic() - saved > _CHECKPOINT_S or step == steps:
             about = {"um_per_px": MODEL_UM_PER_PX, "steps": step, "n_fields": len(files)}
-            save_weights(network, about | course.describe(network), out / course.weights_name)
-            save_checkpoint(state, step, recipe, out)
+            save_weights(network, about | recipe.describe(network), out / recipe.weights_name)
+            save_checkpoint(state, step, conditions, out)
             saved = time.monotonic()
         yield step, loss.item()
 
 
-def _example(course: Course, um_per_px: float, source: tuple[Path, list[Path]] | int) -> Any:
+def _example(recipe: Recipe, um_per_px: float, source: tuple[Path, list[Path]] | int) -> Any:
     """A labelled field or, for a number, a drawn one that teaches what is not a sperm."""
     if not isinstance(source, int):
-        return course.example(*read_field(*source), um_per_px)
+        return recipe.example(*read_field(*source), um_per_px)
     if source % 2:
         clutter = draw_clutter(_CLUTTER[source // 2 % len(_CLUTTER)], 10_000 + source)
-        return course.example(clutter, [], MODEL_UM_PER_PX)
+        return recipe.example(clutter, [], MODEL_UM_PER_PX)
     smear = random_smear(10_000 + source, n_sperm=8, n_clumps=10)
-    return course.example(smear.image, smear.sperm, smear.um_per_px)
+    return recipe.example(smear.image, smear.sperm, smear.um_per_px)
 
 
-def _batch(course: Course, examples: list[Any], seed: int, step: int) -> list[torch.Tensor]:
+def _batch(recipe: Recipe, examples: list[Any], seed: int, step: int) -> list[torch.Tensor]:
     """Seeded by the step, so that resuming is exact."""
-    arrays = course.draw_batch(examples, np.random.default_rng([seed, step]))
+    arrays = recipe.draw_batch(examples, np.random.default_rng([seed, step]))
     return [torch.from_numpy(array) for array in arrays]
 
 

@@ -1,1 +1,1 @@
-"""From the network's maps to one mask per sperm: which tail belongs to which head."""
+"""What the engines share for giving each head its tail: heads, traces and CON2DIS."""

@@ -1,18 +1,10 @@
-"""Finding heads in the maps, and splitting those that touch."""
+"""A head as untangling sees it, and the trace of its tail."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
-from scipy import ndimage
-from skimage.segmentation import watershed
-
-from sperm_core.segment.maps import HEAD_CORE, LEVELS, PartMaps
-from sperm_core.sperm import Part
-
-_MIN_CORE_UM2 = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,31 +41,11 @@ class Head:
         return self.centre + ray * self.axis * reach
 
 
-def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
-    """From top to bottom."""
-    percent = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16)
-    _, blobs, stats, _ = cv2.connectedComponentsWithStats((percent > LEVELS // 2).view(np.uint8))
-    min_area_px = min_area_um2 / maps.um_per_px**2
-    heads = []
-    for label in 1 + np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= min_area_px):
-        left, top, width, height, _ = stats[label].tolist()
-        box = slice(top, top + height), slice(left, left + width)
-        blob = ndimage.binary_fill_holes(blobs[box] == label)
-        shares = _split(blob, maps.channels[HEAD_CORE][box], maps.um_per_px)
-        for number, (rows, columns) in enumerate(ndimage.find_objects(shares), 1):
-            mask = shares[rows, columns] == number
-            if mask.sum() >= min_area_px:
-                corner = top + rows.start, left + columns.start
-                heads.append(Head.from_mask(mask, *corner, maps.um_per_px))
-    return sorted(heads, key=lambda head: (head.centre.imag, head.centre.real))
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The centreline of one head's midpiece and tail."""
 
-
-def _split(blob: np.ndarray, core_percent: np.ndarray, um_per_px: float) -> np.ndarray:
-    """Number the pixels of a blob from 1, by the core that they belong to."""
-    cores = ndimage.label(blob & (core_percent > LEVELS / 2))[0]
-    large = np.bincount(cores.ravel()) * um_per_px**2 >= _MIN_CORE_UM2
-    large[0] = False
-    if large.sum() < 2:
-        return blob.astype(np.int32)
-    cores = (np.cumsum(large) * large)[cores]
-    return watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)
+    points: np.ndarray
+    """From neck to tip. Empty if the head has no tail."""
+    certainty: float
+    """How likely it is that this is the head's own tail, from 0 to 1."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from sperm_core.section import Section
+from sperm_core.base.section import Section
 
 
 class UntangleSettings(Section):

@@ -1,17 +1,13 @@
 """The one analysis that a store holds: engine, settings, weights and science code."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-import sperm_core
-from sperm_core.engines import DEFAULT_ENGINE, engine_named
-from sperm_core.errors import InputError
-from sperm_core.settings import Settings, make_settings
-from tasks.code_digest import code_digest, file_digest
-from tasks.store.store import Store, digest_of, encode
+from sperm_core.base.errors import InputError
+from tasks.storage.digests import digest_of
+from tasks.store.store import Store, encode
 
 CACHED_STAGES = ("preprocess", "segment", "untangle", "measure", "grade")
 """Each has a module in `tasks`, a section of settings, and an artifact per slide."""
@@ -52,41 +48,6 @@ class Analysis(BaseModel):
 
 def read_analysis(store: Store) -> Analysis | None:
     return store.load(_PATH, Analysis)
-
-
-def describe_analysis(
-    stored: Analysis | None, engine: str | None, given: Mapping[str, Any]
-) -> Analysis:
-    """What this run would do: the stored choices, overridden by the new ones."""
-    known = Settings().flat()
-    inherited = {k: v for k, v in stored.given.items() if k in known} if stored else {}
-    merged = {**inherited, **given}
-    settings = make_settings(merged)
-    flat = settings.flat()
-    engine = engine or (stored.engine if stored else DEFAULT_ENGINE)
-    method = engine_named(engine, settings.segment, settings.untangle)
-    weights_file = method.weights_file(settings.segment)
-    try:
-        weights = {"segment.weights": file_digest(weights_file)} if weights_file else {}
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the weights {error.filename}: {error.strerror}. Check segment.weights."
-        ) from error
-    # The other engines untangle without learned weights.
-    for stage in ("untangle", "measure") if engine == "parts" else ("measure",):
-        learned = (Path(sperm_core.__file__).parent / stage).glob("weights/*.safetensors")
-        weights |= {f"{stage}.{file.name}": file_digest(file) for file in learned}
-    code = {stage: code_digest(f"tasks.{stage}") for stage in CACHED_STAGES}
-    # A change to another engine's code leaves this store's results as they are.
-    for stage, module in (("segment", method.segment_module), ("untangle", method.untangle_module)):
-        code[stage] = digest_of(code[stage], code_digest(module))
-    return Analysis(
-        engine=engine,
-        given={name: flat[name] for name in merged},
-        settings=flat,
-        weights=weights,
-        code=code,
-    )
 
 
 def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from tasks.store.store import DamagedRecordError, Store, encode
 
@@ -13,8 +13,10 @@ Files = Mapping[str, bytes]
 class Failure(BaseModel):
     """Why a field has no result."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     message: str
-    passing: bool = False
+    transient: bool = Field(False, validation_alias="passing", serialization_alias="passing")
     """It may not happen again: a lost worker or a storage fault, rather than a corrupt file."""
 
 

@@ -2,11 +2,12 @@
 
 from pydantic import BaseModel
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labels import PackedSperm
-from sperm_core.sperm import Sperm
-from tasks.store.store import Store, digest_of
-from tasks.store.threads import overlapped
+from tasks.storage.digests import digest_of
+from tasks.storage.threads import overlapped
+from tasks.store.store import Store
 
 
 class Correction(BaseModel):
@@ -33,7 +34,7 @@ class _Masks(BaseModel):
 
 
 def keep_masks(store: Store, sperm: list[Sperm]) -> str:
-    masks = _Masks(sperm=[PackedSperm.of(one) for one in sperm])
+    masks = _Masks(sperm=[PackedSperm.of(cell) for cell in sperm])
     key = digest_of(masks.model_dump())
     store.save(masks_path(key), masks)
     return key
@@ -47,7 +48,7 @@ def kept_masks(store: Store, key: str) -> list[Sperm]:
     if masks is None:
         # Not an InputError, which would be cached: importing them again must be enough.
         raise FileNotFoundError("its labels are gone from the store. Give --labels again")
-    return [one.unpack() for one in masks.sperm]
+    return [cell.unpack() for cell in masks.sperm]
 
 
 def masks_path(key: str) -> str:
@@ -58,7 +59,11 @@ def masks_in_use(store: Store, but_for: str = "") -> set[str]:
     """The keys of all slides' masks, also of those in their history."""
     paths = (path for path in store.records("labels/slides") if path != corrections_path(but_for))
     slides = filter(None, overlapped(store.root, lambda path: store.load(path, Corrections), paths))
-    return {one.masks for slide in slides for one in (*slide.current.values(), *slide.earlier)}
+    return {
+        correction.masks
+        for slide in slides
+        for correction in (*slide.current.values(), *slide.earlier)
+    }
 
 
 def corrections_path(slide_key: str) -> str:
@@ -73,6 +78,10 @@ def save_corrections(store: Store, slide_key: str, current: dict[str, Correction
     """What no longer applies moves to the history."""
     before = read_corrections(store, slide_key)
     if before.current != current:
-        retired = [one for digest, one in before.current.items() if current.get(digest) != one]
+        retired = [
+            correction
+            for digest, correction in before.current.items()
+            if current.get(digest) != correction
+        ]
         after = Corrections(current=current, earlier=before.earlier + retired)
         store.save(corrections_path(slide_key), after)

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 
 from pydantic import BaseModel
 
-from tasks.store.locations import STORAGE_ERRORS
+from tasks.storage.locations import STORAGE_ERRORS
+from tasks.storage.s3 import PATIENCE_S
+from tasks.storage.threads import overlapped
 from tasks.store.runs import LEASE_S, read_run, run_ids
-from tasks.store.s3 import PATIENCE_S
 from tasks.store.store import Store
-from tasks.store.threads import overlapped
 
 PRUNE_LEASE_S = LEASE_S + PATIENCE_S
 """It outlasts a request to delete that is sent at the last moment, and is tried again and again."""

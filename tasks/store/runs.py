@@ -4,6 +4,8 @@ import os
 import platform
 import secrets
 import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -11,9 +13,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from tasks.storage.digests import digest_of
 from tasks.store.analysis import STAGES, Analysis
-from tasks.store.store import Store, digest_of
+from tasks.store.store import DamagedRecordError, Store
+
+_KNOWN_FAILURES = "index/failures"
+REMOVED = "(a removed slide)"
 
 LEASE_S = 60
 """A run that has not saved its record for this long is dead."""
@@ -129,3 +135,31 @@ def _has_died(record: RunRecord) -> bool:
         except PermissionError:
             pass
     return record.lease_until < time.time()
+
+
+class _Known(BaseModel):
+    digests: list[str] = []
+
+
+def read_known_failures(store: Store, slide_key: str) -> set[str]:
+    """Read the digests of the failures that finished runs have reported."""
+    with suppress(DamagedRecordError):
+        return set((store.load(_path(slide_key), _Known) or _Known()).digests)
+    return set()
+
+
+def save_known_failures(
+    store: Store, failures: Mapping[str, set[str]], slide_keys_done: Collection[str]
+) -> None:
+    """By slide key. A failure that has passed is forgotten, and is new if it comes back."""
+    for key, digests in failures.items():
+        if digests != read_known_failures(store, key):
+            store.save(_path(key), _Known(digests=sorted(digests)))
+    for path in store.sizes(_KNOWN_FAILURES):
+        key = path.removeprefix(f"{_KNOWN_FAILURES}/").removesuffix(".json")
+        if key in slide_keys_done and key not in failures:
+            store.delete(path)
+
+
+def _path(slide_key: str) -> str:
+    return f"{_KNOWN_FAILURES}/{slide_key}.json"

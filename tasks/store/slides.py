@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tasks.sources import as_text
+from tasks.storage.digests import digest_of
+from tasks.storage.names import as_text
+from tasks.storage.threads import overlapped
 from tasks.store.artifacts import Artifact, Failure, is_whole
-from tasks.store.store import Store, digest_of
+from tasks.store.store import Store
 from tasks.store.tables import TABLES, table_path
-from tasks.store.threads import overlapped
 
 
 class FieldRecord(BaseModel):

@@ -1,6 +1,5 @@
 """Opening a store, and reading and writing its objects."""
 
-import hashlib
 import hmac
 import json
 import mimetypes
@@ -16,8 +15,8 @@ from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore, S3Store
 from pydantic import BaseModel
 
-from sperm_core.errors import InputError
-from tasks.store.locations import (
+from sperm_core.base.errors import InputError
+from tasks.storage.locations import (
     STORAGE_ERRORS,
     Location,
     S3Path,
@@ -25,7 +24,7 @@ from tasks.store.locations import (
     check_reach,
     parse_location,
 )
-from tasks.store.s3 import s3_client
+from tasks.storage.s3 import s3_client
 
 FORMAT_VERSION = 1
 MARKER = "spermflow-store.json"
@@ -35,11 +34,6 @@ FOLDERS = (
 )
 
 Record = TypeVar("Record", bound=BaseModel)
-
-
-def digest_of(*values: Any) -> str:
-    """128 bits that stand for some JSON values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -112,7 +106,7 @@ class Store:
     def walk(self, folder: str) -> Iterator[tuple[str, int]]:
         """The same, as they are listed, for a folder that grows with the store."""
         for batch in self.objects.list(folder, chunk_size=1000):
-            yield from ((one["path"], one["size"]) for one in batch)
+            yield from ((meta["path"], meta["size"]) for meta in batch)
 
     def records(self, folder: str) -> Iterator[str]:
         """The paths of our JSON files there, without what a file manager may have added."""
@@ -156,9 +150,9 @@ class _Marker(_Version):
     secret: str
 
 
-def find_store(given: Location | str) -> Store | None:
+def find_store(typed: Location | str) -> Store | None:
     """The store at this place, or None if there is none."""
-    location = parse_location(given)
+    location = parse_location(typed)
     check_reach(location)
     try:
         if not (location / MARKER).is_file():
@@ -177,14 +171,14 @@ def find_store(given: Location | str) -> Store | None:
     return Store(location.resolve(), marker.secret)
 
 
-def open_store(given: Location | str) -> Store:
-    if store := find_store(given):
+def open_store(typed: Location | str) -> Store:
+    if store := find_store(typed):
         return store
-    raise InputError(f"{given} is not a store. Give the folder that --out named in a run.")
+    raise InputError(f"{typed} is not a store. Give the folder that --out named in a run.")
 
 
-def create_store(given: Location | str) -> Store:
-    location = parse_location(given)
+def create_store(typed: Location | str) -> Store:
+    location = parse_location(typed)
     try:
         if isinstance(location, S3Path):
             names = [entry.name for kind in location.entries() for entry in kind]

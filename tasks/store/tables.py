@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sperm_core.columns import column
+from sperm_core.base.columns import column
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.measure.measurements import Measurements
 

@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 
 from pydantic import BaseModel
 
+from tasks.storage.threads import overlapped
 from tasks.store.store import Store
-from tasks.store.threads import overlapped
 
 
 class Tombstone(BaseModel):
@@ -37,8 +37,12 @@ class Tombstones:
         self._store = store
         keys = [PurePosixPath(path).stem for path in store.records("removed")]
         found = overlapped(store.root, lambda key: read_tombstone(store, key), keys)
-        self.by_key = {key: one for key, one in zip(keys, found, strict=True) if one}
-        self._keys = {mark: key for key, one in self.by_key.items() for mark in one.marks}
+        self.by_key = {
+            key: tombstone for key, tombstone in zip(keys, found, strict=True) if tombstone
+        }
+        self._keys = {
+            mark: key for key, tombstone in self.by_key.items() for mark in tombstone.marks
+        }
 
     def owner_of(self, digest: str) -> str | None:
         """The key of the removed slide that had this."""

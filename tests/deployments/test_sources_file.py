@@ -3,8 +3,8 @@ import pytest
 from deployments.batches import Batch, load_batch, save_batch
 from deployments.cli import app
 from deployments.sources_file import Source, checked, read_sources_file
-from flows.cli.main import execute
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from spermflow.cli.main import execute
 from tasks.store.store import create_store
 from tests.conftest import ROOT
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from flows.cli.main import execute
+from spermflow.cli.main import execute
 from tests.support import UM_PER_PX, write_slide
 
 
@@ -19,9 +19,9 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def servers(cache_home):
-    from flows.services.dask_cluster import KEEP_NANNIES, WORKER_ENVIRONMENT
-    from flows.services.owned import workspace
-    from flows.services.prefect_server import own_server
+    from flows.cluster.local import KEEP_NANNIES, WORKER_ENVIRONMENT
+    from flows.servers.prefect_server import own_server
+    from flows.servers.processes import workspace
 
     with mock.patch.dict(os.environ, WORKER_ENVIRONMENT, XDG_CACHE_HOME=cache_home):
         os.environ.pop("PREFECT_API_URL", None)
@@ -116,13 +116,13 @@ def on_workers(servers):
     def install(fault):
         class Fault(WorkerPlugin):
             def setup(self, worker):
-                from tasks import preprocess
+                from tasks.stages import preprocess
 
                 self.real = real = preprocess.run_field
                 preprocess.run_field = lambda work: fault(work) or real(work)
 
             def teardown(self, worker):
-                from tasks import preprocess
+                from tasks.stages import preprocess
 
                 preprocess.run_field = self.real
 

@@ -52,10 +52,12 @@ def test_a_changed_setting_recomputes_its_stage_and_those_after(archive, run, co
 
 
 def test_changed_code_is_refused_like_a_setting(archive, run, computed, monkeypatch):
-    from tasks.store import analysis
+    from tasks.runner import analysis
 
     real = analysis.code_digest
-    monkeypatch.setattr(analysis, "code_digest", lambda m: real(m) + "!" * (m == "tasks.measure"))
+    monkeypatch.setattr(
+        analysis, "code_digest", lambda *m: real(*m) + "!" * ("tasks.stages.measure" in m)
+    )
     assert "the code of measure" in run(archive, expect=2).err
     run(archive, "--replace")
     assert computed() == from_stage("measure", 2)

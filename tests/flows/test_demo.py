@@ -18,7 +18,7 @@ def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     assert "non-commercial" in next(site.glob("*.dist-info/METADATA")).read_text()
     assert sum(file.stat().st_size for file in site.rglob("weights/*")) < 10e6
 
-    script = "import flows.cli.main as cli; print(cli.__file__); cli.main()"
+    script = "import spermflow.cli.main as cli; print(cli.__file__); cli.main()"
     command = ["env", f"PYTHONPATH={site}", sys.executable, "-c", script, "demo"]
     demo = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 

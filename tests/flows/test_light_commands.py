@@ -3,16 +3,17 @@
 import subprocess
 import sys
 
-from sperm_core.engines import ENGINES
-from sperm_core.segment.settings import SHIPPED_WEIGHTS
-from tasks.store.analysis import adopt_analysis, describe_analysis
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.registry import ENGINES
+from tasks.runner.analysis import describe_analysis
+from tasks.store.analysis import adopt_analysis
 from tasks.store.store import create_store
 from tests.support import UM_PER_PX, write_field, write_slide
 
 # A model is loaded by importing PyTorch, here or in a child process.
 SCRIPT = """
 import subprocess, sys
-from flows.cli.main import execute
+from spermflow.cli.main import execute
 def refuse(*args, **options): sys.exit("started a process")
 subprocess.Popen.__init__ = refuse
 for command in sys.argv[1:]:

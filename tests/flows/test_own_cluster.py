@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from flows.services.dask_cluster import own_cluster
-from flows.services.owned import locked
+from flows.cluster.local import own_cluster
+from flows.servers.processes import locked
 
 
 def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):

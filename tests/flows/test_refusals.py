@@ -10,7 +10,7 @@ from tests.support import write_slide
 
 @pytest.fixture(autouse=True)
 def no_processes(monkeypatch, tmp_path):
-    monkeypatch.setattr("flows.services.owned.OwnedProcess.__init__", pytest.fail)
+    monkeypatch.setattr("flows.servers.processes.OwnedProcess.__init__", pytest.fail)
     monkeypatch.chdir(tmp_path)
     write_slide(tmp_path / "slide", 1)
     (tmp_path / "empty").mkdir()

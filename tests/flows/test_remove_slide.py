@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from tasks.store.mentions import Mentions
+from tasks.maintenance.mentions import Mentions
 from tasks.store.store import create_store
 from tests.support import all_rows, rows, snapshot, write_field, write_slide
 

@@ -5,11 +5,11 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from flows.report.wording import EVIDENCE, FLAG_MEANINGS
 from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
+from spermflow.report.wording import EVIDENCE, FLAG_MEANINGS
 from tests.support import rows, snapshot, write_field
 
 

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from flows.services.dask_cluster import worker_options
-from flows.workers.checks import try_gpu
-from flows.workers.needs import NEEDS, in_usual_fields
-from sperm_core.engines import ENGINES
+from flows.cluster.checks import try_gpu
+from flows.cluster.local import worker_options
+from flows.cluster.needs import NEEDS, in_usual_fields
+from sperm_core.engines.registry import ENGINES
 from sperm_core.settings import Settings
-from tasks.work import Job
+from tasks.stages.work import Job
 from tests.support import all_rows, last_run
 
 
@@ -38,7 +38,7 @@ def workers(servers):
 @pytest.fixture
 def other_code(servers):
     def alter(suffix):
-        from flows.workers import remote
+        from flows.cluster import remote
 
         remote._INSTALLATION = remote._INSTALLATION.removesuffix("!") + suffix
 
@@ -74,8 +74,8 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
     def break_gpu():
         from unittest import mock
 
-        from sperm_core import device
-        from sperm_core.segment import predict
+        from sperm_core.engines import device
+        from sperm_core.engines.parts import segment as predict
 
         mock.patch.object(device, "choose_device", return_value=torch.device("cuda")).start()
         mock.patch.object(predict, "segment", side_effect=RuntimeError("no kernel image")).start()
@@ -93,7 +93,7 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
 def test_each_engine_passes_the_trial_of_a_gpu(engine, monkeypatch):
     """On the CPU. An engine that choked on the blank field would have every GPU refused."""
     segmenter = ENGINES[engine].segmenter()
-    monkeypatch.setattr("sperm_core.device.choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("sperm_core.engines.device.choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(segmenter, "segment", spy := Mock(wraps=segmenter.segment))
     assert try_gpu(Job(None, Mock(engine=engine), Settings(), "cpu"))
     spy.assert_called_once()

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from sperm_core.engines import ENGINES
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.segmentation import StainedField
+from sperm_core.engines.feeding import segment_in_batches
+from sperm_core.engines.registry import ENGINES
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.preprocess.preprocess import preprocess
-from sperm_core.segment.feeding import segment_in_batches
-from sperm_core.segmentation import StainedField
 from sperm_core.settings import Settings
 from sperm_core.synthetic import random_smear
 

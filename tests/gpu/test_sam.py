@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from sperm_core.base.segmentation import StainedField
+from sperm_core.engines.settings import SegmentSettings
 from sperm_core.preprocess.illumination import estimate_glass
-from sperm_core.segment.settings import SegmentSettings
-from sperm_core.segmentation import StainedField
 from sperm_core.synthetic import random_smear
 
 pytestmark = [
@@ -31,7 +31,7 @@ def checkpoint(tmp_path_factory):
 
 
 def test_the_gpu_encodes_as_the_cpu_does(checkpoint):
-    from sperm_core.speheatal.sam import load_sam
+    from sperm_core.engines.speheatal.sam.model import load_sam
 
     image = torch.randn(1, 3, 1024, 1024)
     ours, theirs = (
@@ -42,8 +42,8 @@ def test_the_gpu_encodes_as_the_cpu_does(checkpoint):
 
 
 def test_a_field_is_segmented_on_the_gpu(checkpoint):
-    from sperm_core.speheatal.layers import TAILS
-    from sperm_core.speheatal.segment import segment
+    from sperm_core.engines.speheatal.layers import TAILS
+    from sperm_core.engines.speheatal.segment import segment
 
     smear = random_smear(0, n_sperm=2, n_clumps=0)
     field = StainedField(smear.image, estimate_glass(smear.image, smear.um_per_px), smear.um_per_px)

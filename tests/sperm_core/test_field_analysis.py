@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sperm_core
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from sperm_core.synthetic import SpermGeometry, draw_smear, random_smear
 from sperm_core.synthetic.clutter import CLUTTER, draw_clutter
 

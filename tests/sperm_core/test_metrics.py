@@ -1,7 +1,7 @@
 import numpy as np
 
+from sperm_core.base.sperm import Sperm
 from sperm_core.metrics.parsing import ScoredField, score_fields
-from sperm_core.sperm import Sperm
 
 SHAPE = (10, 10)
 

@@ -4,13 +4,13 @@ import cv2
 import numpy as np
 import pytest
 
+from sperm_core.base.sperm import HEAD, Sperm
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.overlap.duplicates import find_duplicates
 from sperm_core.overlap.suggest import suggest_shifts
 from sperm_core.overlap.view import View
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
-from sperm_core.sperm import HEAD, Sperm
 from sperm_core.synthetic import SpermGeometry, draw_smear, random_smear
 from sperm_core.training.dataset import labelled_fields, read_field
 

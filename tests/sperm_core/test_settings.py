@@ -1,6 +1,6 @@
 import pytest
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from sperm_core.settings import make_settings, read_given
 
 TOML = '[grade]\nstain = "papanicolaou" # µm\nmin_sperm = 100\n'
@@ -18,7 +18,7 @@ def test_set_overrides_the_file_and_both_are_typed(tmp_path, saved):
 def test_weights_are_found_beside_the_file_that_names_them(tmp_path):
     (tmp_path / "lab.toml").write_text('segment.weights = "ours.safetensors"')
     settings = make_settings(read_given(tmp_path / "lab.toml", []))
-    assert settings.segment.weights_file == tmp_path / "ours.safetensors"
+    assert settings.segment.weights == str(tmp_path / "ours.safetensors")
 
 
 @pytest.mark.parametrize("typed", ["min_sperm", "measure.min_sperm", "Grade.MinSperm"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sperm_core.sperm import HEAD, Part
+from sperm_core.base.sperm import HEAD, Part
 from sperm_core.synthetic import SpermGeometry, draw_smear, random_smear
 
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from flows.services.dask_cluster import WORKER_ENVIRONMENT
-from flows.services.prefect_server import NO_TELEMETRY
+from flows.cluster.local import WORKER_ENVIRONMENT
+from flows.servers.prefect_server import NO_TELEMETRY
 from infra.service import HERE, make_secrets
 
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from flows.services.prefect_server import NO_TELEMETRY
+from flows.servers.prefect_server import NO_TELEMETRY
 from infra.service import free_ports
 from tests.flows.prefect_api import flow_states, task_states
 from tests.support import STAGES, UM_PER_PX, all_rows, last_run
@@ -122,7 +122,7 @@ def test_a_shared_server_is_restarted(first_run, store, home, start, paused_run)
 
 def test_the_run_restarts_its_own_server(first_run, store, home, paused_run):
     run, release = paused_run()
-    (server,) = [one for one in run.children() if "flows.services.prefect_server" in one.cmdline()]
+    (server,) = [one for one in run.children() if "flows.servers.prefect_server" in one.cmdline()]
     server.kill()
     release()
 

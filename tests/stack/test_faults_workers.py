@@ -56,19 +56,19 @@ def test_a_worker_that_comes_back_with_other_code_is_refused(
 
     class Upgrade(WorkerPlugin):
         def setup(self, worker):
-            from flows.workers import remote
+            from flows.cluster import remote
 
             self.real = remote.installation
             if killed.exists():
                 remote.installation = lambda: asked.touch() or "spermflow 9"
 
         def teardown(self, worker):
-            from flows.workers import remote
+            from flows.cluster import remote
 
             remote.installation = self.real
 
     def fault(work):
-        from flows.workers import remote
+        from flows.cluster import remote
 
         if remote.installation.__name__ == "<lambda>":
             Path(tmp_path, "misused").touch()

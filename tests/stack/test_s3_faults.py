@@ -10,7 +10,7 @@ import pyarrow.fs
 import pytest
 from obstore.store import S3Store
 
-from tasks.store import s3 as clients
+from tasks.storage import s3 as clients
 from tests.disturbances import (
     after_writing,
     meet_before_first_artifact,
@@ -136,7 +136,7 @@ def test_a_reader_is_not_disturbed_and_a_rerun_takes_few_requests(
             assert "Nothing to compute" in run(archive, out=store).out
         return requests.total()
 
-    monkeypatch.setattr("flows.summary._MOST_SLIDES", 1)
+    monkeypatch.setattr("spermflow.console.summary._MOST_SLIDES", 1)
     run(archive, out=store)
     for_two = requests_of_a_rerun()
     for number in range(4):

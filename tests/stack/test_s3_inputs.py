@@ -8,13 +8,13 @@ import time
 import pytest
 import tifffile
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from sperm_core.formats.images import decode_image
-from tasks.inputs import find_sources
-from tasks.scales import with_pixel_sizes
-from tasks.store.locations import cause, parse_location
+from tasks.inputs.find import find_sources
+from tasks.inputs.pixel_sizes import with_pixel_sizes
+from tasks.stages.work import FieldWork
+from tasks.storage.locations import cause, parse_location
 from tasks.store.store import create_store
-from tasks.work import FieldWork
 from tests.support import small_smear
 
 

@@ -20,7 +20,7 @@ FIELDS = {"plain/f1": 1, "plain/f2": 2, "corrected/f1": 3, "removed/f1": 4}
 
 
 def spermflow(*arguments, expect=0):
-    command = [sys.executable, "-c", "from flows.cli.main import main; main()"]
+    command = [sys.executable, "-c", "from spermflow.cli.main import main; main()"]
     assert subprocess.run([*command, *map(str, arguments)]).returncode == expect
 
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import roi_align
 
-from sperm_core.attention.backbones import P2_STRIDE
-from sperm_core.attention.network import N_CLASSES, AttentionNetwork, reprojected
-from sperm_core.attention.segment import at_input_size
+from sperm_core.engines.attention.backbones import P2_STRIDE
+from sperm_core.engines.attention.network import N_CLASSES, AttentionNetwork, reprojected
+from sperm_core.engines.attention.segment import at_input_size
 
 _DICE_WEIGHT = 1.0
 """λ in Eq. 4, which the paper leaves open."""
@@ -69,7 +69,9 @@ def _entropy_and_dice(logits: Tensor, labels: Tensor, entropy_gain: float = _WIN
     truth, log_chances = labels == classes, logits.log_softmax(dim=1)
     entropies = -(log_chances * truth).sum(dim=(0, 2, 3)) / labels.numel()
     chances, truth = log_chances[:, 1:].exp(), truth[:, 1:]
-    overlap, claimed, real = (one.sum(dim=(0, 2, 3)) for one in (chances * truth, chances, truth))
+    overlap, claimed, real = (
+        tensor.sum(dim=(0, 2, 3)) for tensor in (chances * truth, chances, truth)
+    )
     dice = (2 * overlap + 30) / (claimed + real + 30)
     entropy = entropies[0] + _FOREGROUND_WEIGHT * entropies[1:].sum()
     return entropy_gain * entropy + _DICE_WEIGHT * (1 - dice).mean()

@@ -3,11 +3,11 @@
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from sperm_core.segment.maps import PartMaps
-from sperm_core.sperm import HEAD, Part, Sperm
-from sperm_core.untangle.joins.costs import Weights
+from sperm_core.base.sperm import HEAD, Part, Sperm
+from sperm_core.engines.parts.joins.costs import Weights
+from sperm_core.engines.parts.maps import PartMaps
+from sperm_core.engines.parts.untangle import candidates
 from sperm_core.untangle.settings import UntangleSettings
-from sperm_core.untangle.untangle import candidates
 
 Outcome = tuple[np.ndarray, float | None]
 """A mask's features, and the mean IoU of its parts, or None if its head has no label."""
@@ -38,8 +38,8 @@ def iou(first: Sperm, second: Sperm, *parts: Part) -> float:
     masks = first.mask(*parts), second.mask(*parts)
     top, left = max(first.top, second.top), max(first.left, second.left)
     mine, theirs = (
-        mask[top - one.top :, left - one.left :]
-        for mask, one in zip(masks, (first, second), strict=True)
+        mask[top - cell.top :, left - cell.left :]
+        for mask, cell in zip(masks, (first, second), strict=True)
     )
     height, width = np.minimum(mine.shape, theirs.shape)
     common = np.count_nonzero(mine[:height, :width] & theirs[:height, :width])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sperm_core.engines.parts.joins.costs import ROUNDS, embed, step_logits
 from sperm_core.training.untangle.lessons import Lesson
-from sperm_core.untangle.joins.costs import ROUNDS, embed, step_logits
 
 _WIDTH = 48
 _EPOCHS = 20
@@ -25,7 +25,8 @@ _INPUTS = {"node": "node_features", "join": "join_features", "walker": "option_f
 def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> dict[str, np.ndarray]:
     torch.manual_seed(seed)
     scales = {
-        layer: _scale([getattr(one, name) for one in lessons]) for layer, name in _INPUTS.items()
+        layer: _scale([getattr(lesson, name) for lesson in lessons])
+        for layer, name in _INPUTS.items()
     }
     parameters = dict(_initial({layer: len(mean) for layer, (mean, _) in scales.items()}))
     optimiser = torch.optim.AdamW(
@@ -51,29 +52,29 @@ def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> di
 
 def _loss(weights: dict[str, Tensor], lesson: Lesson, spreads: dict[str, Tensor]) -> Tensor:
     """The surprise of every labelled step, and of how many tails each labelled piece holds."""
-    one = {name: torch.from_numpy(array) for name, array in vars(lesson).items()}
+    tensors = {name: torch.from_numpy(array) for name, array in vars(lesson).items()}
     for layer, spread in spreads.items():
-        rows = one[_INPUTS[layer]]
+        rows = tensors[_INPUTS[layer]]
         noise = torch.empty_like(rows).uniform_(-_ROW_NOISE, _ROW_NOISE)
-        one[_INPUTS[layer]] = rows + spread * (noise + _FIELD_NOISE * torch.randn(len(spread)))
+        tensors[_INPUTS[layer]] = rows + spread * (noise + _FIELD_NOISE * torch.randn(len(spread)))
     joins, shared = embed(
         weights,
-        one["node_features"],
-        one["join_features"],
-        (one["source"], one["target"]),
-        one["reverse"],
+        tensors["node_features"],
+        tensors["join_features"],
+        (tensors["source"], tensors["target"]),
+        tensors["reverse"],
         _add_up,
     )
-    logits = step_logits(weights, joins[one["option_join"]], one["option_features"])
-    step = one["option_step"]
+    logits = step_logits(weights, joins[tensors["option_join"]], tensors["option_features"])
+    step = tensors["option_step"]
     slot = torch.arange(len(step)) - torch.searchsorted(step, step)
     table = torch.full((int(step[-1]) + 1, int(slot.max()) + 1), -1e4).index_put(
         (step, slot), logits
     )
-    steps = functional.cross_entropy(table, slot[one["option_is_right"]], reduction="sum")
-    used = one["n_tails"] > 0
+    steps = functional.cross_entropy(table, slot[tensors["option_is_right"]], reduction="sum")
+    used = tensors["n_tails"] > 0
     sharing = functional.binary_cross_entropy_with_logits(
-        shared[used], (one["n_tails"][used] > 1).float(), reduction="sum"
+        shared[used], (tensors["n_tails"][used] > 1).float(), reduction="sum"
     )
     return steps + 0.25 * sharing
 

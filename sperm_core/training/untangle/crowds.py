@@ -6,8 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from sperm_core.base.sperm import HEAD, Sperm
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
-from sperm_core.sperm import HEAD, Sperm
 from sperm_core.training.dataset import read_field
 
 Field = tuple[np.ndarray, list[Sperm]]
@@ -36,8 +36,8 @@ def crowd(
     image, sperm = field[0], list(field[1])
     shape = image.shape[:2]
     heads = np.zeros(shape, bool)
-    for one in sperm:
-        heads[one.box] |= one.mask(*HEAD)
+    for cell in sperm:
+        heads[cell.box] |= cell.mask(*HEAD)
     added = np.zeros(image.shape, np.float32)
     while len(sperm) < n_sperm and (donor := next(donors, None)):
         if donor[0].shape != image.shape:
@@ -46,16 +46,16 @@ def crowd(
         taken, left_out = np.zeros(shape, np.uint8), np.zeros(shape, bool)
         arrivals: list[Sperm] = []
         for original in donor[1]:
-            one = Sperm.cropped(original.in_field(shape)[mirror])
-            head = one.mask(*HEAD)
-            collides = (heads[one.box] & head).sum() > _MAX_HEAD_OVERLAP * head.sum()
+            cell = Sperm.cropped(original.in_field(shape)[mirror])
+            head = cell.mask(*HEAD)
+            collides = (heads[cell.box] & head).sum() > _MAX_HEAD_OVERLAP * head.sum()
             if collides or len(sperm) + len(arrivals) == n_sperm:
-                left_out[one.box] |= head
+                left_out[cell.box] |= head
             else:
-                arrivals.append(one)
-                taken[one.box] |= one.parts > 0
-        for one in arrivals:
-            heads[one.box] |= one.mask(*HEAD)
+                arrivals.append(cell)
+                taken[cell.box] |= cell.parts > 0
+        for cell in arrivals:
+            heads[cell.box] |= cell.mask(*HEAD)
         sperm += arrivals
         size = (2 * round(_HALO_UM / 2 / um_per_px) + 1,) * 2
         halo = (cv2.dilate(taken, np.ones(size)) > 0) & ~left_out

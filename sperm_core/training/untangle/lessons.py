@@ -7,14 +7,15 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 from skimage.morphology import skeletonize
 
-from sperm_core.segment.maps import PartMaps
-from sperm_core.sperm import FLAGELLUM, HEAD, Sperm
-from sperm_core.untangle.curves import xy
-from sperm_core.untangle.heads import Head, find_heads
-from sperm_core.untangle.joins.costs import twins
-from sperm_core.untangle.joins.graph import Graph
-from sperm_core.untangle.joins.trace import field_graph
-from sperm_core.untangle.joins.walkers import Walkers
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
+from sperm_core.engines.parts.heads import find_heads
+from sperm_core.engines.parts.joins.costs import twins
+from sperm_core.engines.parts.joins.graph import Graph
+from sperm_core.engines.parts.joins.trace import field_graph
+from sperm_core.engines.parts.joins.walkers import Walkers
+from sperm_core.engines.parts.maps import PartMaps
+from sperm_core.geometry.curves import xy
+from sperm_core.untangle.heads import Head
 from sperm_core.untangle.settings import UntangleSettings
 
 _SAME_HEAD_UM = 1.5
@@ -79,18 +80,20 @@ def true_routes(maps: PartMaps, graph: Graph, sperm: list[Sperm]) -> dict[int, n
     bridges = graph.joins.bridges(6)
     return {
         head: _best_route(
-            graph, head, _points(maps, one, skeletonize(one.mask(*FLAGELLUM))), bridges
+            graph, head, _points(maps, cell, skeletonize(cell.mask(*FLAGELLUM))), bridges
         )
-        for head, one in match_heads(maps, graph.heads, sperm).items()
+        for head, cell in match_heads(maps, graph.heads, sperm).items()
     }
 
 
 def match_heads(maps: PartMaps, heads: list[Head], sperm: list[Sperm]) -> dict[int, Sperm]:
-    sperm = [one for one in sperm if one.mask(*HEAD).any()]
-    centres = np.array([_points(maps, one, one.mask(*HEAD)).mean() for one in sperm])
+    sperm = [cell for cell in sperm if cell.mask(*HEAD).any()]
+    centres = np.array([_points(maps, cell, cell.mask(*HEAD)).mean() for cell in sperm])
     distance = abs(np.array([head.centre for head in heads])[:, None] - centres)
     pairs = zip(*linear_sum_assignment(np.minimum(distance, _SAME_HEAD_UM)), strict=True)
-    return {int(head): sperm[one] for head, one in pairs if distance[head, one] < _SAME_HEAD_UM}
+    return {
+        int(head): sperm[number] for head, number in pairs if distance[head, number] < _SAME_HEAD_UM
+    }
 
 
 def _points(maps: PartMaps, sperm: Sperm, mask: np.ndarray) -> np.ndarray:

@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.maps import PartMaps
+from sperm_core.engines.parts.model import Model, load_model
+from sperm_core.engines.parts.segment import predict_maps
+from sperm_core.engines.parts.untangle import WEIGHTS_FILE
 from sperm_core.preprocess.illumination import estimate_glass
-from sperm_core.segment.maps import PartMaps
-from sperm_core.segment.model import Model, load_model
-from sperm_core.segment.predict import predict_maps
-from sperm_core.segment.settings import SegmentSettings
 from sperm_core.synthetic import random_smear
 from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
 from sperm_core.training.untangle.confidence import fit_confidence, outcomes
 from sperm_core.training.untangle.costs import fit_costs
 from sperm_core.training.untangle.crowds import Field, crowded_fields
 from sperm_core.training.untangle.lessons import make_lesson
-from sperm_core.untangle.untangle import WEIGHTS_FILE
 
 _REAL_PER_SYNTHETIC = 16
 
@@ -49,14 +49,16 @@ def fit_weights(data: Path, um_per_px: float, model: Model) -> dict[str, np.ndar
         if number < len(files) and number % 2:
             judged.append((maps, sperm))
     costs = fit_costs(lessons)
-    return costs | fit_confidence([one for field in judged for one in outcomes(*field, costs)])
+    return costs | fit_confidence(
+        [outcome for field in judged for outcome in outcomes(*field, costs)]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder that holds images/ and parsing/")
     parser.add_argument("--um-per-px", type=float, required=True)
-    parser.add_argument("--parts-weights", type=Path, default=SegmentSettings().weights_file)
+    parser.add_argument("--parts-weights", type=Path, default=SHIPPED_WEIGHTS)
     parser.add_argument("--out", type=Path, default=WEIGHTS_FILE)
     given = parser.parse_args()
     weights = fit_weights(given.data, given.um_per_px, load_model(given.parts_weights))

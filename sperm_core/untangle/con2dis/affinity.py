@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 from sklearn.cluster import DBSCAN
 
-from sperm_core.untangle.curves import xy
+from sperm_core.geometry.curves import xy
 
 _NEIGHBOURHOOD_UM = 7.0
 """K is the number of points in this length of skeleton, so that it reaches across a crossing."""

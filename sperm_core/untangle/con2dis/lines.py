@@ -7,8 +7,7 @@ from scipy.signal import find_peaks
 from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.spatial import KDTree
 
-from sperm_core.curves import arc_lengths
-from sperm_core.untangle.curves import evenly_spaced, smoothed, xy
+from sperm_core.geometry.curves import arc_lengths, evenly_spaced, smoothed, xy
 
 _CROSSING_UM = 1.0
 """The longest stretch that a cluster may have lost to a tail that crosses it."""

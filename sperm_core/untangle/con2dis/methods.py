@@ -10,15 +10,10 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.cluster import AgglomerativeClustering, KMeans
 
-from sperm_core.untangle.con2dis.affinity import (
-    affinity_matrix,
-    conformity,
-    near_pairs,
-    symmetric,
-)
+from sperm_core.geometry.curves import xy
+from sperm_core.untangle.con2dis.affinity import affinity_matrix, conformity, near_pairs, symmetric
 from sperm_core.untangle.con2dis.spectral import groups, spectral_clusters
 from sperm_core.untangle.con2dis.tangents import fit_tangents, local_tangents
-from sperm_core.untangle.curves import xy
 
 
 def con2dis(points: np.ndarray, um_per_px: float) -> list[np.ndarray]:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.curves import arc_lengths, unit
-from sperm_core.untangle.curves import xy
+from sperm_core.geometry.curves import arc_lengths, unit, xy
 from sperm_core.untangle.heads import Head
 
 _NEAR_UM = 2.5

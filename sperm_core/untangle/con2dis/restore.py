@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from sperm_core.untangle.curves import xy
+from sperm_core.geometry.curves import xy
 
 GAMMA_UM = 0.42
 """The paper's 5 px, at about 0.083 µm each."""

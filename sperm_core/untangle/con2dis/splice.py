@@ -6,10 +6,9 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from sperm_core.curves import arc_lengths
+from sperm_core.geometry.curves import arc_lengths, xy
 from sperm_core.untangle.con2dis.pairs import ranked_pairs
-from sperm_core.untangle.curves import Trace, xy
-from sperm_core.untangle.heads import Head
+from sperm_core.untangle.heads import Head, Trace
 
 _MAX_TAIL_UM = 60.0
 """A longer chain of pieces is more than one flagellum."""

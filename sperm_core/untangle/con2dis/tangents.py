@@ -7,7 +7,7 @@ axis and a smaller one, the noise, across it. Its M-step is then in closed form.
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.untangle.curves import xy
+from sperm_core.geometry.curves import xy
 
 _ANALYSER_SPACING_UM = 1.2
 _MIN_VARIANCE_UM2 = 0.05**2

@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import sperm_core
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
 from sperm_core.formats.images import decode_image, inspect_image
 from tests.support import UM_PER_PX, small_smear
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Part
 from sperm_core.formats.labelme import decode_labelme, encode_labelme
 from sperm_core.formats.parsing import decode_mask
-from sperm_core.sperm import Part
 from sperm_core.synthetic import SpermGeometry
 
 SHAPE = (60, 80)

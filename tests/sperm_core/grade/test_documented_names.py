@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from sperm_core.base.flags import Flag
 from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.results import SlideFlag, Ungraded
-from sperm_core.measure.measurements import Flag
 
 DOCS = Path(__file__).parents[3] / "docs"
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from sperm_core.columns import columns_of
+from sperm_core.base.columns import columns_of
+from sperm_core.base.sperm import Part, Sperm
 from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.sperm import Part, Sperm
 from sperm_core.synthetic import SpermGeometry
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -4,11 +4,11 @@ from pytest import approx
 from scipy.special import ellipe
 
 from benchmarks.table_two import TABLE_FIELD, TABLE_TWO
+from sperm_core.base.sperm import Part, Sperm
 from sperm_core.formats.parsing import group_masks, read_masks
 from sperm_core.formats.polygons import Polygon, paint
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings
-from sperm_core.sperm import Part, Sperm
 from sperm_core.synthetic import SpermGeometry
 
 FIELD, UM_PER_PX = (1200, 1200), 0.053

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sperm_core.sperm import Sperm
+from sperm_core.base.sperm import Sperm
 from sperm_core.synthetic import random_geometry
 
 UM_PER_PX, FIELD_UM = 0.053, 110

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from sperm_core.measure.endpoints import rebuild_end
-from sperm_core.measure.steger import CentrePoints, centre_points, cross_sections, line_sigma_px
+from sperm_core.measure.flagellum.endpoints import rebuild_end
+from sperm_core.measure.flagellum.steger import (
+    CentrePoints,
+    centre_points,
+    cross_sections,
+    line_sigma_px,
+)
 
 WIDTH, HALF_LENGTH, CENTRE = 10, 50, 100.3 + 99.6j
 

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from benchmarks.drawn_tails import KINDS, UM_PER_PX, DrawnTail, random_tail
-from sperm_core.sperm import Part, Sperm
+from sperm_core.base.sperm import Part, Sperm
 from sperm_core.synthetic import SpermGeometry
 
 FIELD = (1400, 1400)

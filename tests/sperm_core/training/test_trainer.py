@@ -4,19 +4,20 @@ import numpy as np
 import pytest
 
 import sperm_core
-from flows.cli.main import execute
-from sperm_core.errors import InputError
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Part
+from sperm_core.engines.parts.maps import CENTRELINE, FLOW
+from sperm_core.engines.parts.model import load_model
 from sperm_core.formats.labelme import encode_labelme
-from sperm_core.segment.maps import CENTRELINE, FLOW
-from sperm_core.segment.model import load_model
-from sperm_core.sperm import Part
 from sperm_core.synthetic import SpermGeometry, draw_smear
-from sperm_core.training import crops, trainer
+from sperm_core.training import trainer
 from sperm_core.training.examples import make_example
-from sperm_core.training.parts_course import PartsCourse
+from sperm_core.training.parts import crops
+from sperm_core.training.parts.recipe import PartsRecipe
+from spermflow.cli.main import execute
 from tests.support import SHAPE, UM_PER_PX, small_smear
 
-PARTS = PartsCourse(batch=2)
+PARTS = PartsRecipe(batch=2)
 
 
 def test_the_loss_falls_and_the_weights_load(labelled):

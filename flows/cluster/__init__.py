@@ -1,0 +1,1 @@
+"""The Dask cluster: starting one, checking its workers, and handing fields to them."""

@@ -1,0 +1,150 @@
+"""The Dask cluster that a run owns, and connecting to that one or to the user's."""
+
+import ctypes
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flows.cluster.needs import NEEDS
+from flows.servers.processes import OwnedProcess, Workspace, end_with_parent
+from tasks.errors import ServiceError
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    "OPENCV_FOR_THREADS_NUM",
+)
+WORKER_ENVIRONMENT = dict.fromkeys(_THREAD_VARIABLES, "1") | {
+    # Dask's default gives memory back so eagerly that the network runs slower.
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    # Dask calls us on a thread, whose own arena would be unmapped after each field regardless.
+    "MALLOC_ARENA_MAX": "1",
+}
+_QUIET_WHEN_IDLE = {
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.worker.profile.enabled": False,
+}
+# Dask would dismiss a nanny whose worker is down 15 s after a death, even if that is a later one.
+KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "365d"}
+_SCRATCH = "dask"
+_CONNECTION = "connection.json"
+_ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
+
+
+@contextmanager
+def connect(address: str, **options: Any) -> Iterator["Client"]:
+    """For a tls:// address, Dask takes the certificates from its own configuration."""
+    from distributed import Client
+
+    try:
+        client = Client(address, set_as_default=False, **options)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise ServiceError(
+            f"No Dask scheduler answers at {address} ({type(error).__name__}). Check the address, "
+            "and for TLS the DASK_DISTRIBUTED__COMM__TLS__* variables."
+        ) from error
+    try:
+        yield client
+    finally:
+        with suppress(OSError):
+            client.close(timeout=2)
+
+
+@contextmanager
+def own_cluster(
+    where: Workspace, model: str, n_workers: int | None, device: str
+) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
+    """Yields at once, with a function that waits for the cluster and connects to it."""
+    shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
+    order = {_ORDER_VARIABLE: json.dumps([model, n_workers, device])}
+    process = OwnedProcess(__name__, where, {**os.environ, **WORKER_ENVIRONMENT, **order})
+
+    def wait_and_connect() -> AbstractContextManager["Client"]:
+        from distributed import Security
+
+        file = where.folder / _SCRATCH / _CONNECTION
+        process.wait_until(file.exists, "The Dask cluster")
+        keys = json.loads(file.read_text())
+        address, security = keys.pop("address"), Security(require_encryption=True, **keys)
+        return connect(address, security=security, direct_to_workers=True)
+
+    with closing(process):
+        yield wait_and_connect
+
+
+def worker_options(
+    model: str, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
+) -> list[dict[str, Any]]:
+    """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
+    if gpus:
+        n_workers = n_workers or NEEDS["parts"].default_workers(n_cores, memory_bytes, len(gpus))
+        return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
+            {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
+        ]
+    n_workers = n_workers or NEEDS[model].default_workers(n_cores, memory_bytes)
+    n_threads = NEEDS[model].threads(n_cores, n_workers)
+    return [{"env": dict.fromkeys(_THREAD_VARIABLES, str(n_threads))}] * n_workers
+
+
+def _visible_gpus() -> list[str]:
+    try:
+        # Without the driver's library there is no need to spend seconds on importing PyTorch.
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    import torch
+
+    # A GPU whose driver is too old for this PyTorch is counted all the same.
+    n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
+
+
+def _serve(model: str, n_workers: int | None, device: str) -> None:
+    import dask
+    from dask.system import CPU_COUNT
+    from distributed import Nanny, Scheduler, Security, SpecCluster
+    from distributed.system import MEMORY_LIMIT
+
+    gpus = [] if device == "cpu" else _visible_gpus()
+    workers = worker_options(model, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
+    # Libraries read their thread counts when they load, before a worker sets its own variables.
+    before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
+    dask.config.set(_QUIET_WHEN_IDLE | KEEP_NANNIES)
+    dask.config.set({"distributed.nanny.pre-spawn-environ": before_start})
+    # Whoever reaches a scheduler can run code as this user, so even loopback needs a key.
+    security = Security.temporary()
+    shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security}
+    shared |= {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    scratch = str(Path(_SCRATCH).absolute())
+    nanny = shared | {"nthreads": 1, "memory_limit": 0, "local_directory": scratch}
+    cluster = SpecCluster(
+        scheduler={"cls": Scheduler, "options": shared | {"port": 0, "allowed_failures": 0}},
+        workers={
+            n: {"cls": Nanny, "options": nanny | options} for n, options in enumerate(workers)
+        },
+        security=security,
+    )
+    names = ("tls_ca_file", "tls_client_cert", "tls_client_key")
+    keys = {name: getattr(security, name) for name in names}
+    partial = Path(_SCRATCH, "partial")
+    partial.write_text(json.dumps({"address": cluster.scheduler_address, **keys}))
+    partial.replace(Path(_SCRATCH, _CONNECTION))
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    end_with_parent()
+    _serve(*json.loads(os.environ[_ORDER_VARIABLE]))

@@ -1,0 +1,1 @@
+"""The Prefect server, and child processes that end with the run."""

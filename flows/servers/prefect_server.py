@@ -1,0 +1,158 @@
+"""The Prefect server: the user's if PREFECT_API_URL is set, otherwise one that the run owns.
+
+Prefect reads its settings from the environment when it is imported, so import it only after
+`use_given_server`, or inside `own_server`.
+"""
+
+import gc
+import os
+import secrets
+import shutil
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from flows.servers.processes import OwnedProcess, Workspace, end_with_parent
+from tasks.errors import ServiceError
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+_CLIENT = {
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "false",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+}
+_SERVER = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",
+    # A local run has no use for blocks, automations or a feed of events, and they cost CPU.
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
+_FOR_A_RUN = {
+    # Without the UI and the periodic services. Unlike Prefect's ephemeral mode, we own its life.
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
+}
+_FOR_THE_UI = {
+    "PREFECT__SERVER_WEBSERVER_ONLY": "1",
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+_RESTARTS = 3
+
+
+def use_given_server() -> None:
+    os.environ.update(NO_TELEMETRY | _CLIENT)
+
+
+def check_given_server() -> None:
+    import httpx
+    from prefect.context import SyncClientContext
+
+    try:
+        with SyncClientContext.get_or_create() as context:
+            context.client.read_flow_runs(limit=1)
+    except httpx.HTTPError as error:
+        raise ServiceError(
+            f"The Prefect server at PREFECT_API_URL cannot be used ({type(error).__name__}). Check "
+            "it and its credentials, or unset the variable to let spermflow start its own."
+        ) from error
+
+
+def started_file(folder: Path) -> Path:
+    """Exists once a workspace's database is complete."""
+    return folder / "prefect" / "has-started"
+
+
+@contextmanager
+def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callable[[], None]]:
+    """Yields at once, with a function that waits until the server answers.
+
+    The PREFECT_* variables then say how to reach it.
+    """
+    has_started = started_file(where.folder)
+    home = has_started.parent
+    if not has_started.exists():
+        # A first start that was cut short leaves the database half made.
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir()
+    # A user's other Prefect settings could point this server at their database.
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        del os.environ[name]
+    _bypass_proxies()
+    login = f"spermflow:{secrets.token_urlsafe(18)}"
+    # The port stays ours while the server restarts, and requests wait in its queue.
+    with socket.create_server(("127.0.0.1", ui_port or 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        os.environ.update(NO_TELEMETRY | _CLIENT)
+        os.environ.update(
+            PREFECT_HOME=str(home), PREFECT_API_URL=url, PREFECT_API_AUTH_STRING=login
+        )
+        environment = {**os.environ, **_SERVER, **(_FOR_A_RUN if ui_port is None else _FOR_THE_UI)}
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = login
+        environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
+        log_name = None if ui_port is None else "ui"
+        process = OwnedProcess(__name__, where, environment, listener.fileno(), log_name=log_name)
+
+        def wait() -> None:
+            process.wait_until(lambda: _answers(url), "The Prefect server")
+            has_started.touch()
+            process.restart_if_it_dies(_RESTARTS, then=listener.close)
+            if where.lock is not None:
+                close_dead_flow_runs()
+
+        with closing(process):
+            yield wait
+
+
+def close_dead_flow_runs() -> None:
+    """For the holder of the workspace's lock: no other run can be alive in its database."""
+    from prefect import get_client
+
+    from flows.servers.flow_runs import mark_crashed, unfinished, with_id
+
+    with get_client(sync_client=True) as client:
+        for flow_run_id in unfinished(client, {}):
+            mark_crashed(client, with_id(flow_run_id))
+
+
+def _answers(url: str) -> bool:
+    import httpx
+
+    try:
+        # Plain HTTP has no certificates to verify, and loading them is the cost of each try.
+        return httpx.get(f"{url}/ready", timeout=2, verify=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def _bypass_proxies() -> None:
+    for name in ("NO_PROXY", "no_proxy"):
+        before = os.environ.get(name) or os.environ.get(name.swapcase())
+        os.environ[name] = ",".join(filter(None, [before, "127.0.0.1"])) if before != "*" else "*"
+
+
+def _serve(listener: int) -> None:
+    # A run waits for this start, a fifth of which would go on searching for garbage.
+    gc.disable()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(), log_level="warning", timeout_graceful_shutdown=1)
+    gc.freeze()
+    gc.enable()
+    uvicorn.Server(config).run([socket.socket(fileno=listener)])
+
+
+if __name__ == "__main__":
+    end_with_parent()
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,146 @@
+"""Child processes that never outlive the command, however it ends.
+
+Each runs in its own process group, out of reach of the terminal's Ctrl-C, and holds one end of a
+pipe. The system closes the other end when the command exits, even by `kill -9`.
+"""
+
+import fcntl
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sperm_core.base.errors import InputError
+from tasks.errors import ServiceError
+
+_START_S = 300
+_GRACE_S = 4
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A private folder that only one run uses at a time. It holds no names of slides or files."""
+
+    folder: Path
+    lock: int | None
+    """None for one that is only looked at."""
+
+
+def workspace_folder(number: int) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spermflow"
+    return cache.absolute() / f"workspace-{number}"
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    """Reused by later runs, since making Prefect's database takes longer than a small run."""
+    for number in itertools.count(1):
+        with locked(workspace_folder(number)) as where:
+            if where:
+                yield where
+                return
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Workspace | None]:
+    """None if a run is using it."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {folder}: {error.strerror}. Set XDG_CACHE_HOME to a local folder "
+            "that you may write to."
+        ) from error
+    with lock:
+        where = None
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            where = Workspace(folder, lock.fileno())
+        yield where
+
+
+class OwnedProcess:
+    """Runs a module whose first act is `end_with_parent`."""
+
+    def __init__(
+        self,
+        module: str,
+        where: Workspace,
+        environment: Mapping[str, str],
+        *files: int,
+        log_name: str | None = None,
+    ) -> None:
+        self._log = where.folder / f"{log_name or module.rpartition('.')[2]}.log"
+        self._log.write_text("")
+        # -P and the other folder keep a user's own tasks.py or flows/ off the import path.
+        self._popen = partial(
+            subprocess.Popen,
+            [sys.executable, "-P", "-m", module, *map(str, files)],
+            cwd=where.folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            pass_fds=files if where.lock is None else (where.lock, *files),
+            start_new_session=True,
+        )
+        self._changing = threading.Lock()
+        self._is_closed = False
+        self._process = self._start()
+
+    def _start(self) -> "subprocess.Popen[Any]":
+        with self._log.open("a") as log:
+            return self._popen(stdout=log, stderr=log)
+
+    def wait_until(self, is_ready: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + _START_S
+        while not is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise ServiceError(f"{what} did not start. Its log is {self._log}.")
+            time.sleep(0.1)
+
+    def restart_if_it_dies(self, times: int, then: Callable[[], None]) -> None:
+        def watch() -> None:
+            for n_left in range(times, -1, -1):
+                self._process.wait()
+                with self._changing:
+                    if self._is_closed:
+                        return
+                    if n_left:
+                        self._process = self._start()
+            then()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def close(self) -> None:
+        with self._changing:
+            self._is_closed = True
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_GRACE_S + 1)
+        # A moment for the rest of the group to tidy up, then no more.
+        with suppress(ProcessLookupError, PermissionError):
+            for _ in range(10):
+                os.killpg(self._process.pid, 0)
+                time.sleep(0.05)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def end_with_parent() -> None:
+    def watch() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(_GRACE_S)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,1 +1,0 @@
-"""The Prefect server and Dask cluster that a run starts for itself, on loopback."""

@@ -1,1 +1,0 @@
-"""Handing fields to Dask workers: which workers may take them, and for how long."""

@@ -1,1 +1,0 @@
-"""The `attention` engine: the network of Chen et al. (2024), section III-A."""

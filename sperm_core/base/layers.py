@@ -1,0 +1,40 @@
+"""Sperm as label images. A pixel holds 10 x the sperm's number + its part, and 0 is background.
+
+Sperm fill little of a field, and of their own boxes, so only their pixels are visited.
+"""
+
+import numpy as np
+
+from sperm_core.base.sperm import Shape, Sperm
+
+
+def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
+    """Layer x height x width. Each sperm goes on the first layer where it overlaps no other."""
+    dtype = np.uint16 if 10 * (len(sperm) + 1) <= 2**16 else np.uint32
+    layers = [np.zeros(shape, dtype)]
+    for number, cell in enumerate(sperm, 1):
+        inside = _where(cell.parts)
+        layer = next((layer for layer in layers if not layer[cell.box][inside].any()), None)
+        if layer is None:
+            layers.append(layer := np.zeros(shape, dtype))
+        layer[cell.box][inside] = cell.parts[inside] + dtype(10 * number)
+    return np.stack(layers)
+
+
+def from_layers(layers: np.ndarray) -> list[Sperm]:
+    """The masks alone, in the order in which they were given."""
+    _, rows, columns = labelled = _where(layers)
+    numbers, parts = np.divmod(layers[labelled], 10)
+    order = np.argsort(numbers, kind="stable")
+    sperm = []
+    for own in np.split(order, np.unique(numbers[order], return_index=True)[1])[1:]:
+        top, left = int(rows[own].min()), int(columns[own].min())
+        mask = np.zeros((rows[own].max() + 1 - top, columns[own].max() + 1 - left), np.uint8)
+        mask[rows[own] - top, columns[own] - left] = parts[own]
+        sperm.append(Sperm(top, left, mask))
+    return sperm
+
+
+def _where(image: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`np.nonzero`, which is several times slower on anything but a flat array of booleans."""
+    return np.unravel_index(np.flatnonzero(image > 0), image.shape)

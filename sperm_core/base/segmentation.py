@@ -1,0 +1,36 @@
+"""What every engine's segment stage takes, and what it hands to its untangle stage."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sperm_core.base.sperm import Shape
+
+PRECISION = "precision"
+"""A key of the details: the type of float that the network computed in, if not float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class StainedField:
+    image: np.ndarray
+    """uint8 RGB."""
+    glass: np.ndarray
+    um_per_px: float
+    stain: str = "diff-quik"
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """Only the engine that made it knows what the channels and details mean."""
+
+    channels: np.ndarray
+    """Integers, channel x height x width. They cover the field edge to edge."""
+    field_shape: Shape
+    field_um_per_px: float
+    details: dict[str, Any] = field(default_factory=dict)
+    """Anything that JSON can hold."""
+
+    @property
+    def um_per_px(self) -> float:
+        return self.field_um_per_px * max(self.field_shape) / max(self.channels.shape[1:])

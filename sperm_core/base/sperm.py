@@ -1,0 +1,85 @@
+"""The type that every engine and every label format ends in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+Shape = tuple[int, int]
+"""Height and width of a field, in pixels."""
+
+ENGINE, LABELS = "engine", "labels"
+"""Where a mask came from."""
+
+
+class Part(IntEnum):
+    """The value of each part in a mask. Background is 0."""
+
+    VACUOLE = 1
+    ACROSOME = 2
+    NUCLEUS = 3
+    MIDPIECE = 4
+    TAIL = 5
+
+
+HEAD = (Part.VACUOLE, Part.ACROSOME, Part.NUCLEUS)
+FLAGELLUM = (Part.MIDPIECE, Part.TAIL)
+
+
+@dataclass(frozen=True, eq=False)
+class Sperm:
+    """One sperm's parts, cropped to its bounding box. Two sperm may share pixels."""
+
+    top: int
+    left: int
+    parts: np.ndarray
+    """uint8, a `Part` or 0 for each pixel of the box."""
+    confidence: float = 1.0
+    flags: tuple[str, ...] = ()
+    """Doubts about the mask. They reach the `flags` column."""
+    source: str = ENGINE
+
+    @classmethod
+    def cropped(
+        cls,
+        parts: np.ndarray,
+        top: int = 0,
+        left: int = 0,
+        confidence: float = 1.0,
+        flags: tuple[str, ...] = (),
+    ) -> Sperm:
+        """Crop a mask that is not empty, and whose corner lies at (`top`, `left`) in the field."""
+        rows = np.flatnonzero(parts.any(axis=1))
+        columns = np.flatnonzero(parts.any(axis=0))
+        box = parts[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        return cls(
+            top + int(rows[0]), left + int(columns[0]), box.astype(np.uint8), confidence, flags
+        )
+
+    @property
+    def box(self) -> tuple[slice, slice]:
+        """The rows and columns of the field that `parts` covers."""
+        height, width = self.parts.shape
+        return slice(self.top, self.top + height), slice(self.left, self.left + width)
+
+    def mask(self, *parts: Part) -> np.ndarray:
+        """Where in the box these parts are."""
+        wanted = np.zeros(len(Part) + 1, bool)
+        wanted[list(parts)] = True
+        return wanted[self.parts]
+
+    def in_field(self, shape: Shape) -> np.ndarray:
+        """The parts on a canvas the size of the field."""
+        canvas = np.zeros(shape, np.uint8)
+        canvas[self.box] = self.parts
+        return canvas
+
+
+def flatten(sperm: list[Sperm], shape: Shape) -> np.ndarray:
+    """All parts of a field on one canvas. Where sperm overlap, the later one is on top."""
+    canvas = np.zeros(shape, np.uint8)
+    for cell in sperm:
+        np.copyto(canvas[cell.box], cell.parts, where=cell.parts > 0)
+    return canvas

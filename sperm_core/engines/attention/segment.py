@@ -1,0 +1,158 @@
+"""Running the network over a field of any size: a mask for each head that it detects."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sperm_core.base.layers import to_layers
+from sperm_core.base.segmentation import Segmentation, StainedField
+from sperm_core.base.sperm import Part, Sperm
+from sperm_core.engines.attention import SHIPPED_WEIGHTS
+from sperm_core.engines.attention.backbones import P2_STRIDE, STRIDE
+from sperm_core.engines.attention.model import Model, cached_model
+from sperm_core.engines.attention.voting import claims, voted
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.illumination import optical_density
+
+_TILE_MARGIN_PX = 16 * STRIDE
+"""A whole sperm, so that one whose head is in a tile is seen to its tip."""
+_CONTEXT_PX = 40
+"""How far beyond its box a mask may be refined."""
+
+
+@dataclass(frozen=True)
+class _Detection:
+    """Places are a row and a column, in the network's pixels."""
+
+    score: float
+    head: np.ndarray
+    corner: np.ndarray
+    chances: np.ndarray
+    """Of each part, in a window that starts at `corner`."""
+
+
+def check(settings: SegmentSettings, device: str) -> None:
+    _model(settings, device)
+
+
+def segment(
+    fields: Sequence[StainedField], settings: SegmentSettings, device: str
+) -> list[Segmentation]:
+    """The channels are label layers, and the details score each mask."""
+    model = _model(settings, device)
+    # A GPU's shorter floats would now and then pick another box, and so another tail.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        return [_segment_field(model, field, settings) for field in fields]
+
+
+def _model(settings: SegmentSettings, device: str) -> Model:
+    return cached_model(Path(settings.weights or SHIPPED_WEIGHTS), device)
+
+
+def _segment_field(model: Model, field: StainedField, settings: SegmentSettings) -> Segmentation:
+    shape = field.image.shape[:2]
+    height, width = scaled_shape(shape, field.um_per_px, model.um_per_px)
+    density = optical_density(resize(field.image, (height, width)), field.glass)
+    density = np.pad(density, ((0, -height % STRIDE), (0, -width % STRIDE), (0, 0)))
+    zoom, tile_px = np.divide(shape, (height, width)), settings.tile_px
+
+    masks, about = [], []
+    for tile in product(range(0, height, tile_px), range(0, width, tile_px)):
+        origin = np.maximum(np.array(tile) - _TILE_MARGIN_PX, 0)
+        side = -(-(np.array(tile) + tile_px + _TILE_MARGIN_PX - origin) // STRIDE) * STRIDE
+        seen = density[origin[0] :, origin[1] :][: side[0], : side[1]]
+        seen = np.pad(seen, ((0, -seen.shape[0] % STRIDE), (0, -seen.shape[1] % STRIDE), (0, 0)))
+        for detection in _detections(model, seen, settings.refine):
+            # A head on a seam may be kept twice. Doubles are dropped in untangling.
+            head = origin + detection.head
+            in_tile = (abs(head - tile - tile_px / 2) <= tile_px / 2 + STRIDE).all()
+            if in_tile and (
+                mask := _at_field_size(detection.chances, origin + detection.corner, zoom, shape)
+            ):
+                masks.append(mask)
+                about.append(
+                    {
+                        "box": detection.score,
+                        "place": (head * zoom).tolist(),
+                        **_certainties(detection.chances),
+                    }
+                )
+    return Segmentation(to_layers(masks, shape), shape, field.um_per_px, {"masks": about})
+
+
+@torch.inference_mode()
+def _detections(model: Model, density: np.ndarray, refine: bool) -> Iterator[_Detection]:
+    network = model.network
+    levels = network.pyramid(torch.from_numpy(density)[None].permute(0, 3, 1, 2).to(model.device))
+    ((boxes, scores),) = network.detector.detect(levels)
+    if not len(boxes):
+        return
+    p2, fused = levels["P2"].contiguous(), network.fused(levels)
+    preliminary = torch.cat([network.preliminary(p2, [some]) for some in boxes.split(8)])
+    for head, voters in claims(preliminary, boxes, density.shape[:2]).items():
+        first, last = (
+            boxes[voters, :2].amin(0) - _CONTEXT_PX,
+            boxes[voters, 2:].amax(0) + _CONTEXT_PX,
+        )
+        left, top, right, bottom = (
+            (torch.cat([first, last]) / P2_STRIDE).clamp(min=0).long().tolist()
+        )
+        window = fused[:, :, top:bottom, left:right]
+        inside = boxes[voters] / P2_STRIDE - boxes.new_tensor([left, top, left, top])
+        masks = voted(
+            preliminary[voters], inside, scores[voters], (window.shape[2], window.shape[3])
+        )
+        if refine:
+            logits = network.part_branch(network.attended(masks, window))
+            chances = at_input_size(logits).softmax(dim=1)[:, 1:]
+        else:
+            chances = at_input_size(masks)
+        corner = P2_STRIDE * np.array([top, left])
+        yield _Detection(
+            float(scores[voters[0]]),
+            np.array([head.imag, head.real]),
+            corner,
+            chances[0].cpu().numpy(),
+        )
+
+
+def at_input_size(logits: Tensor) -> Tensor:
+    return functional.interpolate(logits.float(), scale_factor=P2_STRIDE, mode="bilinear")
+
+
+def _at_field_size(
+    chances: np.ndarray, corner: np.ndarray, zoom: np.ndarray, shape: tuple[int, ...]
+) -> Sperm | None:
+    first = np.ceil(corner * zoom).astype(int)
+    size = np.minimum(((corner + chances.shape[1:]) * zoom).astype(int), shape) - first
+    if size.min() <= 0:
+        return None
+    y, x = (first + 0.5) / zoom - 0.5 - corner
+    to_window = np.array([[1 / zoom[1], 0, x], [0, 1 / zoom[0], y]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    parts = np.stack(
+        [cv2.warpAffine(chance, to_window, size[::-1], flags=flags) for chance in chances]
+    )
+    inside = parts.sum(axis=0) > 0.5
+    if not inside.any():
+        return None
+    mask = np.zeros(size, np.uint8)
+    mask[inside] = parts[:, inside].argmax(axis=0) + 1
+    return Sperm.cropped(mask, *first.tolist())
+
+
+def _certainties(chances: np.ndarray) -> dict[str, float]:
+    """1 where every pixel is surely in or surely out, and less as the network hesitates."""
+    head, flagellum = (group.sum(axis=0) for group in np.split(chances, [Part.MIDPIECE - 1]))
+    return {
+        name: float(((chance**2).sum() + 1) / (chance[chance > 0.05].sum() + 1))
+        for name, chance in (("head", head), ("tail", flagellum))
+    }

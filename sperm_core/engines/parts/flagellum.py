@@ -1,0 +1,151 @@
+"""From a traced centreline to a tube: centred on the maps, with a width and a midpiece."""
+
+import numpy as np
+from scipy import ndimage
+
+from sperm_core.base.flags import Flag, raised
+from sperm_core.base.sperm import Part
+from sperm_core.engines.parts.maps import PartMaps, channels_at
+from sperm_core.geometry.curves import evenly_spaced, unit
+from sperm_core.geometry.sampling import border_distance_um, interpolate
+from sperm_core.geometry.tubes import (
+    MIN_TAIL_UM,
+    SMOOTH_UM,
+    STEP_UM,
+    Tube,
+    axis_of,
+    edge_um,
+    normals,
+    running_median,
+)
+from sperm_core.untangle.heads import Head
+
+_OTHER_HEAD_REACH_UM = 0.6
+_TOO_SHORT_TO_BELIEVE_UM = 28.0
+"""Midpiece included. Longer tails that end at a head mostly do end there."""
+
+_ACROSS_UM = np.arange(0, 0.9, 0.05)
+_MIN_RADIUS_UM = 0.14
+_USUAL_RADIUS_UM = 0.23
+_WIDTH_WINDOW_UM = 8.0
+_BORDER_REACH_UM = 0.8
+_TIP_LEVEL = 0.55
+_MAX_TRIM_UM = 4.0
+_GRAZING_UM = 0.5
+_MIDPIECE_LEVEL = 0.4
+_MIN_MIDPIECE_EVIDENCE_UM = 0.05
+_USUAL_MIDPIECE_UM = 4.2
+_PULL_TO_USUAL = 0.2
+"""It moves the midpiece's end only through a stretch where the maps are undecided."""
+_MAX_MIDPIECE_UM = 12.0
+
+
+def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray) -> Tube | None:
+    """`flagellum` is the map of its probability, and `line` runs from neck to tip.
+
+    None if too little of the line is left to call it a tail.
+    """
+    if not len(line):
+        return None
+    points = axis_of(line)
+    points = _without_faded_end(maps, flagellum, points)
+    if len(points) * STEP_UM < MIN_TAIL_UM:
+        return None
+    normal = normals(points)
+    left, right = (_edge_um(maps, flagellum, points, side * normal) for side in (1, -1))
+    n_midpiece = _midpiece_end(maps, points)
+
+    # Where another tail or dirt touches this one, or it fades, its edges say nothing of its width.
+    measured = (left + right) / 2
+    seen = interpolate(flagellum, points, maps.um_per_px)
+    radius = _steady(measured, seen > 0.5, n_midpiece)
+    clean = (seen > 0.5) & (measured < 1.25 * radius)
+    shift = ndimage.gaussian_filter1d(np.where(clean, (left - right) / 2, 0), SMOOTH_UM / STEP_UM)
+    points = points + shift * normal
+
+    # The neck starts inside the head, so that no gap is left between the two.
+    neck = evenly_spaced(np.array([head.centre, points[0]]), STEP_UM)[:-1]
+    neck = neck[-max(1, round(head.half_length_um / 2 / STEP_UM)) :]
+    way_out = _way_out(maps, points)
+    if n_midpiece and (len(points) - n_midpiece) * STEP_UM < MIN_TAIL_UM:
+        # What follows is too short to be called a tail.
+        n_midpiece = len(points) + len(way_out)
+    return Tube(
+        np.concatenate([neck, points, way_out]),
+        np.pad(radius, (len(neck), len(way_out)), mode="edge"),
+        n_midpiece and n_midpiece + len(neck),
+        float(seen.mean()),
+    )
+
+
+def _without_faded_end(maps: PartMaps, flagellum: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A route ends where a piece does, which may be well into the haze beyond the tip."""
+    if border_distance_um(maps, points[-1]) < _GRAZING_UM:
+        return points
+    last = points[::-1][: min(len(points) - 2, round(_MAX_TRIM_UM / STEP_UM))]
+    fading = np.cumsum(_TIP_LEVEL - interpolate(flagellum, last, maps.um_per_px))
+    return points[: len(points) - np.argmax(np.append(0, fading))]
+
+
+def _edge_um(
+    maps: PartMaps, flagellum: np.ndarray, points: np.ndarray, normal: np.ndarray
+) -> np.ndarray:
+    """How far along each normal the flagellum reaches."""
+    profile = interpolate(flagellum, points + normal * _ACROSS_UM[:, None], maps.um_per_px)
+    return edge_um(profile, _ACROSS_UM, softness=0.3)
+
+
+def _steady(radius_um: np.ndarray, valid: np.ndarray, n_midpiece: int) -> np.ndarray:
+    """A running median along the tail. The midpiece, whose bulges are graded, keeps its own."""
+    index = np.arange(len(radius_um))
+    steady = np.full(len(index), _USUAL_RADIUS_UM)
+    tail = valid & (index >= n_midpiece)
+    if tail.any():
+        steady = running_median(radius_um, tail, _WIDTH_WINDOW_UM)
+    steady[:n_midpiece] = np.where(valid, radius_um, steady)[:n_midpiece]
+    return np.maximum(ndimage.gaussian_filter1d(steady, 2), _MIN_RADIUS_UM)
+
+
+def _midpiece_end(maps: PartMaps, points: np.ndarray) -> int:
+    """The one cut that best parts midpiece before it from tail after it."""
+    seen = channels_at(maps, points[: round(_MAX_MIDPIECE_UM / STEP_UM)])
+    lead = (1 - _MIDPIECE_LEVEL) * seen[Part.MIDPIECE] - _MIDPIECE_LEVEL * seen[Part.TAIL]
+    evidence = np.cumsum(lead) * STEP_UM
+    if evidence.max() < _MIN_MIDPIECE_EVIDENCE_UM:
+        return 0
+    unusual = abs(np.arange(len(lead)) * STEP_UM - _USUAL_MIDPIECE_UM)
+    return max(2, 1 + int(np.argmax(evidence - _PULL_TO_USUAL * unusual)))
+
+
+def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
+    """Points from the tip to the border, if the tail is heading out of the field."""
+    tip = points[-1]
+    heading = unit(tip - points[-min(len(points), round(1 / STEP_UM))])
+    ahead = tip + heading * np.arange(STEP_UM, 4.0, STEP_UM)
+    if border_distance_um(maps, tip) < _GRAZING_UM:
+        # A tail that grazes the border is lost before its centre gets there.
+        beside = tip + 0.1 * 1j ** np.arange(4)
+        heading = unit(heading + 1j ** np.argmin(border_distance_um(maps, beside)))
+        ahead = tip + heading * np.arange(STEP_UM, 4.0, STEP_UM)
+    inside = border_distance_um(maps, ahead) > -maps.um_per_px
+    unseen = 1 - channels_at(maps, ahead[inside])[0]
+    leaves = not inside.all() and unseen.sum() * STEP_UM < _BORDER_REACH_UM
+    return ahead[inside & leaves]
+
+
+def hidden_tip_flags(
+    tube: Tube | None, head_numbers: np.ndarray, number: int, um_per_px: float
+) -> tuple[str, ...]:
+    """Flag a tail that ends at another sperm's head, since it may well go on beneath it.
+
+    `head_numbers` holds the number of the head at each pixel of the maps, or 0.
+    """
+    if tube is None:
+        return ()
+    tip, reach = tube.points[-1] / um_per_px, round(_OTHER_HEAD_REACH_UM / um_per_px)
+    top, left = (max(0, round(at) - reach) for at in (tip.imag, tip.real))
+    around = head_numbers[top : round(tip.imag) + reach + 1, left : round(tip.real) + reach + 1]
+    if not ((around > 0) & (around != number)).any():
+        return ()
+    is_short = abs(np.diff(tube.points)).sum() < _TOO_SHORT_TO_BELIEVE_UM
+    return raised({Flag.UNCERTAIN_TAIL: True, Flag.TAIL_TIP_UNSEEN: is_short})

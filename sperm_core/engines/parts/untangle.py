@@ -1,0 +1,71 @@
+"""The untangle stage: find the heads, trace a tail from each, draw the masks and judge them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from sperm_core.base.flags import Flag, raised
+from sperm_core.base.segmentation import Segmentation
+from sperm_core.base.sperm import Sperm
+from sperm_core.engines.parts.assemble import assemble, number_heads
+from sperm_core.engines.parts.confidence import confidence, mask_features
+from sperm_core.engines.parts.flagellum import fit_tube, hidden_tip_flags
+from sperm_core.engines.parts.heads import find_heads
+from sperm_core.engines.parts.joins.costs import Weights
+from sperm_core.engines.parts.joins.trace import trace_tails
+from sperm_core.engines.parts.maps import PartMaps, flagellum_map
+from sperm_core.untangle.settings import UntangleSettings
+
+WEIGHTS_FILE = Path(__file__).parent / "weights" / "untangle.safetensors"
+
+
+def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
+    return untangle(PartMaps(**vars(segmentation)), settings)
+
+
+def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
+    """The sperm of one field, in the order of their heads from top to bottom."""
+    weights = shipped_weights()
+    found = [
+        replace(sperm, confidence=confidence(weights, features))
+        for sperm, features in candidates(maps, settings, weights)
+    ]
+    return [sperm for sperm in found if sperm.confidence >= settings.min_confidence]
+
+
+def candidates(
+    maps: PartMaps, settings: UntangleSettings, weights: Weights
+) -> Iterator[tuple[Sperm, np.ndarray]]:
+    """A mask for every head, with the features that its confidence rests on."""
+    heads = find_heads(maps, settings.min_head_area_um2)
+    if not heads:
+        return
+    flagellum = flagellum_map(maps)
+    by_con2dis = settings.method not in ("auto", "joins")
+    if by_con2dis:
+        # Importing scikit-learn takes as long as untangling several fields.
+        from sperm_core.untangle.con2dis.cluster import cluster_tails
+        from sperm_core.untangle.con2dis.splice import splice
+
+        pieces = cluster_tails(flagellum > 0.5, maps.um_per_px, settings.method)
+        traces = splice(heads, pieces, settings.splice_distance_um)
+    else:
+        traces = trace_tails(maps, heads, settings.splice_distance_um, weights)
+
+    head_numbers = number_heads(maps, heads)
+    for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
+        tube = fit_tube(maps, flagellum, head, trace.points)
+        if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
+            doubts = raised({Flag.UNCERTAIN_TAIL: trace.certainty < settings.min_tail_certainty})
+            flags = hidden_tip_flags(tube, head_numbers, number, maps.um_per_px) or doubts
+            sperm = replace(sperm, flags=flags)
+            yield sperm, mask_features(maps, head, tube, trace.certainty, sperm)
+
+
+@cache
+def shipped_weights() -> Weights:
+    return load_file(WEIGHTS_FILE)

@@ -1,0 +1,1 @@
+"""Curves, tubes and resampling. Points are complex numbers, x + iy."""

@@ -1,0 +1,1 @@
+"""Measuring midpiece and tail, along their centreline."""

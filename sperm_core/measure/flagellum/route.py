@@ -1,0 +1,172 @@
+"""The way from neck to tip through a skeleton, across loops, crossings and gaps.
+
+Branch b has the ends 2b and 2b + 1. A route is the list of ends by which it enters branches. It
+earns the length of each branch that it covers, and pays for turns and gaps between them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import cv2
+import numpy as np
+
+from sperm_core.geometry.curves import arc_lengths, unit
+from sperm_core.measure.flagellum.skeleton import Branch, find_branches
+
+_MAX_BRANCHES = 40
+_BEAM = 64
+# Lengths below are in line widths.
+_SPUR = 1.2
+_MAX_BUMP = 2.5
+_JUNCTION_REACH = 3.5
+_TURN_COST = 1.5
+_DOUBLE_WIDTH = 1.25
+_MAX_GAP_TURN = np.radians(130)
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    points: np.ndarray
+    unused: list[Branch]
+    """The branches left out, except the stubs that bumps in the outline cause."""
+
+
+@dataclass(frozen=True)
+class Terrain:
+    """What the route must know of the rest of the sperm and of the field."""
+
+    start_cost_px: Callable[[np.ndarray], np.ndarray]
+    border_distance_px: Callable[[np.ndarray], np.ndarray]
+    max_gap_px: float
+
+
+def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | None:
+    """None if the mask has no stretch longer than it is wide."""
+    found = find_branches(mask, _SPUR * width_px)
+    # A crossing thins to two forks and a short bar, which a link steps over.
+    branches = [
+        branch
+        for branch in found
+        if len(branch.points) >= max(2, width_px * (1.5 if all(branch.at_junction) else 0.5))
+    ]
+    if not branches:
+        return None
+    branches.sort(key=lambda branch: -len(branch.points))
+    candidates = _with_true_junctions(branches[:_MAX_BRANCHES], width_px)
+    entering = [path for branch in candidates for path in _both_ways(branch, width_px)]
+    ends = np.array([path[0] for path in entering])
+    reach = max(2, round(1.5 * width_px))
+    outward = unit(ends - [path[:reach][-1] for path in entering])
+    at_junction = np.array([branch.at_junction for branch in candidates]).ravel()
+    is_double = _holds_two_lines(mask, candidates, width_px)
+
+    costs = _link_costs(ends, outward, at_junction, width_px, terrain)
+    # Where the two sides of a hairpin have merged, the route turns round at the dead end.
+    dead_ends = np.flatnonzero(is_double.repeat(2) & ~at_junction)
+    costs[dead_ends, dead_ends] = 2 * width_px
+    lengths = [arc_lengths(path)[-1] + width_px for path in entering[::2]]
+    entries = _search(lengths, is_double, terrain.start_cost_px(ends), costs)
+
+    pieces = [entering[entries[0]]]
+    for previous, entry in pairwise(entries):
+        left = previous ^ 1
+        pieces += [_bridge(ends[left], outward[left], ends[entry], -outward[entry])]
+        pieces += [entering[entry]]
+    used = {entry // 2 for entry in entries}
+    unused = [
+        branch
+        for index, branch in enumerate(candidates + branches[_MAX_BRANCHES:])
+        if index not in used
+        and (not any(branch.at_junction) or len(branch.points) > _MAX_BUMP * width_px)
+    ]
+    return Route(np.concatenate(pieces), unused)
+
+
+def _with_true_junctions(branches: list[Branch], width_px: float) -> list[Branch]:
+    """An end that met only scraps, which are gone now, is a free end."""
+    ends = np.array([branch.points[[0, -1]] for branch in branches]).ravel()
+    at_junction = np.array([branch.at_junction for branch in branches]).ravel()
+    neighbours = (abs(ends - ends[:, None]) <= _JUNCTION_REACH * width_px) & at_junction
+    at_junction &= neighbours.sum(axis=1) > 1
+    return [
+        Branch(branch.points, (first, last))
+        for branch, (first, last) in zip(branches, at_junction.reshape(-1, 2).tolist(), strict=True)
+    ]
+
+
+def _both_ways(branch: Branch, width_px: float) -> tuple[np.ndarray, np.ndarray]:
+    """Thinning bends a branch towards a junction, so that stretch is cut off."""
+    cut = min(round(0.7 * width_px), (len(branch.points) - 2) // 3)
+    first, last = (cut * at_junction for at_junction in branch.at_junction)
+    points = branch.points[first : len(branch.points) - last]
+    return points, points[::-1]
+
+
+def _holds_two_lines(mask: np.ndarray, branches: list[Branch], width_px: float) -> np.ndarray:
+    """Which branches may be passed twice: bars between junctions, and wide dead ends."""
+    is_double = np.array([all(branch.at_junction) for branch in branches])
+    dead_ends = [index for index, branch in enumerate(branches) if sum(branch.at_junction) == 1]
+    if dead_ends:
+        depth = cv2.distanceTransform(mask, cv2.DIST_L2, 5)
+        for index in dead_ends:
+            points = branches[index].points
+            widths = 2 * depth[points.imag.astype(int), points.real.astype(int)] - 0.5
+            is_double[index] = np.median(widths) > _DOUBLE_WIDTH * width_px
+    return is_double
+
+
+def _link_costs(
+    ends: np.ndarray,
+    outward: np.ndarray,
+    at_junction: np.ndarray,
+    width_px: float,
+    terrain: Terrain,
+) -> np.ndarray:
+    """The cost, in pixels, of leaving by the row's end and entering by the column's."""
+    gap = abs(ends - ends[:, None])
+    # Stepping back into both branches gives even a link of no length a direction.
+    behind = ends - width_px * outward
+    link = behind - behind[:, None]
+    turn = abs(np.angle(link / outward[:, None])) + abs(np.angle(-link / outward))
+    is_near = gap <= _JUNCTION_REACH * width_px
+    # A gap is less likely the more it bends, and if it starts or stops at a junction.
+    per_px = np.where(is_near, 0.1, 0.3 + 0.5 * turn + (at_junction | at_junction[:, None]))
+    costs = per_px * gap + _TURN_COST * width_px * turn**2
+    crosses_junction = at_junction & at_junction[:, None] & is_near
+    bridges_gap = (gap <= terrain.max_gap_px + 2 * width_px) & (turn <= _MAX_GAP_TURN)
+    costs[~(crosses_junction | bridges_gap)] = np.inf
+    # A tail may leave the field and come back anywhere.
+    exits = (terrain.border_distance_px(ends) <= 1.5 * width_px) & ~at_junction
+    costs = np.where(exits & exits[:, None], np.minimum(costs, 3 * width_px), costs)
+    np.fill_diagonal(costs, np.inf)
+    return costs
+
+
+def _search(
+    lengths: list[float], is_double: np.ndarray, start_costs: np.ndarray, costs: np.ndarray
+) -> list[int]:
+    """Beam search for the route that earns most."""
+    links = [[(int(e), row[e]) for e in np.flatnonzero(np.isfinite(row))] for row in costs]
+    beam = [(lengths[end // 2] - cost, [end]) for end, cost in enumerate(start_costs)]
+    best = max(beam)
+    while beam:
+        longer = []
+        for score, route in beam:
+            passed = [end // 2 for end in route]
+            for entry, cost in links[route[-1] ^ 1]:
+                passes = passed.count(entry // 2)
+                if passes <= is_double[entry // 2]:
+                    gain = lengths[entry // 2] * (-0.2 if passes else 1)
+                    longer.append((score + gain - cost, [*route, entry]))
+        beam = sorted(longer, reverse=True)[:_BEAM]
+        best = max([best, *beam[:1]])
+    return best[1]
+
+
+def _bridge(start: complex, leaving: complex, stop: complex, arriving: complex) -> np.ndarray:
+    """The inner points of a cubic Hermite curve, about a pixel apart."""
+    span = abs(stop - start)
+    t = np.linspace(0, 1, int(span) + 2)[1:-1]
+    bend = span * t * (1 - t) * ((1 - t) * leaving - t * arriving)
+    return start + (stop - start) * t**2 * (3 - 2 * t) + bend

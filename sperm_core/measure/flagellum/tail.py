@@ -1,0 +1,102 @@
+"""The tail's length, width and curvature, read from its centreline."""
+
+from typing import Any
+
+import numpy as np
+
+from sperm_core.base.sperm import Part
+from sperm_core.measure.curves import even_steps, smooth
+from sperm_core.measure.flagellum.bends import is_in_view, max_angle_deg
+from sperm_core.measure.flagellum.trace import Flagellum
+from sperm_core.measure.settings import MeasureSettings
+
+_STEP_UM = 0.5
+_MIN_SECTIONS = 3
+_MIN_LENGTH_WIDTHS = 2
+_MIN_CLUMP_UM2 = 2.5
+_MIN_CLUMP_SHARE = 0.15
+
+
+def tail_columns(
+    flagellum: Flagellum, um_per_px: float, settings: MeasureSettings
+) -> dict[str, Any]:
+    """What is seen of the tail, by Chen et al. (2024), section III-B. Empty if that is no line."""
+    line, start, stop = flagellum.line, flagellum.junction_px, flagellum.length_px
+    sections = (line.section_arc_px > start) & is_in_view(flagellum, line.section_arc_px)
+    if sections.sum() < _MIN_SECTIONS or stop - start < _MIN_LENGTH_WIDTHS * flagellum.width_px:
+        return {}
+    section_arc = line.section_arc_px[sections]
+    widths_um = line.section_width_px[sections] * um_per_px
+
+    arc = even_steps(start, stop, _STEP_UM / um_per_px)
+    points = line.at(arc)
+    turn_arc, turns, step_px = _turns(flagellum, um_per_px, settings)
+    curvature = turns / (step_px * um_per_px)
+    # Smoothing spreads the border's false corner over about three times its scale.
+    spread = np.array([[-3], [0], [3]]) * settings.curvature_smoothing_um / um_per_px
+    turn_in_view = is_in_view(flagellum, turn_arc + spread).all(axis=0)
+    columns = {
+        "tail_visible_length_um": (stop - start - _outside_px(flagellum)) * um_per_px,
+        "tail_branch_length_um": flagellum.side_branches_px * um_per_px,
+        "tail_width_um": float(widths_um.mean()),
+        "tail_width_variation": _variation_about_taper(section_arc, widths_um),
+        "tail_max_angle_deg": max_angle_deg(
+            flagellum, start, stop, settings.bend_chord_um / um_per_px
+        ),
+        "centreline_x_px": tuple(points.real.tolist()),
+        "centreline_y_px": tuple(points.imag.tolist()),
+        "centreline_width_um": tuple(np.interp(arc, section_arc, widths_um).tolist()),
+        "centreline_curvature_per_um": tuple(np.interp(arc, turn_arc, curvature).tolist()),
+    }
+    if turn_in_view.any():
+        heading = np.append(0, np.cumsum(turns[turn_in_view]))
+        columns["tail_mean_curvature_per_um"] = float(abs(curvature[turn_in_view]).mean())
+        columns["tail_winding_deg"] = float(np.degrees(np.ptp(heading)))
+    return columns
+
+
+def _turns(
+    flagellum: Flagellum, um_per_px: float, settings: MeasureSettings
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Evenly spaced places on the tail, the turn in radians at each, and their spacing.
+
+    Rebuilt ends are left out: they say where a line stops, but not how it bends.
+    """
+    first, stop = flagellum.line.core_px
+    start = max(first, flagellum.junction_px)
+    arc = even_steps(start, stop, min(_STEP_UM / 2 / um_per_px, (stop - start) / 2))
+    step_px = arc[1] - arc[0]
+    scale_steps = settings.curvature_smoothing_um / um_per_px / step_px
+    chords = np.diff(smooth(flagellum.line.at(arc), np.ones(len(arc)), scale_steps))
+    return arc[1:-1], np.angle(chords[1:] * np.conj(chords[:-1])), step_px
+
+
+def bridged_px(flagellum: Flagellum) -> float:
+    """The length of the tail's gaps inside the field."""
+    return flagellum.length_where(_in_gap(flagellum)) - _outside_px(flagellum)
+
+
+def hides_clump(flagellum: Flagellum, area_px: int, width_um: float, um_per_px: float) -> bool:
+    """Whether there is much more tail than a line of this width accounts for."""
+    traced_px = flagellum.length_where(flagellum.parts == Part.TAIL)
+    line_area_px = (traced_px + flagellum.untraced_px[Part.TAIL]) * width_um / um_per_px
+    return area_px - line_area_px > max(_MIN_CLUMP_UM2 / um_per_px**2, _MIN_CLUMP_SHARE * area_px)
+
+
+def _in_gap(flagellum: Flagellum) -> np.ndarray:
+    in_gap = (flagellum.parts == 0) & (flagellum.arc_px > flagellum.junction_px)
+    in_gap[-1] = False
+    return in_gap
+
+
+def _outside_px(flagellum: Flagellum) -> float:
+    """The length of the links between where a tail leaves the field and where it comes back."""
+    at_border = flagellum.border_distance_px <= flagellum.width_px
+    return flagellum.length_where(_in_gap(flagellum) & at_border)
+
+
+def _variation_about_taper(arc: np.ndarray, widths: np.ndarray) -> float:
+    """Every tail narrows towards its tip, and that is not unevenness."""
+    along, excess = arc - arc.mean(), widths - widths.mean()
+    residuals = excess - along * (along @ excess) / (along @ along)
+    return float(residuals.std() / widths.mean())

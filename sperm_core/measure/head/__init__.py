@@ -1,0 +1,1 @@
+"""Measuring a head: its ellipse, outline, shape and parts."""

@@ -1,1 +1,0 @@
-"""The `parts` engine's network: from a field to maps of its parts."""

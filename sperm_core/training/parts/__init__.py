@@ -1,0 +1,1 @@
+"""What the `parts` network is taught, and how it is marked."""

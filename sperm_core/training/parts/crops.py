@@ -1,0 +1,145 @@
+"""Random crops of the examples, with the maps that the network should give for them."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+from sperm_core.base.sperm import HEAD, Part
+from sperm_core.engines.parts.maps import (
+    CENTRELINE,
+    FLOW,
+    HEAD_CORE,
+    N_CHANNELS,
+    N_ORIENTATIONS,
+    TIP,
+)
+from sperm_core.training.appearance import darken_heads, free_heads, rephotograph, restain
+from sperm_core.training.examples import Example
+
+_RIDGE_SIGMA_PX = 1.3
+_TIP_SIGMA_PX = 3.0
+_PASTE_CHANCE, _DARK_HEAD_CHANCE, _FREE_HEAD_CHANCE = 0.3, 0.08, 0.06
+
+
+def random_crop(
+    examples: list[Example], rng: np.random.Generator, side_px: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Optical density and target maps, both channels last."""
+    density, target = _cut(examples[rng.integers(len(examples))], rng, side_px, head_chance=0.4)
+    is_free = rng.random() < _FREE_HEAD_CHANCE
+    if rng.random() < (0.5 if is_free else _DARK_HEAD_CHANCE):
+        darken_heads(density, target, rng)
+    if is_free:
+        density, target = free_heads(density, target, rng)
+    if rng.random() < _PASTE_CHANCE:
+        # Densities add, so laying one crop's sperm over another makes true crossings.
+        more_density, more = _cut(
+            examples[rng.integers(len(examples))], rng, side_px, head_chance=0.2
+        )
+        if (_cover(target, HEAD) * _cover(more, HEAD)).sum() < 60:
+            outline = cv2.dilate(_cover(more, Part), np.ones((7, 7)))
+            density += more_density * cv2.blur(outline, (5, 5))[..., None]
+            _overlay(target, more)
+    target[..., 0] = np.clip(1 - _cover(target, Part), 0, 1)
+    return rephotograph(restain(density, _cover(target, HEAD), rng), rng), target
+
+
+def _cover(target: np.ndarray, parts: Iterable[Part]) -> np.ndarray:
+    """How much of each pixel these parts cover. Far quicker than a sum over the last axis."""
+    return target @ np.bincount(list(parts), minlength=N_CHANNELS).astype(np.float32)
+
+
+@cache
+def _pixels(side_px: int) -> np.ndarray:
+    return np.arange(side_px)[None, :] + 1j * np.arange(side_px)[:, None]
+
+
+def _overlay(target: np.ndarray, more: np.ndarray) -> None:
+    target[..., FLOW] = np.clip(target[..., FLOW] + more[..., FLOW], -1, 1)
+    np.maximum(target[..., : FLOW.start], more[..., : FLOW.start], out=target[..., : FLOW.start])
+    # Heads hide midpieces, and midpieces hide tails.
+    room = np.ones(target.shape[:2], np.float32)
+    for part in Part:
+        target[..., part] = np.minimum(target[..., part], room)
+        room -= target[..., part]
+
+
+def _cut(
+    example: Example, rng: np.random.Generator, side_px: int, head_chance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A turned, mirrored and rescaled square of one example."""
+    centre = _choose_centre(example, rng, side_px, head_chance)
+    turn = np.exp(rng.normal(0, 0.1) + 1j * rng.uniform(0, 2 * np.pi))
+    middle = complex(side_px - 1, side_px - 1) / 2
+    mirror = np.conj if rng.random() < 0.5 else np.asarray
+
+    source = centre + mirror((_pixels(side_px) - middle) / turn)
+    top, left = max(0, int(source.imag.min()) - 2), max(0, int(source.real.min()) - 2)
+    window = slice(top, int(source.imag.max()) + 3), slice(left, int(source.real.max()) + 3)
+    x, y = (source.real - left).astype(np.float32), (source.imag - top).astype(np.float32)
+    density = cv2.remap(example.density(*window), x, y, cv2.INTER_CUBIC)
+    target = np.zeros((side_px, side_px, N_CHANNELS), np.float32)
+    for first in (0, 3):
+        layers = np.ascontiguousarray(example.coverage[window][..., first : first + 3])
+        target[..., 1 + first : 4 + first] = cv2.remap(layers, x, y, cv2.INTER_LINEAR) / 255
+    assert example.coverage.shape[2] == HEAD_CORE
+
+    sperm_pixels = np.argwhere(cv2.dilate(_cover(target, Part), np.ones((3, 3))) > 0)
+    for flagellum in example.flagella:
+        points = mirror(flagellum.points - centre) * turn + middle
+        directions = mirror(flagellum.directions) * turn / abs(turn)
+        _draw_centreline(target, sperm_pixels, points, directions)
+        if flagellum.tip is not None:
+            tip = mirror(flagellum.tip - centre) * turn + middle
+            x, y = (
+                np.exp(-0.5 * ((np.arange(side_px) - at) / _TIP_SIGMA_PX) ** 2)
+                for at in (tip.real, tip.imag)
+            )
+            if x.max() * y.max() > 0.01:
+                target[..., TIP] = np.maximum(target[..., TIP], np.outer(y, x))
+    return density, target
+
+
+def _choose_centre(
+    example: Example, rng: np.random.Generator, side_px: int, head_chance: float
+) -> complex:
+    """Mostly near sperm, which cover 3% of a field; sometimes on dirt or bare glass."""
+    height, width = example.image.shape[:2]
+    draw = rng.random()
+    if draw < head_chance and len(example.heads):
+        centre = rng.choice(example.heads)
+    elif draw < 0.85 and example.flagella:
+        centre = rng.choice(np.concatenate([flagellum.points for flagellum in example.flagella]))
+    else:
+        y, x = rng.integers((height, width), size=(300, 2)).T
+        darkness = -example.image[y, x].sum(axis=1, dtype=int)
+        darkest = np.argmax(np.where(example.coverage[y, x].any(axis=1), -np.inf, darkness))
+        centre = complex(x[darkest], y[darkest])
+    centre += complex(*rng.uniform(-0.3, 0.3, 2)) * side_px
+    return complex(np.clip(centre.real, 0, width - 1), np.clip(centre.imag, 0, height - 1))
+
+
+def _draw_centreline(
+    target: np.ndarray, pixels: np.ndarray, points: np.ndarray, directions: np.ndarray
+) -> None:
+    reach = 3 * _RIDGE_SIGMA_PX
+    xy = np.column_stack([points.real, points.imag])
+    if not ((xy > -reach) & (xy < len(target) + reach)).all(axis=1).any():
+        return
+    distance, nearest = KDTree(xy).query(pixels[:, ::-1], distance_upper_bound=reach)
+    close = np.isfinite(distance)
+    rows, columns = pixels[close].T
+    direction = directions[nearest[close]]
+    offset = (columns + 1j * rows - points[nearest[close]]) / direction
+    beyond_end = np.maximum(abs(offset.real) - 1, 0)
+    ridge = np.exp(-0.5 * (offset.imag**2 + beyond_end**2) / _RIDGE_SIGMA_PX**2)
+
+    steps = np.angle(direction)[:, None] / np.pi * N_ORIENTATIONS - np.arange(N_ORIENTATIONS)
+    steps_away = abs((steps + N_ORIENTATIONS / 2) % N_ORIENTATIONS - N_ORIENTATIONS / 2)
+    share = ridge[:, None] * np.maximum(1 - steps_away, 0)
+    target[rows, columns, CENTRELINE] = np.maximum(target[rows, columns, CENTRELINE], share)
+    flow = target[rows, columns, FLOW] + np.column_stack([direction.real, direction.imag])
+    target[rows, columns, FLOW] = np.clip(flow, -1, 1)

@@ -1,0 +1,1 @@
+"""Sperm morphology from stained-smear micrographs."""

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Literal
+
+from sperm_core.base.wording import counted
+from spermflow.console.terminal import say, warn
+from tasks.errors import DONE, DONE_EXCEPT
+
+Format = Literal["parquet", "csv", "xlsx", "parsing", "labelme", "coco", "geojson"]
+
+
+def export(store: str, /, *, format: Format, to: Path) -> int:
+    """Write a store's tables or masks for other tools. An edited file is never overwritten.
+
+    Example: `spermflow export results --format xlsx --to for-the-lab`
+
+    Parameters
+    ----------
+    store
+        The folder or `s3://` URL that `--out` named.
+    format
+        `parquet`, `csv` and `xlsx` are the tables. The others are masks, in a folder per slide.
+    to
+        The folder to write to.
+    """
+    from tasks.results.exports.export import export
+    from tasks.store.store import open_store
+
+    target = export(open_store(store), format, to)
+    what = "field" if format in ("parsing", "labelme") else "file"
+    say(f"Exported {counted(target.n_written, what)} to {to}.")
+    for message in target.skipped:
+        warn(f"Not done: {message}")
+    return DONE_EXCEPT if target.skipped else DONE

@@ -1,0 +1,83 @@
+"""The entry point: parsing, exit statuses, and errors without tracebacks."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from sperm_core.base.errors import InputError
+from spermflow.cli.demo import demo
+from spermflow.cli.evaluate import evaluate
+from spermflow.cli.export import export
+from spermflow.cli.prune import prune
+from spermflow.cli.report import report
+from spermflow.cli.run import run
+from spermflow.cli.status import status
+from spermflow.cli.train import train
+from spermflow.cli.ui import ui
+from spermflow.console.terminal import warn
+from tasks.errors import ABORTED, DONE, REFUSED, ServiceError
+
+app = App(
+    name="spermflow",
+    help="Sperm morphology from stained-smear micrographs. For research use only.",
+    version=lambda: version("spermflow"),
+    default_parameter=Parameter(negative=()),
+    help_format="markdown",
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+_VERBS: list[Callable[..., int | None]] = [
+    run,
+    demo,
+    status,
+    report,
+    export,
+    evaluate,
+    prune,
+    ui,
+    train,
+]
+for position, verb in enumerate(_VERBS):
+    app.command(verb, sort_key=position)
+
+
+def execute(arguments: list[str], app: App = app) -> int:
+    """Run one command, and give its exit status."""
+    try:
+        return app(arguments, exit_on_error=False, print_error=False) or DONE
+    except CycloptsError as error:
+        warn(f"{error}\nSee `{app.name[0]} {' '.join([*(error.command_chain or ()), '--help'])}`.")
+        return REFUSED
+    except InputError as error:
+        warn(str(error))
+        return REFUSED
+    except ServiceError as error:
+        warn(str(error))
+        return ABORTED
+    except KeyboardInterrupt:
+        warn("Interrupted. Run the same command again to finish.")
+        return ABORTED
+    except Exception as error:
+        from tasks.storage.locations import STORAGE_ERRORS, cause
+
+        if not isinstance(error, STORAGE_ERRORS):
+            raise
+        file = getattr(error, "filename", None)
+        warn(f"Stopped: {cause(error)}{f': {file}' if file else ''}.")
+        return ABORTED
+
+
+def main() -> None:
+    # A scheduler's SIGTERM deserves the same orderly end as Ctrl-C.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    exit_status = execute(sys.argv[1:])
+    with suppress(OSError):
+        sys.stdout.flush()
+    # Prefect's exit hooks would wait for a server that has already been drained and stopped.
+    os._exit(exit_status)

@@ -1,0 +1,86 @@
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import counted
+from spermflow.console.terminal import say, warn
+
+if TYPE_CHECKING:
+    from tasks.maintenance.prune import Amount
+    from tasks.store.store import Store
+
+
+def prune(
+    store: str, /, *, slide: str | None = None, yes: bool = False, lift: bool = False
+) -> None:
+    """Free the artifacts that no published result uses, or remove a slide for good.
+
+    Example: `spermflow prune results --yes`
+
+    Parameters
+    ----------
+    store
+        The folder or `s3://` URL that `--out` named.
+    slide
+        Also remove every trace of the slide with this id, and keep runs from bringing it back.
+    yes
+        Delete. Without it, only show what would go.
+    lift
+        With `--slide`: let runs analyse a removed slide again.
+    """
+    from tasks.maintenance.prune import delete_unused, find_unused
+    from tasks.maintenance.remove import lift_tombstone
+    from tasks.store.store import open_store
+
+    opened = open_store(store)
+    if slide is not None and lift:
+        if lift_tombstone(opened, slide):
+            say(f"The next run that finds {slide} analyses it again.")
+        else:
+            warn("Lifted. Its images were removed under another id too, so lift that as well.")
+    elif lift:
+        raise InputError("--lift needs --slide, with the id of a slide that was removed.")
+    elif slide is not None:
+        _remove(opened, slide, yes)
+    else:
+        amount = delete_unused(opened, on_wait=warn) if yes else find_unused(opened)
+        total = _show(amount)
+        advice = " Pass --yes to delete them." if amount.files else ""
+        say(f"Deleted {total}." if yes else f"Unused: {total}.{advice}")
+
+
+def _remove(store: "Store", slide_id: str, yes: bool) -> None:
+    from sperm_core.base.wording import listed
+    from tasks.maintenance.remove import erase, plan_erasure
+
+    erasure = erase(store, slide_id, on_wait=warn) if yes else plan_erasure(store, slide_id)
+    what = (
+        f"{_show(erasure.amount)}, and its name in the records of {counted(erasure.n_runs, 'run')}"
+    )
+    if yes:
+        say(f"Removed {slide_id}: {what}. Runs will pass over it.")
+        if erasure.amount.files["report"]:
+            say("`spermflow report` writes the report's list of slides again.")
+    else:
+        say(f"Removing {slide_id} deletes {what}. Pass --yes to do it.")
+    if erasure.record is None:
+        warn(f"The tables have no rows of {slide_id}. If you expected some, they have another id.")
+    if erasure.sharing:
+        warn(f"These slides have some of its images too, and stay: {listed(erasure.sharing, 20)}.")
+    images = f" in {erasure.record.location}" if erasure.record else ""
+    say(
+        f"Beyond reach: its images{images}, label files, sample sheets, exports, copies of the "
+        "report, backups, and older versions of objects in a versioned bucket."
+    )
+
+
+def _show(amount: "Amount") -> str:
+    """Prints each folder's share, and gives the total."""
+
+    def text(n_files: int, size: int) -> str:
+        return f"{counted(n_files, 'file')}, {decimal(size)}"
+
+    for folder in sorted(amount.files):
+        say(f"  {folder}: {text(amount.files[folder], amount.sizes[folder])}")
+    return text(amount.files.total(), amount.sizes.total())

@@ -1,0 +1,22 @@
+from spermflow.console.terminal import say, warn
+from tasks.errors import DONE, DONE_EXCEPT
+
+
+def report(store: str, /) -> int:
+    """Write HTML pages of the slides to `STORE/report/`. They open offline.
+
+    Example: `spermflow report results`
+
+    Parameters
+    ----------
+    store
+        The folder or `s3://` URL that `--out` named.
+    """
+    from spermflow.report.report import write_report
+    from tasks.store.store import open_store
+
+    index, problems = write_report(open_store(store))
+    say(f"Report: {index}")
+    for message in problems:
+        warn(f"Not done: {message}")
+    return DONE_EXCEPT if problems else DONE

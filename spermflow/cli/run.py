@@ -1,0 +1,92 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from spermflow.console.terminal import say
+
+Device = Literal["auto", "cpu", "cuda"]
+
+
+def run(
+    input: str,
+    /,
+    *,
+    out: str,
+    um_per_px: float | None = None,
+    engine: Literal["parts", "speheatal", "attention"] | None = None,
+    labels: Path | None = None,
+    drop_labels: bool = False,
+    config: Path | None = None,
+    assignments: Annotated[list[str] | None, Parameter(name="--set")] = None,
+    prefix: str = "",
+    replace: bool = False,
+    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
+    device: Device = "auto",
+    scheduler: str | None = None,
+    field_timeout: Annotated[
+        float | None, Parameter(validator=validators.Number(gte=1, lte=86400))
+    ] = None,
+) -> int:
+    """Analyse slides into a store. Only what is new or has changed is computed.
+
+    Example: `spermflow run archive/ --out results --um-per-px 0.053`
+
+    Parameters
+    ----------
+    input
+        An image, a folder or a sample sheet, local or on `s3://`. Each folder of images is a slide.
+    out
+        The store: a new folder or `s3://` URL, or one from an earlier run.
+    um_per_px
+        The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
+    engine
+        What finds the sperm. By default the store's, or `parts`.
+    labels
+        A folder of LabelMe files or parsing masks, used in place of the engine's masks.
+    drop_labels
+        Stop using the labels that earlier runs imported for these slides.
+    config
+        A TOML file of settings.
+    assignments
+        One setting, as `stage.key=value`. May be repeated, and overrides the file.
+    prefix
+        Put before each slide_id, to keep sites apart.
+    replace
+        Allow other settings, a newer spermflow or other images to replace published results.
+    workers
+        Worker processes. By default one per core, as far as they fit in 8 GB.
+    device
+        Where the network runs.
+    scheduler
+        The address of a Dask cluster to use in place of a local one.
+    field_timeout
+        Seconds after which a field of the usual size counts as hung. By default set by the engine.
+    """
+    from flows import run as runner
+    from sperm_core.settings import read_given
+    from spermflow.console.summary import print_summary
+    from tasks.storage.locations import parse_location
+
+    store, recorder = runner.run(
+        runner.Request(
+            input=parse_location(input),
+            out=parse_location(out),
+            um_per_px=um_per_px,
+            engine=engine,
+            given=read_given(config, assignments or []),
+            labels=labels,
+            drop_labels=drop_labels,
+            prefix=prefix,
+            replace=replace,
+            workers=workers,
+            device=device,
+            scheduler=scheduler,
+            field_timeout_s=field_timeout,
+        )
+    )
+    print_summary(store, recorder.record, recorder.published)
+    if recorder.published:
+        say(f"To check the results by eye: spermflow report {shlex.quote(out)}")
+    return recorder.exit_status

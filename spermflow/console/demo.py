@@ -1,0 +1,86 @@
+"""The demo: draw slides, analyse them as any others, and set the results against the truth."""
+
+import io
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+from flows import run as runner
+from sperm_core.base.errors import InputError
+from sperm_core.synthetic import Smear, random_smear
+from spermflow.console.summary import print_summary
+from spermflow.console.terminal import say
+from spermflow.report.report import write_report
+from tasks.errors import DONE
+from tasks.storage.locations import STORAGE_ERRORS
+from tasks.storage.parquet import Row, decode_rows
+from tasks.store.slides import all_slides
+from tasks.store.store import Store, create_store, find_store, unwritable
+from tasks.store.tables import table_path
+
+_UM_PER_PX = 0.053
+_SLIDES = {"sparse": 4, "crowded": 9}
+"""Sperm in each field."""
+_FIELDS = 3
+_COMPARED = ("head_length_um", "head_width_um", "tail_length_um")
+
+
+def run_demo(out: Path) -> int:
+    store = find_store(out) or create_store(out)
+    if any(not slide.slide_id.startswith("demo/") for slide in all_slides(store)):
+        raise InputError(f"{out} holds real slides. Give the demo's --out a new folder.")
+    smears = {
+        (f"demo/{slide}", f"field-{number}"): random_smear(10 * n_sperm + number, n_sperm)
+        for slide, n_sperm in _SLIDES.items()
+        for number in range(1, _FIELDS + 1)
+    }
+    try:
+        for (slide_id, field_id), smear in smears.items():
+            path, png = f"demo-input/{slide_id}/{field_id}.png", _png(smear.image)
+            if not store.create(path, png) and store.read(path) != png:
+                store.write(path, png)
+    except STORAGE_ERRORS as error:
+        raise unwritable(out, error) from error
+
+    request = runner.Request(
+        input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=True
+    )
+    _, recorder = runner.run(request)
+    print_summary(store, recorder.record, recorder.published)
+    if recorder.exit_status == DONE:
+        _compare(store, smears)
+        say(f"Report: {write_report(store)[0]}")
+    return recorder.exit_status
+
+
+def _compare(store: Store, smears: dict[tuple[str, str], Smear]) -> None:
+    rows = [
+        row
+        for slide in _SLIDES
+        for row in decode_rows(store.read(table_path("sperm", store.key(f"demo/{slide}"))))
+    ]
+    n_drawn = sum(len(smear.sperm) for smear in smears.values())
+    say(f"Drew {n_drawn} sperm, and found {len(rows)}. Median errors against the drawing:")
+    for name in _COMPARED:
+        errors = [
+            _error(row, smears[row["slide_id"], row["field_id"]], name) for row in rows if row[name]
+        ]
+        if errors:
+            say(f"  {name}: {median(errors):.1%} over {len(errors)} sperm")
+
+
+def _error(row: Row, smear: Smear, name: str) -> float:
+    x_um, y_um = row["head_x_px"] * _UM_PER_PX, row["head_y_px"] * _UM_PER_PX
+    truth = min(
+        smear.geometry,
+        key=lambda geometry: np.hypot(geometry.head_x_um - x_um, geometry.head_y_um - y_um),
+    )
+    return abs(row[name] / getattr(truth, name) - 1)
+
+
+def _png(image: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "PNG", compress_level=1)
+    return file.getvalue()

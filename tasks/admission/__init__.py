@@ -1,0 +1,1 @@
+"""What a run may add to a store, or replace in it."""

@@ -1,0 +1,88 @@
+"""From a slide's ingested files to its fields, and what is worth telling the user about them."""
+
+from collections import Counter
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import same_pixel_size
+from sperm_core.base.wording import listed
+from sperm_core.formats.pixels import check_resampled_size
+from tasks.inputs.sources import SlideSource
+from tasks.stages.ingest import Ingested
+from tasks.store.artifacts import Failure
+from tasks.store.slides import FieldRecord, SlideRecord
+
+
+def field_records(source: SlideSource, ingested: dict[str, Ingested]) -> list[FieldRecord]:
+    """Sorted by id. Each that can be analysed has its place in the artifacts."""
+    assert source.um_per_px is not None
+    fields, usable = [], set()
+    for file in source.fields:
+        read = ingested[file.field_id]
+        agrees = read.um_per_px is not None and same_pixel_size(read.um_per_px, source.um_per_px)
+        for found in read.fields:
+            failure = found.failure or _too_large(read, source.um_per_px)
+            if not failure and source.is_size_from_metadata and not agrees:
+                stated = f"{read.um_per_px:g} µm per pixel" if read.um_per_px else "no pixel size"
+                failure = Failure(
+                    message=f"Its metadata gives {stated}, but that of the slide's first image "
+                    f"{source.um_per_px:g} µm. Move it to a slide of its own, or give --um-per-px."
+                )
+            if not failure:
+                usable.add(found.field_id)
+            fields.append(
+                FieldRecord(
+                    field_id=found.field_id,
+                    file=str(file.image),
+                    plane=found.plane,
+                    digest=found.digest,
+                    is_size_disputed=read.um_per_px is not None and not agrees and not failure,
+                    failure=failure or found.labels_failure,
+                )
+            )
+    digests = sorted({field.digest or "" for field in fields if field.field_id in usable})
+    index_of = {digest: index for index, digest in enumerate(digests)}
+    for field in fields:
+        field.index = index_of[field.digest or ""] if field.field_id in usable else None
+    return sorted(fields, key=lambda field: field.field_id)
+
+
+def _too_large(file: Ingested, um_per_px: float) -> Failure | None:
+    try:
+        check_resampled_size(file.n_pixels, um_per_px)
+    except InputError as error:
+        return Failure(message=str(error))
+    return None
+
+
+def repeated_ids(fields: list[FieldRecord]) -> str | None:
+    """A file may be named like a page of another."""
+    counts = Counter(field.field_id for field in fields)
+    files = [field.file_name for field in fields if counts[field.field_id] > 1]
+    return f"{' and '.join(files)} would have one field_id. Rename one." if files else None
+
+
+def lost_fields(known: SlideRecord | None, fields: list[FieldRecord]) -> list[str]:
+    names, digests = {field.file_name for field in fields}, {field.digest for field in fields}
+    gone = [
+        old.field_id
+        for old in (known.fields if known else [])
+        if old.is_image and old.file_name not in names and old.digest not in digests
+    ]
+    return (
+        [f"These fields are gone from the input, and so from the tables: {listed(gone)}."]
+        if gone
+        else []
+    )
+
+
+def notes_on(source: SlideSource, ingested: dict[str, Ingested]) -> list[str]:
+    notes = list(source.notes)
+    for file in source.fields:
+        read = ingested[file.field_id]
+        notes += [f"{file.image.name}: {read.note}"] if read.note else []
+        strays = set(file.labels) - {field.field_id for field in read.fields}
+        if strays and not read.fields[0].failure:
+            notes.append(
+                f"The labels of {listed(sorted(strays))} match no page of {file.image.name}."
+            )
+    return notes

@@ -1,0 +1,117 @@
+"""Listing the folders of an input, on a file system or on S3."""
+
+import errno
+import glob
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from sperm_core.formats.parsing import RECEIPTS_FILE
+from tasks.storage.locations import Location, S3Path
+from tasks.storage.threads import overlapped
+from tasks.store.store import MARKER
+
+Entries = tuple[list[S3Path], list[S3Path]]
+Listed = tuple[Location, Sequence[Location] | OSError]
+# Our own output holds pictures too.
+_OUR_OWN = frozenset({MARKER, RECEIPTS_FILE})
+
+
+def walk(root: Location) -> Iterator[Listed]:
+    """Each folder once, in order, with its files that are not hidden."""
+    return _walk_s3([root]) if isinstance(root, S3Path) else _walk_disk(root)
+
+
+def _walk_disk(root: Path) -> Iterator[Listed]:
+    """A folder's own name wins over a link to it."""
+    seen: set[str] = set()
+    waiting = deque([(str(root), os.path.realpath(root))])
+    while waiting:
+        folder, real = waiting.pop()
+        if real in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            yield Path(folder), error
+            continue
+        if any(entry.name in _OUR_OWN for entry in entries):
+            continue
+        files, folders, links = [], [], []
+        for entry in (entry for entry in entries if not entry.name.startswith(".")):
+            if entry.is_dir(follow_symlinks=False):
+                folders.append((entry.path, os.path.join(real, entry.name)))  # noqa: PTH118
+            elif entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112 (it never raises)
+                links.append((entry.path, os.path.realpath(entry)))
+            else:
+                files.append(Path(entry))
+        yield Path(folder), files
+        waiting.extendleft(links)
+        waiting.extend(reversed(folders))
+
+
+def _walk_s3(folders: list[S3Path]) -> Iterator[Listed]:
+    listings = overlapped(folders[0], _entries, folders) if folders else iter(())
+    for folder, entries in zip(folders, listings, strict=True):
+        if isinstance(entries, OSError):
+            yield folder, entries
+        elif not any(file.name in _OUR_OWN for file in entries[1]):
+            below, files = ([entry for entry in kind if entry.name[0] != "."] for kind in entries)
+            yield folder, files
+            yield from _walk_s3(below)
+
+
+def _entries(folder: S3Path) -> Entries | OSError:
+    try:
+        return folder.entries()
+    except OSError as error:
+        # An outage would cost a minute for each folder, so only a bad name fails alone.
+        if error.errno != errno.EINVAL:
+            raise
+        return error
+
+
+def files_on_disk(base: Path, path: str) -> set[Path]:
+    """Those that a file's name, a folder's or a pattern stands for.
+
+    A name that exists is never a pattern, and nor is `base`.
+    """
+    files: set[Path] = set()
+    with suppress(OSError, ValueError):
+        matches = glob.iglob(path, root_dir=base, recursive=True)  # noqa: PTH207
+        for match in [path] if (base / path).exists() else matches:
+            files |= set((base / match).iterdir() if (base / match).is_dir() else [base / match])
+    return {file for file in files if not file.is_dir()}
+
+
+def files_on_s3(place: S3Path, entries: Callable[[S3Path], Entries]) -> set[S3Path]:
+    """The same. `entries` lists a folder, and may remember it for the next row of a sheet."""
+    if files := entries(place)[1]:
+        return set(files)
+    if file := place.as_file():
+        return {file}
+
+    def matching(folder: S3Path, parts: list[str]) -> Iterator[S3Path]:
+        if not parts:
+            yield from entries(folder)[1]
+            return
+        part, *rest = parts
+        if rest and not glob.has_magic(part):
+            yield from matching(folder / part, rest)
+            return
+        below, files = entries(folder)
+        if part == "**":
+            yield from matching(folder, rest)
+        elif not rest:
+            yield from (file for file in files if fnmatchcase(file.name, part))
+        for subfolder in below:
+            if subfolder.name[0] != "." and (
+                subfolder.name == part or fnmatchcase(subfolder.name, part)
+            ):
+                yield from matching(subfolder, parts if part == "**" else rest)
+
+    return set(matching(S3Path(place.bucket, ""), place.key.split("/")))

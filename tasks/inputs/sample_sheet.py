@@ -1,0 +1,210 @@
+"""Sample sheets: one row for each folder, file or pattern of a slide."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import lru_cache
+from pathlib import Path
+from unicodedata import normalize
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from sperm_core.base.stains import STAIN_PROFILES
+from tasks.inputs.folders import files_on_disk, files_on_s3
+from tasks.inputs.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
+from tasks.inputs.sources import Sources, prefixed, slide_of, sort_files
+from tasks.storage.locations import Location, S3Path, cause, check_reach, parse_location
+
+_OURS = {
+    "slideid": "slide_id",
+    "path": "path",
+    "stain": "stain",
+    **dict.fromkeys(("umperpx", "umperpixel", "umpx", "pixelsize", "pixelsizeum"), "um_per_px"),
+    **dict.fromkeys(("micronsperpixel", "mpp"), "um_per_px"),
+}
+_STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES} | {"pap": "papanicolaou"}
+_MOST_ERRORS = 200
+
+Row = dict[str, str]
+
+
+@dataclass
+class _Draft:
+    """A slide, from all its rows so far."""
+
+    places: list[Location] = field(default_factory=list)
+    images: list[Location] = field(default_factory=list)
+    values: Row = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_sheet(sheet: Location, prefix: str = "") -> Sources:
+    """All of the sheet's errors are reported together."""
+    sources, errors = Sources(), []
+    drafts: dict[str, _Draft] = {}
+    claimed: dict[str, int] = {}
+    finder = _Finder(sheet)
+    for number, row in _rows(sheet):
+        slide_id, path = row.pop("slide_id", ""), row.pop("path", "")
+        faults = _normalise(row)
+        if not slide_id:
+            faults.append("slide_id is empty")
+        try:
+            place, files = finder.find(path)
+        except InputError as error:
+            raise InputError(f"Row {number} of {sheet}: {error}") from None
+        draft = drafts.setdefault(slide_id, _Draft())
+        images = sort_files(files, place, draft.notes)
+        if not images:
+            faults.append(f"there are no images at {place}" if path else "path is empty")
+        if earlier := {claimed.setdefault(str(image.resolve()), number) for image in images} - {
+            number
+        }:
+            faults.append(f"row {min(earlier)} already has some of these images")
+
+        draft.places.append(place)
+        draft.images += images
+        faults += [
+            f"{name} is '{value}', but '{draft.values[name]}' in an earlier row of this slide"
+            for name, value in row.items()
+            if slide_id and draft.values.setdefault(name, value) != value
+        ]
+        errors += [f"  row {number}: {fault}." for fault in faults]
+    if errors:
+        if len(errors) > _MOST_ERRORS:
+            errors[_MOST_ERRORS:] = [f"  and {len(errors) - _MOST_ERRORS} more."]
+        raise InputError("\n".join([f"Correct {sheet}:", *errors]))
+    if not drafts:
+        raise InputError(f"{sheet} lists no slides. Add a row for each below the header.")
+
+    for slide_id, draft in drafts.items():
+        size, stain = draft.values.pop("um_per_px", None), draft.values.pop("stain", "")
+        slide = slide_of(prefixed(prefix, slide_id), draft.places[0], draft.images)
+        size_um = float(size) if size else None
+        sources.slides.append(
+            replace(
+                slide,
+                um_per_px=size_um,
+                stain=stain,
+                metadata=draft.values,
+                notes=tuple(draft.notes),
+            )
+        )
+    return sources
+
+
+def _rows(sheet: Location) -> list[tuple[int, Row]]:
+    """Numbered as a spreadsheet shows them, and without their empty cells."""
+    try:
+        found = [
+            rows
+            for table in possible_tables(sheet)
+            if (rows := _below_header(table, sheet)) is not None
+        ]
+    except OSError as error:
+        raise InputError(f"Cannot read {sheet}: {cause(error)}. Check its permissions.") from error
+    if not found:
+        raise InputError(
+            f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs "
+            "both."
+        )
+    if sum(map(bool, found)) > 1:
+        raise InputError(f"Several worksheets of {sheet} list slides. Put them all on one.")
+    return max(found, key=len)
+
+
+def _below_header(table: Table, sheet: Location) -> list[tuple[int, Row]] | None:
+    for number, cells in enumerate(table, 1):
+        header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
+        if {"slide_id", "path"} <= set(header):
+            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise InputError(f"Row {number} of {sheet} has '{twice[0]}' twice. Rename one.")
+            if table[-1] == [UNCLOSED_QUOTE]:
+                raise InputError(f'Row {len(table)} of {sheet} opens a " and never closes it.')
+            _refuse_misspelt(header, sheet)
+            below = enumerate(table[number:], number + 1)
+            return [(at, row) for at, values in below if (row := _named(header, values))]
+    return None
+
+
+def _refuse_misspelt(header: list[str], sheet: Location) -> None:
+    """It would pass for metadata, and its slides would get another pixel size or stain."""
+    missing = [key for key, name in _OURS.items() if name not in header]
+    for name in header:
+        if near := get_close_matches(_squeezed(name), missing, 1, cutoff=0.75):
+            raise InputError(
+                f"The column '{name}' of {sheet} looks like {_OURS[near[0]]}. Give it that name, "
+                "or one less like it."
+            )
+
+
+def _named(header: list[str], cells: list[str]) -> Row:
+    """Cells under no heading go under the empty name."""
+    names = header + [""] * (len(cells) - len(header))
+    plain = (normalize("NFC", cell).replace("\xa0", " ").strip() for cell in cells)
+    return {name: cell for name, cell in zip(names, plain, strict=False) if cell}
+
+
+def _normalise(row: Row) -> list[str]:
+    """Rewrite the pixel size and the stain in their plain form, and say what is wrong."""
+    faults = []
+    if stray := row.pop("", None):
+        faults.append(
+            f"'{stray}' is under no heading. Name its column, or quote a cell with commas"
+        )
+    if typed := row.pop("um_per_px", None):
+        try:
+            size = float(re.sub(r"\s*[uµμ]m(/px)?$", "", typed).replace(",", "."))
+        except ValueError:
+            size = 0
+        if MIN_UM_PER_PX <= size <= MAX_UM_PER_PX:
+            row["um_per_px"] = str(size)
+        else:
+            faults.append(
+                f"um_per_px is '{typed}', not a number from {MIN_UM_PER_PX} to {MAX_UM_PER_PX}"
+            )
+    if typed := row.pop("stain", None):
+        if _squeezed(typed) in _STAINS:
+            row["stain"] = _STAINS[_squeezed(typed)]
+        else:
+            faults.append(f"stain is '{typed}', not one of {', '.join(STAIN_PROFILES)}")
+    return faults
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.casefold().replace("μ", "u"))
+
+
+class _Finder:
+    """Finds the place and the files that a row's path stands for."""
+
+    def __init__(self, sheet: Location) -> None:
+        self._base = sheet.absolute().parent
+        self._entries = lru_cache(maxsize=64)(S3Path.entries)
+        self._buckets: set[str] = set()
+
+    def find(self, typed: str) -> tuple[Location, list[Location]]:
+        path = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111 (it keeps "" empty)
+        # Files that were named on a Mac keep their accents as separate characters.
+        spellings = dict.fromkeys([path, normalize("NFD", path)] if path else [])
+        files = next(filter(None, map(self._files, spellings)), [])
+        place = self._place(path.replace("\0", ""))
+        place = Path(os.path.realpath(place)) if isinstance(place, Path) else place
+        return place, [file for file in files if not file.name.startswith(".")]
+
+    def _place(self, path: str) -> Location:
+        is_url = "://" in path
+        if not is_url and isinstance(self._base, Path):
+            return self._base / path
+        return parse_location(path if is_url else str(self._base / path))
+
+    def _files(self, path: str) -> list[Location]:
+        place = self._place(path)
+        if isinstance(place, Path):
+            return [*sorted(files_on_disk(Path(str(self._base)), path))]
+        if place.bucket not in self._buckets:
+            check_reach(place)
+            self._buckets.add(place.bucket)
+        return [*sorted(files_on_s3(place, self._entries))]

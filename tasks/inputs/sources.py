@@ -1,0 +1,210 @@
+"""Finding the slides and fields in INPUT, without opening any file."""
+
+import json
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import listed
+from sperm_core.formats.images import IMAGE_SUFFIXES
+from sperm_core.formats.parsing import group_masks
+from tasks.inputs.folders import walk
+from tasks.storage.locations import Location, S3Path, cause, stored_location
+from tasks.storage.names import as_text
+
+_UNREAD_SUFFIXES = frozenset(
+    {
+        ".czi",
+        ".nd2",
+        ".svs",
+        ".ndpi",
+        ".lif",
+        ".vsi",
+        ".mrxs",
+        ".dcm",
+        ".jp2",
+        ".webp",
+        ".heic",
+        ".zvi",
+        ".gif",
+    }
+)
+_FORMATS = "JPEG, PNG, BMP or TIFF"
+
+
+@dataclass(frozen=True)
+class FieldSource:
+    """One image file, which is one field unless it has pages."""
+
+    field_id: str
+    image: Location
+    labels: dict[str, tuple[Path, ...]] = field(default_factory=dict)
+    """Label files by field. The file's fields are `field_id`, or `field_id#<page>`."""
+
+
+class PackedFields(Sequence[FieldSource]):
+    """Compressed, because a run holds those of a whole archive: millions of paths."""
+
+    __slots__ = ("_length", "_packed")
+
+    def __init__(self, images: dict[str, Location]) -> None:
+        rows = [
+            [
+                field_id,
+                str(image),
+                *((image.etag, image.modified_at) if isinstance(image, S3Path) else ()),
+            ]
+            for field_id, image in images.items()
+        ]
+        self._length, self._packed = len(rows), zlib.compress(json.dumps(rows).encode())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[FieldSource]:
+        return iter(_unpacked(self._packed))
+
+    def __getitem__(self, position: Any) -> Any:
+        return _unpacked(self._packed)[position]
+
+
+@lru_cache(maxsize=32)
+def _unpacked(packed: bytes) -> tuple[FieldSource, ...]:
+    fields = []
+    for field_id, text, *version in json.loads(zlib.decompress(packed)):
+        image = stored_location(text)
+        if isinstance(image, S3Path):
+            image = S3Path(image.bucket, image.key, *version)
+        fields.append(FieldSource(field_id, image))
+    return tuple(fields)
+
+
+@dataclass(frozen=True, slots=True)
+class SlideSource:
+    slide_id: str
+    location: Location
+    """The folder, or the one image, with links resolved."""
+    fields: Sequence[FieldSource]
+    error: str | None = None
+    um_per_px: float | None = None
+    is_size_from_metadata: bool = False
+    stain: str | None = None
+    metadata: dict[str, str] | None = None
+    """This and `stain` come from a sample sheet. None leaves what the store knows."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def modified_at(self) -> float | None:
+        """The Unix time of its newest change. Not mtime, which a copy may take from a camera."""
+        times = []
+        for place in (self.location, *(file.image for file in self.fields)):
+            if isinstance(place, S3Path):
+                times.append(place.modified_at)
+            else:
+                with suppress(OSError):
+                    times.append(place.stat().st_ctime)
+        return max(times, default=0) or None
+
+
+@dataclass
+class Sources:
+    slides: list[SlideSource] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
+    """Each folder that holds images is a slide. Masks below `labels` are passed over."""
+    root, is_folder = _look_at(typed)
+    found = Sources()
+    if not is_folder:
+        if root.suffix.lower() not in IMAGE_SUFFIXES:
+            kind = root.suffix[1:].upper() if root.suffix.lower() in _UNREAD_SUFFIXES else None
+            what = f"is in the {kind} format, which is not read" if kind else "is not an image"
+            raise InputError(f"{typed} {what}. Give a {_FORMATS} file, a folder or a sample sheet.")
+        found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
+        return found
+
+    skip = labels.resolve() if labels else None
+    if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
+        skip = None
+    for folder, files in walk(root):
+        below = str(folder).removeprefix(str(root)).lstrip("/")
+        slide_id = prefixed(prefix, below or root.name)
+        if isinstance(files, OSError):
+            error_text = f"Cannot list {folder}: {cause(files)}."
+            found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
+            continue
+        if skip and Path(str(folder)).resolve().is_relative_to(skip) and _are_masks(files):
+            continue
+        notes: list[str] = []
+        if images := sort_files(files, folder, notes):
+            found.slides.append(replace(slide_of(slide_id, folder, images), notes=tuple(notes)))
+        else:
+            found.notes += [f"{slide_id}: {note}" for note in notes]
+    if not any(slide.fields for slide in found.slides):
+        causes = [slide.error or "" for slide in found.slides] + found.notes
+        raise InputError(
+            " ".join([f"{typed} holds no images. Give a folder with {_FORMATS} files.", *causes])
+        )
+    first, *others = found.slides
+    for position, other in enumerate(others, 1):
+        # Only INPUT itself, which is named rather than given a path, can clash with a subfolder.
+        if other.slide_id == first.slide_id:
+            clash = f"{first.location} and {other.location} would have one slide_id. Rename one."
+            found.slides[position] = SlideSource(other.slide_id, other.location, (), clash)
+    return found
+
+
+def _look_at(typed: Location) -> tuple[Location, bool]:
+    """Its full name, and whether it is a folder."""
+    if isinstance(typed, S3Path):
+        file = typed.as_file()
+        return file or typed, file is None
+    root = Path(os.path.abspath(typed))  # noqa: PTH100 (a link keeps the name that was typed)
+    try:
+        root.stat()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the input {typed}: {error.strerror}. Check the path."
+        ) from error
+    return root, root.is_dir()
+
+
+def prefixed(prefix: str, name: str) -> str:
+    if prefix and {"", ".", ".."} & set(prefix.strip("/").split("/")):
+        raise InputError(f"'{prefix}' is not a usable prefix. Give a name, such as --prefix lab-a.")
+    return as_text(f"{prefix.strip('/')}/{name}" if prefix else name)
+
+
+def sort_files(files: Sequence[Location], where: Location, notes: list[str]) -> list[Location]:
+    """The images among these files. Those in a format that is not read get a note."""
+    if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
+        notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {where}.")
+    return [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> SlideSource:
+    by_id = defaultdict(list)
+    for image in images:
+        by_id[as_text(image.stem)].append(image)
+    clashes = [
+        " and ".join(image.name for image in same) for same in by_id.values() if len(same) > 1
+    ]
+    error = f"{listed(clashes)} would have one field_id. Rename or move one." if clashes else None
+    fields = PackedFields({field_id: by_id[field_id][0] for field_id in sorted(by_id)})
+    return SlideSource(slide_id, location.resolve(), fields, error)
+
+
+def _are_masks(listed: Sequence[Location]) -> bool:
+    """LabelMe saves beside the images, so a labels folder may be a slide too."""
+    files = [file for file in listed if isinstance(file, Path)]
+    images = {file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
+    masks = {file for field in group_masks(files).values() for file in field}
+    return images == masks and not {file.with_suffix(".json") for file in images} & set(files)

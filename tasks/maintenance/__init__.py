@@ -1,0 +1,1 @@
+"""Freeing space in a store, and removing slides from it."""

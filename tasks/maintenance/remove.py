@@ -1,0 +1,133 @@
+"""Removing every trace of one slide from a store."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from posixpath import basename
+
+from sperm_core.base.errors import InputError
+from tasks.admission.admission import CONTENTS, FOLDERS, read_pointer
+from tasks.maintenance.mentions import Mentions
+from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
+from tasks.stages.ingest import MEMORIES, memory_path, remembered_digests
+from tasks.storage.names import as_text
+from tasks.storage.threads import overlapped
+from tasks.store.corrections import corrections_path, masks_in_use, masks_path
+from tasks.store.leases import Say, without_runs
+from tasks.store.slides import SlideRecord, all_slides, read_slide, slide_path
+from tasks.store.store import Store
+from tasks.store.tables import TABLES, table_path
+from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone, tombstone_path
+
+
+@dataclass
+class Erasure:
+    record: SlideRecord | None
+    """None if the slide was never published."""
+    amount: Amount = field(default_factory=Amount)
+    n_runs: int = 0
+    """Whose records name it."""
+    sharing: list[str] = field(default_factory=list)
+    """The slides that have some of its images too, and stay."""
+
+
+def plan_erasure(store: Store, typed_id: str) -> Erasure:
+    traces = _Traces(store, as_text(typed_id))
+    traces.erasure.amount.add(traces.objects())
+    return traces.erasure
+
+
+def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
+    """If this is cut short, it can be done again: the slide's record goes last."""
+    with without_runs(store, on_wait) as check:
+        traces = _Traces(store, as_text(typed_id))
+        objects = traces.objects()
+        check()
+        add_to_tombstone(store, traces.key, traces.own_digests())
+        for path, data in traces.mentions.runs():
+            store.write(path, data)
+        traces.erasure.amount = delete_objects(store, objects, check)
+        store.delete(slide_path(traces.key))
+        return traces.erasure
+
+
+def lift_tombstone(store: Store, typed_id: str) -> bool:
+    """False if its images are still kept out, as those of another removed slide."""
+    key = store.key(as_text(typed_id))
+    if not (lifted := read_tombstone(store, key)):
+        raise InputError(f"No slide '{typed_id}' was removed. Give the id that --slide had then.")
+    store.delete(tombstone_path(key))
+    return all(
+        set(tombstone.marks).isdisjoint(lifted.marks)
+        for tombstone in Tombstones(store).by_key.values()
+    )
+
+
+class _Traces:
+    def __init__(self, store: Store, slide_id: str) -> None:
+        self._store, self._slide_id, self.key = store, slide_id, store.key(slide_id)
+        record = read_slide(store, self.key)
+        self.mentions = Mentions(store, slide_id, record)
+        self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
+        self._digests = record.good_digests if record else set()
+        self._common: set[str] = set()
+        if record is None and (other := self.mentions.stored_as()):
+            raise InputError(f"The store keeps '{slide_id}' as '{other}'. Give that id.")
+        if not (record or read_tombstone(store, self.key) or self._was_met()):
+            raise InputError(
+                f"The store has no slide '{slide_id}'. Give a slide_id from its `slides` table."
+            )
+
+    def objects(self) -> Iterator[Sized]:
+        """Artifacts hold no names, so any that no other slide uses may be an older one of its."""
+        store, key = self._store, self.key
+        unused = unused_objects(store, self._other_slides())
+        named = [
+            # In the reverse order of writing, so that `slides` never has a row without the rest.
+            *(table_path(table, key) for table in reversed(TABLES)),
+            "report/index.html",
+            f"index/failures/{key}.json",
+            corrections_path(key),
+            *self._index(),
+            *self.mentions.requests(),
+        ]
+        sized = [(path, size) for path in named if (size := store.size(path)) is not None]
+        in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
+        masks = (sized for sized in store.walk("labels/masks") if sized[0] not in in_use)
+        return chain(sized, store.walk(f"report/{key}"), masks, unused)
+
+    def own_digests(self) -> list[str]:
+        """Without a picture that other slides have too, such as one of a stage micrometer."""
+        record = self.erasure.record
+        return [record.content, *self._digests - self._common] if record and self._digests else []
+
+    def _was_met(self) -> bool:
+        """By a run that reported it, or that was killed before it could."""
+        return self.mentions.is_listed() or any(path.startswith(FOLDERS) for path in self._index())
+
+    def _other_slides(self) -> Iterator[SlideRecord]:
+        for slide in all_slides(self._store):
+            if slide.slide_id != self._slide_id:
+                if shared := slide.good_digests & self._digests:
+                    self.erasure.sharing.append(slide.slide_id)
+                    if shared != self._digests:
+                        self._common |= shared
+                yield slide
+
+    def _index(self) -> Iterator[str]:
+        """Also of the folders in which it lay before."""
+        store = self._store
+
+        def is_its(path: str) -> bool:
+            if path.startswith(MEMORIES):
+                digests = remembered_digests(store, path)
+                return digests is None or bool(digests & self._digests - self._common)
+            return read_pointer(store, path) == self.key
+
+        paths = [path for top in (FOLDERS, CONTENTS, MEMORIES) for path in store.records(top)]
+        verdicts = overlapped(store.root, is_its, paths)
+        its = {path for path, is_one in zip(paths, verdicts, strict=True) if is_one}
+        folders = [basename(path).removesuffix(".json") for path in its if path.startswith(FOLDERS)]
+        folders += [store.key(self.erasure.record.location)] if self.erasure.record else []
+        # Memories come first, as the pointers lead to them.
+        return iter(sorted(its | set(map(memory_path, folders)), key=lambda p: MEMORIES not in p))

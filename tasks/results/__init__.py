@@ -1,0 +1,1 @@
+"""Reading, scoring and exporting what a store has published."""

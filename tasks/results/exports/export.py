@@ -1,0 +1,53 @@
+"""Choosing the exporter for a format."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from sperm_core.base.errors import InputError
+from tasks.results.exports import tables
+from tasks.results.exports.coco import export_coco
+from tasks.results.exports.geojson import export_geojson
+from tasks.results.exports.label_files import export_label_files
+from tasks.results.exports.target import Target
+from tasks.results.published import published_slides
+from tasks.storage.locations import cause, local_only
+from tasks.store.slides import SlideRecord
+from tasks.store.store import FOLDERS, Store
+
+_WHOLE_STORE = {
+    "parquet": tables.export_parquet,
+    "csv": tables.export_csv,
+    "xlsx": tables.export_xlsx,
+}
+_EACH_SLIDE: dict[str, Callable[[Store, SlideRecord, Target], None]] = {
+    "parsing": partial(export_label_files, "parsing"),
+    "labelme": partial(export_label_files, "labelme"),
+    "coco": export_coco,
+    "geojson": export_geojson,
+}
+
+
+def export(store: Store, form: str, root: Path) -> Target:
+    local_only(root, "--to")
+    slides = published_slides(store)
+    if isinstance(store.root, Path) and any(
+        root.resolve().is_relative_to(store.root / name) for name in FOLDERS
+    ):
+        raise InputError(f"{root} belongs to the store. Give --to another folder.")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {root}: {cause(error)}. Give --to another folder."
+        ) from error
+    target = Target(root)
+    if form in _WHOLE_STORE:
+        _WHOLE_STORE[form](store, slides, target)
+        return target
+    for slide in slides:
+        try:
+            _EACH_SLIDE[form](store, slide, target)
+        except InputError as error:
+            target.skipped.append(str(error))
+    return target

@@ -1,0 +1,66 @@
+"""GeoJSON as QuPath imports it: an annotation for each sperm, and a detection for each part."""
+
+import json
+from typing import Any
+
+import numpy as np
+import shapely
+
+from sperm_core.base.sperm import Part, Sperm
+from tasks.results.exports.target import Target
+from tasks.results.published import published_fields, published_rows
+from tasks.storage.names import slide_folder
+from tasks.storage.parquet import Row
+from tasks.store.slides import SlideRecord
+from tasks.store.store import Store
+
+
+def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
+    rows = {
+        (row["field_id"], row["sperm_id"]): row for row in published_rows(store, slide)["sperm"]
+    }
+    for field, sperm, _ in published_fields(store, slide):
+        features = [
+            feature
+            for sperm_id, cell in enumerate(sperm, 1)
+            for feature in _features(cell, rows[field.field_id, sperm_id])
+        ]
+        folder = slide_folder(target.root, slide.slide_id)
+        with target.new_file(folder / f"{field.field_id}.geojson") as file:
+            file.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+
+
+def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:
+    name = f"sperm {row['sperm_id']}"
+    verdict = {True: "Normal", False: "Abnormal", None: "Not graded"}[row["is_normal"]]
+    whole = {
+        "objectType": "annotation",
+        "name": name,
+        "classification": {"name": verdict},
+        "measurements": {key: value for key, value in row.items() if type(value) in (int, float)},
+        "metadata": {key: " ".join(row[key]) for key in ("defects", "flags")},
+    }
+    detections = [
+        (
+            [part],
+            {
+                "objectType": "detection",
+                "name": name,
+                "classification": {"name": part.name.capitalize()},
+            },
+        )
+        for part in Part
+        if part in sperm.parts
+    ]
+    return [
+        {"type": "Feature", "geometry": _geometry(sperm, parts), "properties": properties}
+        for parts, properties in [([*Part], whole), *detections]
+    ]
+
+
+def _geometry(sperm: Sperm, parts: list[Part]) -> dict[str, Any]:
+    """The union of each row's runs of pixels, which is valid and exact whatever the mask."""
+    rows, columns = np.nonzero(np.diff(sperm.mask(*parts), prepend=False, append=False))
+    y, x = rows[::2] + sperm.top, columns + sperm.left
+    union = shapely.union_all(shapely.box(x[::2], y, x[1::2], y + 1))
+    return dict(shapely.orient_polygons(union.simplify(0)).__geo_interface__)

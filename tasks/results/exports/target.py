@@ -1,0 +1,54 @@
+"""The folder that an export writes to."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tasks.storage.digests import file_digest
+
+_WRITTEN = ".spermflow-written.jsonl"
+
+
+@dataclass
+class Target:
+    root: Path
+    n_written: int = 0
+    skipped: list[str] = field(default_factory=list)
+    """A message for each file, field or slide that was not written."""
+
+    def __post_init__(self) -> None:
+        self._ours: set[tuple[str, ...]] = set()
+        with suppress(FileNotFoundError, ValueError):
+            for line in (self.root / _WRITTEN).read_text().splitlines():
+                self._ours.add(tuple(json.loads(line)))
+
+    @contextmanager
+    def new_file(self, file: Path) -> Iterator[Path]:
+        """Write to the path that this yields. It replaces `file` only if an export left that."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial, name = _partial(file), str(file.relative_to(self.root))
+        try:
+            yield partial
+            if file.exists() and (name, file_digest(file)) not in self._ours:
+                self.skipped.append(
+                    f"{file} is not as an export left it, so it was kept. Move or delete it."
+                )
+                return
+            with (self.root / _WRITTEN).open("a") as log:
+                print(json.dumps([name, file_digest(partial)]), file=log)
+            partial.replace(file)
+            self.n_written += 1
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def replace_file(file: Path, data: bytes) -> None:
+    _partial(file).write_bytes(data)
+    _partial(file).replace(file)
+
+
+def _partial(file: Path) -> Path:
+    return file.with_name(f".{os.getpid()}-{hash(file.name):x}.partial")

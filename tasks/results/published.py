@@ -1,0 +1,89 @@
+"""Reading back published rows, and the masks and images behind them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.formats.images import decode_image
+from tasks.stages.ingest import image_digest
+from tasks.stages.untangle import read_masks
+from tasks.storage.files import fetch
+from tasks.storage.locations import cause, stored_location
+from tasks.storage.parquet import Row, decode_table, rows_of
+from tasks.storage.threads import overlapped
+from tasks.store.slides import FieldRecord, SlideRecord, all_slides, published_masks, read_slide
+from tasks.store.store import Store
+from tasks.store.tables import TABLES, table_path
+
+
+def published_slides(store: Store) -> Iterator[SlideRecord]:
+    """In the order of their ids, and one by one, since a large store's do not fit in memory."""
+    ids = sorted(slide.slide_id for slide in all_slides(store) if _has_rows(store, slide))
+    if not ids:
+        raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
+    return filter(None, overlapped(store.root, partial(read_slide, store), map(store.key, ids)))
+
+
+def _has_rows(store: Store, slide: SlideRecord) -> bool:
+    """A slide that a run is just adding is not there yet, rather than incomplete."""
+    return bool(slide.table_sizes or store.size(table_path("slides", store.key(slide.slide_id))))
+
+
+def published_fields(
+    store: Store, slide: SlideRecord
+) -> Iterator[tuple[FieldRecord, list[Sperm], Shape]]:
+    """Each field that did not fail, with its sperm in the order of their ids."""
+    artifact = published_masks(store, slide)
+    if artifact is None:
+        raise _incomplete(slide)
+    for field in slide.fields:
+        if field.index is not None and not field.failure:
+            yield field, *read_masks(store, artifact, field.index)
+
+
+def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
+    """All of one result, though a run may be replacing it."""
+    key = store.key(slide.slide_id)
+    for attempt in range(8):
+        with suppress(FileNotFoundError, ValueError):
+            tables = {name: decode_table(store.read(table_path(name, key))) for name in TABLES}
+            results = {
+                value.as_py() for table in tables.values() for value in table["result_id"][:1]
+            }
+            # An empty `sperm` file has no result_id to tell its age by.
+            n_sperm = sum(filter(None, tables["fields"]["n_sperm"].to_pylist()))
+            if len(results) == 1 and n_sperm == len(tables["sperm"]):
+                return tables
+        time.sleep(0.01 * 2**attempt)
+    raise _incomplete(slide)
+
+
+def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
+    return {name: rows_of(table) for name, table in published_tables(store, slide).items()}
+
+
+def source_image(field: FieldRecord) -> np.ndarray:
+    """The image that the field's masks were made from, and never a later one of its name."""
+    file = stored_location(field.file)
+    try:
+        content, _ = fetch(file)
+        if image_digest(content, field.plane) != field.digest:
+            raise OSError("it has changed")
+        return decode_image(content, field.plane)
+    except (OSError, InputError) as error:
+        raise InputError(
+            f"Cannot use {file}: {cause(error)}. Run `spermflow run` on its slide again."
+        ) from error
+
+
+def _incomplete(slide: SlideRecord) -> InputError:
+    return InputError(
+        f"The store's masks or tables of {slide.slide_id} are incomplete. Run `spermflow run` on "
+        "that slide again."
+    )

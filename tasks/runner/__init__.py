@@ -1,0 +1,1 @@
+"""Taking slides through the stages, and computing only what is not cached."""

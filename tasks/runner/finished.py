@@ -1,0 +1,90 @@
+"""Telling the finished slides from those that need work, in a few small reads each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+
+from tasks.admission.admission import Admission
+from tasks.errors import HeldBackError, RemovedError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.cache import stage_key
+from tasks.stages.ingest import remembered
+from tasks.stages.publish import describe_result
+from tasks.stages.work import Job, Slide
+from tasks.storage.fingerprints import Fingerprints
+from tasks.storage.locations import S3Path
+from tasks.storage.threads import overlapped
+from tasks.store.analysis import CACHED_STAGES
+from tasks.store.leases import Say, wait_for_pruning
+from tasks.store.slides import SlideRecord
+from tasks.store.store import Store
+from tasks.store.tables import TABLES, table_path
+
+Has = Callable[[str, int], bool]
+"""Whether the store has an object of this path and size."""
+
+_LISTED_PER_SLIDE = 200
+"""Listing so many objects takes about as long as asking after one slide's own."""
+
+
+@dataclass(frozen=True, repr=False)
+class Sifted:
+    """With neither a result nor an error, the slide needs work, or has an error of its own."""
+
+    source: SlideSource
+    finished: tuple[Slide, SlideRecord] | None = None
+    error: HeldBackError | None = None
+
+
+def sift(
+    job: Job, admission: Admission, sources: Sequence[SlideSource], on_wait: Say = lambda _: None
+) -> Iterator[Sifted]:
+    """In order. Call it once the run's record is saved, which keeps pruning away."""
+    wait_for_pruning(job.store, on_wait)
+    look = partial(_look, job, admission, _survey(job.store, len(sources)))
+    for sifted in overlapped(job.store.root, look, sources):
+        try:
+            if sifted.finished:
+                admission.claim(sifted.finished[0])
+        except HeldBackError as error:
+            sifted = Sifted(sifted.source, error=error)
+        yield sifted
+
+
+def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> Sifted:
+    try:
+        admission.removed.check_unread(source)
+    except RemovedError as error:
+        return Sifted(source, error=error)
+    ingested = {} if source.error else remembered(job, source)
+    if source.error or len(ingested) < len(source.fields):
+        return Sifted(source)
+    try:
+        slide = admission.identify(source, ingested)
+    except HeldBackError as error:
+        return Sifted(source, error=error)
+    result = finished_result(slide, has)
+    return Sifted(source, (slide, result) if result else None)
+
+
+def _survey(store: Store, n_slides: int) -> Has:
+    """On S3, one request lists a thousand objects. What the listing lacks is asked for."""
+    most = _LISTED_PER_SLIDE * n_slides if isinstance(store.root, S3Path) else 0
+    listed = Fingerprints(islice(chain(store.walk("tables"), store.walk("artifacts")), most))
+    return lambda path, size: (path, size) in listed or store.size(path) == size
+
+
+def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
+    """The stored record, if a run would neither compute nor write anything for this slide."""
+    if (stored := slide.stored) is None or slide.has_new_labels:
+        return None
+    for stage in CACHED_STAGES:
+        slide.artifacts[stage] = stored.artifacts[stage]
+        if stored.artifacts[stage].key != stage_key(slide, stage):
+            return None
+    if stored.model_copy(update={"table_sizes": {}}) != describe_result(slide):
+        return None
+    objects = [(table_path(name, slide.key), stored.table_sizes.get(name, -1)) for name in TABLES]
+    objects += [sized for artifact in stored.artifacts.values() for sized in artifact.objects]
+    return stored if all(has(*sized) for sized in objects) else None

@@ -1,0 +1,167 @@
+"""What a run has done so far. It keeps the run's record in the store up to date."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from sperm_core.base.errors import InputError
+from tasks.errors import ABORTED, DONE, DONE_EXCEPT, REFUSED
+from tasks.inputs.sources import SlideSource
+from tasks.stages.work import Slide
+from tasks.storage.digests import digest_of
+from tasks.storage.locations import STORAGE_ERRORS, cause
+from tasks.store.runs import (
+    LEASE_S,
+    Outcome,
+    Problem,
+    RunRecord,
+    read_known_failures,
+    save_known_failures,
+    save_run,
+)
+from tasks.store.slides import FieldRecord, SlideRecord
+from tasks.store.store import Store
+
+
+class Recorder:
+    """Safe to use from several threads."""
+
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self.store, self.record = store, record
+        self.published: list[str] = []
+        """The ids of the run's slides whose tables are up to date."""
+        self._lock = threading.Lock()
+        self._began = time.monotonic()
+        self._failures: dict[str, set[str]] = defaultdict(set)
+        self._keys_done: set[str] = set()
+        self._was_cut_short = self._was_refused = False
+
+    @property
+    def exit_status(self) -> int:
+        if self._was_refused:
+            return REFUSED
+        return ABORTED if self._was_cut_short else DONE_EXCEPT if self.record.problems else DONE
+
+    def count(self, stage: str, outcome: Outcome) -> None:
+        with self._lock:
+            self.record.stages[stage][outcome] += 1
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            self.record.notes.append(text)
+
+    def removed(self) -> None:
+        with self._lock:
+            self.record.n_removed += 1
+
+    def slide_done(
+        self, asked_id: str, slide: Slide, result: SlideRecord, was_written: bool = False
+    ) -> None:
+        notes = [f"{result.slide_id}: {note}" for note in slide.notes]
+        if asked_id != result.slide_id:
+            notes.insert(
+                0, f"The store knows {asked_id} as {result.slide_id}, and keeps it under that id."
+            )
+        for field in result.fields:
+            if correction := slide.corrections.get(field.digest or ""):
+                notes += [f"{result.slide_id}: {warning}" for warning in correction.warnings]
+            if field.failure:
+                problem = Problem(
+                    slide_id=result.slide_id,
+                    field_id=field.field_id,
+                    slide_key=slide.key,
+                    stage=_failed_in(slide, field),
+                    message=field.failure.message,
+                    retry_helps=field.failure.transient,
+                )
+                self._add(problem, field.digest or slide.stamps.get(field.file))
+        with self._lock:
+            self.published.append(result.slide_id)
+            if was_written:
+                self.record.published.append(result.slide_id)
+            self.record.notes += notes
+            self._keys_done |= {slide.key, self.store.key(asked_id)}
+
+    def slide_failed(
+        self, source: SlideSource, stage: str, message: str, retry_helps: bool = False
+    ) -> None:
+        self.count(stage, "failed")
+        problem = Problem(
+            slide_id=source.slide_id,
+            slide_key=self.store.key(source.slide_id),
+            stage=stage,
+            message=message,
+            retry_helps=retry_helps,
+        )
+        self._add(problem, source.modified_at)
+
+    def cut_short(self, note: str | None = None) -> None:
+        """Work is left that the same command may well finish."""
+        with self._lock:
+            self._was_cut_short = True
+            self.record.notes += [note] if note and note not in self.record.notes else []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Save the record now, at intervals, and at the end."""
+        self._save()
+        ended = threading.Event()
+
+        def renew() -> None:
+            while not ended.wait(LEASE_S / 12):
+                with suppress(*STORAGE_ERRORS):
+                    self._save()
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        except InputError as error:
+            self._was_refused = True
+            self.note(str(error))
+            raise
+        except BaseException as error:
+            self.cut_short(f"Stopped by {type(error).__name__}: {cause(error)}.")
+            raise
+        finally:
+            ended.set()
+            renewer.join()
+            self._close()
+
+    def _add(self, problem: Problem, state_of_files: object) -> None:
+        digest = digest_of(problem.field_id, problem.message, state_of_files)
+        with suppress(*STORAGE_ERRORS):
+            problem.is_new = digest not in read_known_failures(self.store, problem.slide_key)
+        with self._lock:
+            self._failures[problem.slide_key].add(digest)
+            self.record.problems.append(problem)
+
+    def _close(self) -> None:
+        record = self.record
+        record.problems.sort(
+            key=lambda problem: (not problem.is_new, problem.slide_id, problem.field_id or "")
+        )
+        record.published.sort()
+        record.exit_code = self.exit_status
+        if record.exit_code in (DONE, DONE_EXCEPT):
+            record.state = "finished"
+        else:
+            record.state = "refused" if self._was_refused else "aborted"
+        self._save()
+        # What an aborted run found stays new: its alert was about something else.
+        if record.state == "finished":
+            save_known_failures(self.store, self._failures, self._keys_done)
+
+    def _save(self) -> None:
+        with self._lock:
+            self.record.duration_s = round(time.monotonic() - self._began, 1)
+            save_run(self.store, self.record)
+
+
+def _failed_in(slide: Slide, field: FieldRecord) -> str:
+    stages = (
+        stage for stage, artifact in slide.artifacts.items() if field.index in artifact.failures
+    )
+    return next(stages, "ingest")

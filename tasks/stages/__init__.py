@@ -1,0 +1,1 @@
+"""The stages, a module each. `table.py` puts them in order."""

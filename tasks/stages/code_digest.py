@@ -1,0 +1,78 @@
+"""A digest of a stage's code, so that nobody has to remember to bump a version number.
+
+A stage names its modules. All of `sperm_core` that they import counts too, however indirectly, and
+so do the weights files that any of them names. Nothing is imported to find out.
+"""
+
+import ast
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tasks.storage.digests import digest_of, file_digest
+
+ROOT = Path(__file__).parents[2]
+_CHOOSERS = ("sperm_core.engines.registry", "sperm_core.settings")
+"""What these choose, an engine and its settings, is in each key already."""
+
+
+@dataclass(frozen=True)
+class _Module:
+    digest: str
+    imports: list[str]
+    strings: set[str]
+
+
+@cache
+def code_digest(*modules: str, root: Path = ROOT) -> str:
+    """Digest the code. Comments, docstrings, layout and the text of errors do not count."""
+    return digest_of(sorted(_read(file).digest for file in code_files(*modules, root=root)))
+
+
+def weights_digests(*modules: str, root: Path = ROOT) -> dict[str, str]:
+    """Digest each shipped weights file that the code names, by its name."""
+    named = {text for file in code_files(*modules, root=root) for text in _read(file).strings}
+    shipped = sorted(root.glob("sperm_core/**/weights/*"))
+    return {file.name: file_digest(file) for file in shipped if file.name in named}
+
+
+def code_files(*modules: str, root: Path = ROOT) -> set[Path]:
+    """Find the files of these modules, and of the science that they import."""
+    files: set[Path] = set()
+    waiting = list(modules)
+    while waiting:
+        name = waiting.pop()
+        path = root.joinpath(*name.split("."))
+        file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+        if file not in files and (name in modules or file.exists()):
+            files.add(file)
+            waiting += filter(_is_science, _read(file).imports)
+    return files
+
+
+def _is_science(module: str) -> bool:
+    return module.startswith("sperm_core.") and module not in _CHOOSERS
+
+
+@cache
+def _read(file: Path) -> _Module:
+    tree = _WithoutWords().visit(ast.parse(file.read_bytes()))
+    imports, strings = [], set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imports += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            strings.add(node.value)
+    return _Module(digest_of(ast.unparse(tree)), imports, strings)
+
+
+class _WithoutWords(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.Raise:
+        if isinstance(node.exc, ast.Call):
+            node.exc.args = []
+        return node

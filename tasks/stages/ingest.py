@@ -1,0 +1,178 @@
+"""Ingest: each file's fields and their digests, and a person's labels taken into the store."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from sperm_core.base.errors import InputError
+from sperm_core.formats.images import decode_image, inspect_image
+from tasks.errors import TransientError
+from tasks.inputs.label_files import read_labels
+from tasks.inputs.sources import FieldSource, SlideSource
+from tasks.stages.code_digest import code_digest
+from tasks.stages.mapper import Mapper, in_batches
+from tasks.stages.work import Job
+from tasks.storage.digests import digest_of, file_digest
+from tasks.storage.files import fetch, image_stamp, stamp
+from tasks.storage.locations import cause, wait_for_reach
+from tasks.store.artifacts import Failure
+from tasks.store.corrections import Correction, keep_masks, masks_path
+from tasks.store.store import DamagedRecordError, Store
+
+MEMORIES = "index/files"
+
+
+class IngestedField(BaseModel):
+    field_id: str
+    digest: str | None = None
+    plane: int | None = None
+    failure: Failure | None = None
+    correction: Correction | None = None
+    labels_failure: Failure | None = None
+
+
+class Ingested(BaseModel):
+    """One file. The stamps say which state of it, and of its label files, this is about."""
+
+    stamp: str = ""
+    labels_stamp: str = ""
+    n_pixels: int = 0
+    um_per_px: float | None = None
+    note: str | None = None
+    fields: list[IngestedField] = []
+
+    @property
+    def has_transient_failure(self) -> bool:
+        failures = (field.failure or field.labels_failure for field in self.fields)
+        return any(failure and failure.transient for failure in failures)
+
+
+class _Memory(BaseModel):
+    reader: str = ""
+    files: dict[str, Ingested] = {}
+
+
+def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
+    """The files that have not changed since they were last read, by stem."""
+    try:
+        memory = job.store.load(memory_of(job.store, source), _Memory) or _Memory()
+    except DamagedRecordError:
+        return {}
+    known = {}
+    for file in source.fields if memory.reader == _reader(job) else ():
+        old = memory.files.get(file.field_id)
+        if old is None or old.stamp != image_stamp(file.image):
+            continue
+        if not file.labels:
+            old.labels_stamp = ""
+            for field in old.fields:
+                field.correction = field.labels_failure = None
+        kept = (
+            job.store.size(masks_path(field.correction.masks))
+            for field in old.fields
+            if field.correction
+        )
+        if old.labels_stamp == _labels_stamp(file) and all(kept):
+            known[file.field_id] = old
+    return known
+
+
+def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
+    files = remembered(job, source)
+    todo = [file for file in source.fields if file.field_id not in files]
+    for file, outcome in zip(todo, in_batches(mapper, partial(_read, job), todo), strict=True):
+        if isinstance(outcome, Failure):
+            outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
+        files[file.field_id] = outcome
+    lasting = {stem: file for stem, file in files.items() if not file.has_transient_failure}
+    job.store.save(memory_of(job.store, source), _Memory(reader=_reader(job), files=lasting))
+    if len(lasting) < len(files):
+        wait_for_reach(source.location)
+        if not is_last_try:
+            raise TransientError
+    return files
+
+
+def image_digest(content: Path | bytes, plane: int | None) -> str:
+    """A page is known by its pixels, so that it stays itself when others are added."""
+    if plane is not None:
+        content = decode_image(content, plane).tobytes()
+    return (
+        file_digest(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
+    )
+
+
+def _read(job: Job, file: FieldSource) -> Ingested:
+    # Stamped first: a file that changes while it is read is read again by the next run.
+    content, fetched = fetch(file.image)
+    result = Ingested(stamp=fetched, labels_stamp=_labels_stamp(file))
+    try:
+        contents = inspect_image(content, job.settings.preprocess.tiff_pages)
+        result.n_pixels = contents.n_pixels
+        result.um_per_px, result.note = contents.um_per_px, contents.note
+        for number, plane in enumerate(contents.planes, 1):
+            field_id = f"{file.field_id}#{number}" if len(contents.planes) > 1 else file.field_id
+            digest = image_digest(content, plane)
+            result.fields.append(IngestedField(field_id=field_id, digest=digest, plane=plane))
+    except InputError as error:
+        result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
+        return result
+    for field in result.fields:
+        if field.field_id in file.labels:
+            _import_labels(job.store, file, content, field)
+    return result
+
+
+def _import_labels(
+    store: Store, file: FieldSource, content: Path | bytes, field: IngestedField
+) -> None:
+    files = file.labels[field.field_id]
+    try:
+        labels = read_labels(files, field.field_id, decode_image(content, field.plane).shape[:2])
+        if labels.by_person:
+            if labels.receipt and labels.receipt.image_digest != field.digest:
+                raise InputError(
+                    f"{files[0].name} was exported for another image of this name. Remove it, or "
+                    "restore that image."
+                )
+            masks, warnings = keep_masks(store, labels.sperm), list(labels.warnings)
+            field.correction = Correction(
+                field_id=field.field_id,
+                image=field.digest or "",
+                masks=masks,
+                is_edited=labels.edited,
+                warnings=warnings,
+            )
+    except InputError as error:
+        field.labels_failure = Failure(message=str(error))
+    except OSError as error:
+        message = f"Cannot read its labels, {files[0].name}: {cause(error)}."
+        field.labels_failure = Failure(message=message, transient=True)
+
+
+def _labels_stamp(file: FieldSource) -> str:
+    files = [label for labels in file.labels.values() for label in labels]
+    return digest_of(stamp(*files), code_digest("tasks.inputs.label_files")) if files else ""
+
+
+def _reader(job: Job) -> str:
+    return digest_of(code_digest(__name__), job.settings.preprocess.tiff_pages)
+
+
+def memory_of(store: Store, source: SlideSource) -> str:
+    return memory_path(store.key(str(source.location)))
+
+
+def memory_path(folder_key: str) -> str:
+    return f"{MEMORIES}/{folder_key}.json"
+
+
+def remembered_digests(store: Store, path: str) -> set[str | None] | None:
+    """None if that cannot be told."""
+    try:
+        memory = store.load(path, _Memory) or _Memory()
+    except DamagedRecordError:
+        return None
+    return {field.digest for file in memory.files.values() for field in file.fields}

@@ -1,0 +1,65 @@
+"""Segment: the engine's maps of each field."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.segmentation import Segmentation, StainedField
+from sperm_core.engines.feeding import segment_in_batches
+from sperm_core.engines.registry import ENGINES
+from tasks.stages.preprocess import image_and_glass
+from tasks.stages.work import FieldWork, Job, Slide
+from tasks.storage.stack import Packed, pack, stack_files
+from tasks.store.artifacts import Files
+from tasks.store.stacks import read_field
+
+_MAPS = "maps"
+
+_Result = tuple[Packed, float]
+"""The maps, and their pixel size."""
+
+
+def run_field(work: FieldWork) -> _Result:
+    (maps,) = _segment(work.job, [_stained(work)])
+    # The next stage gets what it would have read from the store.
+    work.in_hand["segment"] = replace(maps, details=json.loads(json.dumps(maps.details)))
+    return _packed(maps)
+
+
+def run_together(works: Sequence[FieldWork]) -> list[Future[_Result]]:
+    """For a GPU, which is quicker than one thread can feed it."""
+    return segment_in_batches(works, _stained, partial(_segment, works[0].job), _packed)
+
+
+def files(slide: Slide, fields: dict[int, _Result]) -> Files:
+    um_per_px = fields[min(fields)][1] if fields else slide.um_per_px
+    maps = {index: packed for index, (packed, _) in fields.items()}
+    return stack_files(_MAPS, maps, len(slide.images), um_per_px)
+
+
+def segmentation_of(work: FieldWork) -> Segmentation:
+    if in_hand := work.in_hand.pop("segment", None):
+        return in_hand
+    channels, about = read_field(work.job.store, work.artifacts["segment"], _MAPS, work.index)
+    height, width = about["field_shape"]
+    return Segmentation(channels, (height, width), work.um_per_px, about["details"])
+
+
+def _stained(work: FieldWork) -> StainedField:
+    return StainedField(*image_and_glass(work), work.um_per_px, work.stain)
+
+
+def _segment(job: Job, fields: Sequence[StainedField]) -> Sequence[Segmentation]:
+    try:
+        segmenter = ENGINES[job.analysis.engine].segmenter()
+        return segmenter.segment(fields, job.settings.segment, job.device)
+    except InputError as error:
+        # The fault is this worker's, so it must not be cached as the field's.
+        raise RuntimeError(error) from error
+
+
+def _packed(maps: Segmentation) -> _Result:
+    return pack(maps.channels, field_shape=maps.field_shape, details=maps.details), maps.um_per_px

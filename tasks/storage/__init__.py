@@ -1,0 +1,1 @@
+"""Bytes on a disk or on S3: locations, digests, Parquet files and Zarr stacks."""

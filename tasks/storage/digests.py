@@ -1,0 +1,16 @@
+"""Short strings that stand for content."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+
+def digest_of(*values: Any) -> str:
+    """128 bits that stand for some JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

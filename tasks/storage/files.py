@@ -1,0 +1,25 @@
+"""Reading an input file, and telling whether it has changed."""
+
+from pathlib import Path
+
+from tasks.storage.digests import digest_of
+from tasks.storage.locations import Location, S3Path
+
+
+def image_stamp(file: Location) -> str:
+    """Stamp a file that was just listed."""
+    return file.etag if isinstance(file, S3Path) else stamp(file)
+
+
+def fetch(file: Location) -> tuple[Path | bytes, str]:
+    """What a decoder takes, and the file's stamp from before it is decoded."""
+    return file.download() if isinstance(file, S3Path) else (file, stamp(file))
+
+
+def stamp(*files: Path) -> str:
+    """Changes when they do. ctime cannot be set back, as size and mtime can."""
+    try:
+        stats = [(file.name, file.stat()) for file in files]
+    except OSError:
+        return "missing"
+    return digest_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])

@@ -1,0 +1,19 @@
+"""Between the names of files and the ids of slides and fields."""
+
+import os
+from pathlib import Path
+from unicodedata import normalize
+
+
+def as_text(name: str) -> str:
+    """A file's name as an id: the same from a Mac as from Windows, and even if it is not UTF-8."""
+    if name.isascii():
+        return name
+    return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
+
+
+def slide_folder(root: Path, slide_id: str) -> Path:
+    """Where a slide's exports and labels lie. No id, such as `../x`, leads out of `root`."""
+    escaped = {"": "%2F", ".": "%2E", "..": "%2E%2E"}
+    parts = slide_id.replace("\0", "%00").split("/")
+    return root.joinpath(*(escaped.get(part, part) for part in parts))

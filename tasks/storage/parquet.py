@@ -1,0 +1,52 @@
+"""Between dataclasses of columns and Parquet files."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sperm_core.base.columns import columns_of
+
+Row = dict[str, Any]
+Record = TypeVar("Record")
+
+_ARROW_TYPES = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+    tuple[str, ...]: pa.list_(pa.string()),
+    tuple[float, ...]: pa.list_(pa.float32()),
+    dict[str, str]: pa.map_(pa.string(), pa.string()),
+    dict[str, int]: pa.map_(pa.string(), pa.int64()),
+}
+
+
+def schema_of(*records: type) -> pa.Schema:
+    columns = [column for record in records for column in columns_of(record)]
+    return pa.schema([(column.name, _ARROW_TYPES[column.type]) for column in columns])
+
+
+def encode_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> bytes:
+    file = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(list(rows), schema), file, compression="zstd")
+    return file.getvalue().to_pybytes()
+
+
+def decode_table(data: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+def rows_of(table: pa.Table) -> list[Row]:
+    return table.to_pylist(maps_as_pydicts="strict")
+
+
+def decode_rows(data: bytes) -> list[Row]:
+    return rows_of(decode_table(data))
+
+
+def as_record(record: type[Record], row: Row) -> Record:
+    values = {declared.name: row[declared.name] for declared in fields(record)}  # type: ignore[arg-type]
+    return record(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})

@@ -1,0 +1,38 @@
+"""Hiding the wait for many small requests."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tasks.storage.locations import Location, S3Path
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_REQUESTS_AT_ONCE = 16
+
+
+def overlapped(
+    place: Location, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """`map`, for a function that waits on this place. On a local disk threads would only cost."""
+    if isinstance(place, S3Path):
+        return in_threads(_REQUESTS_AT_ONCE, function, items)
+    return map(function, items)
+
+
+def in_threads(
+    n_threads: int, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """In order, and never far ahead of the consumer, so that memory stays flat."""
+    threads = ThreadPoolExecutor(n_threads)
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            waiting.append(threads.submit(function, item))
+            if len(waiting) > 2 * n_threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

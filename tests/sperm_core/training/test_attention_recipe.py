@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from sperm_core.base.sperm import Part
+from sperm_core.engines.attention.model import load_model
+from sperm_core.training import trainer
+from sperm_core.training.attention import recipe, scenes
+from spermflow.cli.main import execute
+from tests.support import UM_PER_PX, small_smear
+
+
+@pytest.mark.parametrize("backbone", ["resnet50", "resnet101"])
+def test_the_loss_falls_with_each_published_backbone(labelled, monkeypatch, backbone):
+    # One small view, over and over: the loss of fresh ones varies more than a few steps gain.
+    monkeypatch.setattr(recipe, "_MASKS_PER_VIEW", 1)
+    monkeypatch.setattr(recipe, "_WINDOW_PX", 64)
+    monkeypatch.setattr(trainer, "_CHECKPOINT_S", 3600)
+    chosen = recipe.AttentionRecipe(backbone, batch=1, crop_px=64)
+    smear = small_smear(0)
+    scene = chosen.example(smear.image, smear.sperm, UM_PER_PX)
+    mask = smear.sperm[0].in_field(smear.image.shape[:2])[16:80, 24:88]
+    view = scene.density[16:80, 24:88], [np.ascontiguousarray(mask)]
+    monkeypatch.setattr(recipe, "random_view", lambda *_: view)
+
+    losses = [loss for _, loss in trainer.train(chosen, labelled, labelled / "out", UM_PER_PX, 2)]
+    assert losses[-1] < 0.9 * losses[0]
+    assert load_model(labelled / "out" / chosen.weights_name).network.backbone == backbone
+
+
+def test_masks_turn_with_the_picture(monkeypatch):
+    monkeypatch.setattr(scenes, "restain", lambda density, *_: density)
+    monkeypatch.setattr(scenes, "rephotograph", lambda density, _: density)
+    smear = small_smear(0)
+    scene, rng = scenes.make_scene(smear.image, smear.sperm, UM_PER_PX), np.random.default_rng(0)
+    usual = np.median(scene.density[smear.sperm[0].in_field(smear.image.shape[:2]) == Part.TAIL])
+    n_checked = 0
+    for _ in range(10):
+        density, masks = scenes.random_view([scene], rng, 448)
+        for mask in masks:
+            assert np.median(density[mask == Part.TAIL]) > 0.6 * usual
+            n_checked += 1
+    assert n_checked >= 15
+
+
+def test_the_shipped_network_is_fine_tuned_by_the_command(labelled, monkeypatch):
+    monkeypatch.setattr(recipe, "_MASKS_PER_VIEW", 1)
+    command = ["train", labelled, "--out", labelled / "out", "--um-per-px", UM_PER_PX]
+    command = [*map(str, command), "--engine", "attention", "--from", "shipped", "--steps", "1"]
+    assert execute([*command, "--backbone", "resnet50"]) == 2
+    assert execute([*command, "--batch", "1", "--crop-px", "320"]) == 0
+    assert load_model(labelled / "out" / "attention.safetensors").network.backbone == "small"

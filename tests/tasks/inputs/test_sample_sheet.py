@@ -1,0 +1,129 @@
+from datetime import datetime
+from itertools import product
+from unicodedata import normalize
+
+import openpyxl
+import pytest
+
+from sperm_core.base.errors import InputError
+from tasks.inputs.sample_sheet import read_sheet
+
+CLEAN = """slide_id,path,um_per_px,stain,Patient
+007,scans/Müller,0.053,papanicolaou,Zoë Müller
+8,all/p8_*.jpg,,,
+"""
+FORMS = {
+    "clean": CLEAN.encode(),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "semicolons": CLEAN.replace(",", ";").replace("0.053", "0,053").encode(),
+    "windows": CLEAN.replace("/", "\\").encode("cp1252"),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "mac accents": normalize("NFD", CLEAN).replace(" ", "\xa0").encode(),
+    "title and gaps": ("Slides, May\n,,\n" + CLEAN.replace("\n", "\n,,,,\n\n")).encode(),
+    "typed": CLEAN.replace("slide_id,path,um_per_px", "Slide ID, PATH ,µm per px")
+    .replace("papanicolaou", " Papanicolaou")
+    .replace("0.053", "0.053 µm")
+    .encode(),
+}
+EXPECTED = [
+    ("007", ["a"], 0.053, "papanicolaou", {"Patient": "Zoë Müller"}),
+    ("8", ["p8_1", "p8_2"], None, "", {}),
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "lab [2026]"
+    for name in ("scans/Müller/a.jpg", "all/p8_1.jpg", "all/p8_2.jpg", "all/p9_1.jpg"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def read(sheet, content=None):
+    if content:
+        sheet.write_bytes(content)
+    return [
+        (one.slide_id, [f.field_id for f in one.fields], one.um_per_px, one.stain, one.metadata)
+        for one in read_sheet(sheet).slides
+    ]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_as_people_save_it(folder, form):
+    assert read(folder / "sheet.csv", FORMS[form]) == EXPECTED
+
+
+def test_a_workbook_gives_what_excel_shows(folder):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    page = book.create_sheet()
+    page.append(["slide_id", "path", "um_per_px", "Taken"])
+    page.append([7, "scans/Müller", 0.053, datetime(2026, 5, 1)])
+    page["A2"].number_format = "000"
+    book.save(folder / "sheet.xlsx")
+    assert read(folder / "sheet.xlsx") == [("007", ["a"], 0.053, "", {"Taken": "2026-05-01"})]
+
+
+def test_a_slide_may_have_a_row_per_file(folder):
+    rows = b"slide_id,path\nx,all/p8_1.jpg\nx,all/p9_1.jpg\n"
+    assert read(folder / "sheet.csv", rows) == [("x", ["p8_1", "p9_1"], None, "", {})]
+
+
+@pytest.mark.parametrize("heading", ["um_per_pix", "Stains"])
+def test_a_misspelt_heading_does_not_pass_for_metadata(folder, heading):
+    with pytest.raises(InputError, match=f"'{heading}' .* looks like"):
+        read(folder / "sheet.csv", f"slide_id,path,{heading}\nx,all,1\n".encode())
+
+
+def test_all_errors_come_together_by_row(folder):
+    rows = """slide_id,path,um_per_px,stain
+
+a,nowhere,53,
+,all/p8_1.jpg,,giemsa
+b,all/p8_*.jpg,0.1,
+b,all/p9_1.jpg,0.2,
+c,scans/Müller,0,053,x
+"""
+    with pytest.raises(InputError) as refusal:
+        read(folder / "sheet.csv", rows.encode())
+    for fault in (
+        "row 3: um_per_px is '53'",
+        "row 3: there are no images",
+        "row 4: slide_id is empty",
+        "row 4: stain is 'giemsa'",
+        "row 5: row 4 already has",
+        "row 6: um_per_px is '0.2', but '0.1'",
+        "row 7: 'x' is under no heading",
+    ):
+        assert fault in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *product(["Hélène", "Öztürk", "Åsa"], ["cp1252", "utf-8"]),
+        *product(["王伟", "李"], ["gbk", "utf-8"]),
+    ],
+)
+def test_a_short_sheets_names_are_not_garbled(folder, name, encoding):
+    assert read(folder / "sheet.csv", f"slide_id,path\n{name},all\n".encode(encoding))[0][0] == name
+
+
+def test_an_unclosed_quote_does_not_swallow_the_other_slides(folder):
+    rows = b'slide_id,path,note\n1,all/p8_1.jpg,"thick\n2,all/p8_2.jpg,\n'
+    with pytest.raises(InputError, match=r"Row 2 .* never closes"):
+        read(folder / "sheet.csv", rows)
+
+
+def test_nothing_in_a_workbook_is_passed_over(folder):
+    book = openpyxl.Workbook()
+    for row in (["slide_id", "path", "um_per_px"], ["x", "all", "=5.3/100"]):
+        book.active.append(row)
+    book.save(folder / "sheet.xlsx")
+    with pytest.raises(InputError, match=r"um_per_px is '=5\.3/100'"):
+        read(folder / "sheet.xlsx")
+    book.copy_worksheet(book.active)
+    book.save(folder / "sheet.xlsx")
+    with pytest.raises(InputError, match="Several worksheets"):
+        read(folder / "sheet.xlsx")

@@ -1,0 +1,82 @@
+"""Shards are laid out by hand, and must be what Zarr itself reads."""
+
+import os
+
+import numpy as np
+import pytest
+import zarr
+
+from sperm_core.base.layers import from_layers, to_layers
+from sperm_core.base.sperm import Sperm
+from tasks.stages.untangle import MASKS, pack_masks, read_masks
+from tasks.storage.stack import pack, stack_files
+from tasks.store.artifacts import commit_artifact
+from tasks.store.stacks import read_images
+from tasks.store.store import create_store
+
+
+@pytest.fixture
+def store(tmp_path):
+    return create_store(tmp_path / "store")
+
+
+def commit(store, name, packed, n_fields, is_labels=False):
+    files = stack_files(name, packed, n_fields, 0.1, is_labels)
+    return commit_artifact(store, "untangle", "key", files, {})
+
+
+@pytest.mark.parametrize("is_labels", [False, True])
+def test_fields_of_any_size_and_type_come_back_exactly(store, is_labels):
+    rng = np.random.default_rng(0)
+    shapes = {0: (2, 70, 80), 1: (9, 10, 2100), 3: (2, 70, 80), 63: (1, 150, 5), 69: (3, 70, 80)}
+    images = {i: rng.integers(1, 255, shape, np.uint8) for i, shape in shapes.items()}
+    images[3] = images[3].astype(np.uint16) * 200
+    packed = {index: pack(image, is_labels) for index, image in images.items()}
+    artifact = commit(store, "maps", packed, 70, is_labels)
+
+    for indices in ([0, 3, 69], [1], [63]):
+        for index, back in zip(indices, read_images(store, artifact, "maps", indices), strict=True):
+            assert np.array_equal(images[index], back)
+    array = zarr.open_group(store.root / artifact.folder / "maps.zarr", mode="r")["0"]
+    assert array.shape == (70, 9, 150, 2100)
+    assert [np.count_nonzero(array[index, :, :, :160]) for index in (2, 69)] == [0, images[69].size]
+
+
+def test_masks_of_any_size_and_overlap_come_back_exactly(store):
+    rng = np.random.default_rng(0)
+    shapes, counts = [(30, 40), (90, 70), (20, 200)], [0, 30, 2]
+    fields = [
+        [
+            Sperm.cropped(
+                rng.integers(0, 6, (12, 12)), *rng.integers(0, 8, 2).tolist(), 0.5, ("x",)
+            )
+            for _ in range(count)
+        ]
+        for count in counts
+    ]
+    artifact = commit(store, MASKS, dict(enumerate(map(pack_masks, fields, shapes))), 3, True)
+
+    for index, sperm in enumerate(fields):
+        back, shape = read_masks(store, artifact, index)
+        assert shape == shapes[index]
+        for ours, theirs in zip(sperm, back, strict=True):
+            assert np.array_equal(ours.in_field(shape), theirs.in_field(shape))
+            assert (theirs.confidence, theirs.flags) == (0.5, ("x",))
+
+
+@pytest.mark.parametrize("count", [6552, 6554])
+def test_labels_never_outgrow_their_type(count):
+    sperm = [Sperm(*divmod(n, 100), np.full((1, 1), 5, np.uint8)) for n in range(count)]
+    back = from_layers(to_layers(sperm, (70, 100)))
+    assert [(one.top, one.left, one.parts.item()) for one in back] == [
+        (one.top, one.left, 5) for one in sperm
+    ]
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda shard: os.truncate(shard, 0)])
+@pytest.mark.parametrize("is_labels", [False, True])
+def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm, is_labels):
+    artifact = commit(store, "maps", {0: pack(np.ones((1, 64, 64), "u1"), is_labels)}, 1, is_labels)
+    harm(next(store.root.rglob("c/0/0/0/0")))
+    with pytest.raises(FileNotFoundError):
+        next(read_images(store, artifact, "maps", [0]))
