@@ -39,7 +39,7 @@ def columns_page() -> str:
         "# Columns",
         "",
         "What was not measured is null, never 0 or NaN. Pixel coordinates are those of the image",
-        "as a viewer shows it. [Measuring](../measuring.md) and [grading](../grading.md)",
+        "as a viewer shows it. [Measuring](../research/measuring.md) and [grading](../grading.md)",
         "give the methods. [Flags](flags.md) lists the values of `flags` and `ungraded_reason`.",
     ]
     for table in reversed(TABLES):

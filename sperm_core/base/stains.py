@@ -1,4 +1,7 @@
-"""What depends on the stain. docs/grading.md and docs/speheatal.md say what the numbers rest on."""
+"""What depends on the stain.
+
+docs/grading.md and docs/research/speheatal.md say what the numbers rest on.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What is measured on one sperm. docs/measuring.md gives the methods."""
+"""What is measured on one sperm. docs/research/measuring.md gives the methods."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""Everything that spermflow keeps. docs/store.md describes the layout."""
+"""Everything that spermflow keeps. docs/operations/store.md describes the layout."""

@@ -1,4 +1,4 @@
-"""The examples in docs/queries.md, on a real store."""
+"""The examples in docs/research/queries.md, on a real store."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ from tests.support import rows, write_field, write_slide
 
 
 def examples(language):
-    page = (ROOT / "docs" / "queries.md").read_text("utf-8")
+    page = (ROOT / "docs" / "research" / "queries.md").read_text("utf-8")
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 

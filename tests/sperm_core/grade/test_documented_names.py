@@ -7,7 +7,8 @@ import pytest
 
 from sperm_core.base.flags import Flag
 from sperm_core.grade.defects import DEFECTS
-from sperm_core.grade.results import SlideFlag, Ungraded
+from sperm_core.grade.results import FieldFlag, SlideFlag, Ungraded
+from sperm_core.preprocess.preprocess import ImageFlag
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -15,10 +16,11 @@ DOCS = Path(__file__).parents[3] / "docs"
 @pytest.mark.parametrize(
     ("page", "heading", "names"),
     [
-        ("measuring.md", "Flags", Flag),
         ("grading.md", "Defects", sum(DEFECTS.values(), ())),
-        ("grading.md", "Which sperm are graded", Ungraded),
-        ("grading.md", "Slide flags", SlideFlag),
+        ("reference/flags.md", "Slide flags", SlideFlag),
+        ("reference/flags.md", "Field flags", [*ImageFlag, *FieldFlag]),
+        ("reference/flags.md", "Sperm flags", Flag),
+        ("reference/flags.md", "Ungraded reasons", Ungraded),
     ],
 )
 def test_the_table_matches_the_code(page, heading, names):
