@@ -5,7 +5,7 @@ from sperm_core.base.errors import InputError
 MIN_UM_PER_PX, MAX_UM_PER_PX = 0.02, 0.5
 HOW_TO_FIND = (
     "It is the camera's pixel pitch in µm divided by the total magnification, such as "
-    "5.3 / 100 = 0.053, or can be read off a stage micrometer."
+    "5.3 / 100 = 0.053, or `spermflow scale` reads it off a stage micrometer."
 )
 
 

@@ -16,6 +16,7 @@ from spermflow.cli.export import export
 from spermflow.cli.prune import prune
 from spermflow.cli.report import report
 from spermflow.cli.run import run
+from spermflow.cli.scale import scale
 from spermflow.cli.status import status
 from spermflow.cli.train import train
 from spermflow.cli.ui import ui
@@ -34,6 +35,7 @@ app = App(
 _VERBS: list[Callable[..., int | None]] = [
     run,
     demo,
+    scale,
     status,
     report,
     export,
