@@ -8,10 +8,9 @@ import argparse
 import io
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from PIL import Image
 
@@ -25,27 +24,22 @@ from tasks.inputs.sources import SlideSource
 from tasks.maintenance.prune import find_unused
 from tasks.maintenance.remove import plan_erasure
 from tasks.results.exports.export import export
-from tasks.runner import cache as stages
 from tasks.runner.analysis import describe_analysis
-from tasks.runner.finished import sift
+from tasks.runner.cache import find_or_compute, stage_key
+from tasks.runner.finished import check_slides
+from tasks.runner.progress import SlideProgress
 from tasks.stages.ingest import ingest
-from tasks.stages.mapper import attempt
+from tasks.stages.mapper import InProcess
 from tasks.stages.publish import describe_result, publish
+from tasks.stages.table import CACHED_STAGES
 from tasks.stages.work import Job, Slide
-from tasks.store.analysis import CACHED_STAGES
 from tasks.store.artifacts import commit_artifact
+from tasks.store.layout import table_path
 from tasks.store.slides import save_slide
 from tasks.store.store import create_store
-from tasks.store.tables import TABLES, table_path
+from tasks.store.tables import TABLES
 
 UM_PER_PX = 0.106
-
-
-class InThisProcess:
-    n_workers, has_gpu = 1, False
-
-    def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        return (attempt(function, item) for item in items)
 
 
 def listed(archive: Path) -> list[SlideSource]:
@@ -55,23 +49,24 @@ def listed(archive: Path) -> list[SlideSource]:
 def admitted(job: Job, archive: Path) -> Iterator[Slide]:
     sources = listed(archive)
     admission = Admission(job, sources)
-    return (admission.admit(one, ingest(job, one, InThisProcess(), True)) for one in sources)
+    return (admission.admit(one, ingest(job, one, InProcess(), True)) for one in sources)
 
 
-def real_slide(job: Job, folder: Path) -> Slide:
+def real_slide(job: Job, folder: Path) -> SlideProgress:
     folder.mkdir()
     Image.fromarray(random_smear(0, 2, shape=(288, 384), um_per_px=UM_PER_PX).image).save(
         folder / "a.png"
     )
     (slide,) = admitted(job, folder)
+    progress = SlideProgress(slide)
     for stage in CACHED_STAGES:
-        slide.artifacts[stage] = stages.compute(slide, stage, InThisProcess(), True)
-    publish(slide)
-    return slide
+        find_or_compute(progress, stage, InProcess(), True)
+    publish(slide, progress.artifacts)
+    return progress
 
 
-def add_slides(model: Slide, folder: Path, numbers: range, n_fields: int) -> None:
-    store, picture = model.job.store, io.BytesIO()
+def add_slides(model: SlideProgress, folder: Path, numbers: range, n_fields: int) -> None:
+    store, picture = model.slide.job.store, io.BytesIO()
     Image.new("RGB", (4, 4)).save(picture, "BMP")
     for number in numbers:
         (place := folder / f"slide-{number}").mkdir(parents=True)
@@ -79,13 +74,16 @@ def add_slides(model: Slide, folder: Path, numbers: range, n_fields: int) -> Non
             pixels = (number * n_fields + field).to_bytes(8)
             (place / f"field-{field}.bmp").write_bytes(picture.getvalue()[:-8] + pixels)
     files = {s: {n: one.read(store, n) for n in one.sizes} for s, one in model.artifacts.items()}
-    tables = {name: store.read(table_path(name, model.key)) for name in TABLES}
-    for slide in admitted(model.job, folder):
+    tables = {name: store.read(table_path(name, model.slide.key)) for name in TABLES}
+    for slide in admitted(model.slide.job, folder):
         if slide.stored is None:
+            artifacts, key = {}, None
             for stage in CACHED_STAGES:
-                key = stages.stage_key(slide, stage)
-                slide.artifacts[stage] = commit_artifact(store, stage, key, files[stage], {})
-            record = describe_result(slide)
+                key = stage_key(slide, stage, key)
+                artifacts[stage.name] = commit_artifact(
+                    store, stage.name, key, files[stage.name], {}
+                )
+            record = describe_result(slide, artifacts)
             for name, data in tables.items():
                 store.write(table_path(name, slide.key), data)
                 record.table_sizes[name] = len(data)
@@ -94,7 +92,7 @@ def add_slides(model: Slide, folder: Path, numbers: range, n_fields: int) -> Non
 
 def rerun(job: Job, archive: Path) -> None:
     sources = listed(archive)
-    assert all(one.finished for one in sift(job, Admission(job, sources), sources))
+    assert all(one.finished for one in check_slides(job, Admission(job, sources), sources))
 
 
 def cpu_s(work: Callable[[], object]) -> float:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from deployments.sources_file import Source, SourcesFile, inputs_overlap
 from sperm_core.base.errors import InputError
+from tasks.store import layout
+from tasks.store.layout import record_path
 from tasks.store.store import Store
 
 KEY_PATTERN = "^[0-9a-f]{20}$"
@@ -28,17 +30,13 @@ def check_apart(batch: Batch, file: SourcesFile) -> None:
 
 def save_batch(store: Store, batch: Batch) -> str:
     key = secrets.token_hex(10)
-    store.save(_path(key), batch)
+    store.save(record_path(layout.REQUESTS, key), batch)
     return key
 
 
 def load_batch(store: Store, key: str) -> Batch | None:
-    return store.load(_path(key), Batch)
+    return store.load(record_path(layout.REQUESTS, key), Batch)
 
 
 def delete_batch(store: Store, key: str) -> None:
-    store.delete(_path(key))
-
-
-def _path(key: str) -> str:
-    return f"requests/{key}.json"
+    store.delete(record_path(layout.REQUESTS, key))

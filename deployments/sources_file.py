@@ -12,13 +12,13 @@ from unicodedata import category, normalize
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from flows.run import Request
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
 from sperm_core.engines.registry import ENGINES
 from sperm_core.grade.settings import STAIN_PROFILES
 from sperm_core.settings import make_settings, read_given
 from tasks.inputs.sources import prefixed
+from tasks.runner.request import Request
 from tasks.storage.locations import parse_location
 
 VARIABLE = "SPERMFLOW_SOURCES"
@@ -107,7 +107,7 @@ class SourcesFile:
             prefix=source.prefix,
             stain=source.stain,
             engine=self.common.engine,
-            given=self.settings,
+            settings=self.settings,
             **options,
         )
 

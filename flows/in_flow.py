@@ -6,9 +6,13 @@ from contextlib import suppress
 from prefect.states import State
 
 from flows.operators import state_for, write_summary
-from flows.run import Request, carry_out, prepare
+from flows.run import analyse_on_servers, prepare_for_servers
 from sperm_core.base.errors import InputError
 from tasks.errors import ABORTED, REFUSED
+from tasks.runner.progress import Watcher
+from tasks.runner.recorder import no_counts
+from tasks.runner.request import Request
+from tasks.runner.run import carry_out
 from tasks.storage.locations import cause
 from tasks.store.deliveries import note_delivery
 from tasks.store.runs import RunRecord, save_run
@@ -16,7 +20,7 @@ from tasks.store.store import create_store, find_store
 
 
 def run_in_flow(requests: Sequence[Request]) -> State:
-    """Runs each in turn, writes the summary, and gives the state for the flow to return."""
+    """Run each in turn, write the summary, and give the state for the flow to return."""
     records = [_run(request) for request in requests]
     write_summary(records, key="spermflow-summary")
     problems = [problem for record in records for problem in record.problems]
@@ -26,16 +30,17 @@ def run_in_flow(requests: Sequence[Request]) -> State:
 def _run(request: Request) -> RunRecord:
     """No error gets out: its text may name a patient, and the other sources are still to run."""
     try:
-        job, sources, recorder = prepare(request)
+        run = prepare_for_servers(request, Watcher())
     except Exception as error:
         return _record_refusal(request, error)
+    record = run.recorder.record
     try:
-        carry_out(request, job, sources, recorder)
+        carry_out(run, analyse_on_servers)
     except Exception:
-        # The recorder has recorded the cause, unless the store is what failed.
-        if recorder.record.exit_code != REFUSED:
-            recorder.record.state, recorder.record.exit_code = "aborted", ABORTED
-    return recorder.record
+        # The record has the cause, unless the store is what failed.
+        if record.exit_code != REFUSED:
+            record.state, record.exit_code = "aborted", ABORTED
+    return record
 
 
 def _record_refusal(request: Request, error: Exception) -> RunRecord:
@@ -47,6 +52,7 @@ def _record_refusal(request: Request, error: Exception) -> RunRecord:
         input=str(request.input),
         um_per_px=None,
         n_slides=0,
+        stages=no_counts(),
         notes=[str(error) if is_refusal else f"Stopped by {type(error).__name__}: {cause(error)}."],
     )
     # If the store is at fault, `status` says what is wrong with it.

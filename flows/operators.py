@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from typing import TYPE_CHECKING, cast
+from typing import cast
 from uuid import UUID
 
 import httpx
@@ -16,11 +16,9 @@ from prefect.states import Completed, Failed, State
 
 from sperm_core.base.wording import counted
 from tasks.errors import ABORTED, REFUSED
+from tasks.runner.slides import Runner
 from tasks.store.deliveries import describe_delivery
 from tasks.store.runs import Problem, RunRecord
-
-if TYPE_CHECKING:
-    from flows.session import Session
 
 _PROGRESS_EVERY_S = 5
 _MOST_PROBLEMS = 50
@@ -43,17 +41,17 @@ def state_for(problems: Sequence[Problem], exit_statuses: Sequence[int | None]) 
 
 
 @contextmanager
-def showing_progress(session: "Session") -> Iterator[threading.Event]:
-    """Also stops the run if it is cancelled in the UI, and then sets the event that it yields."""
+def showing_progress(runner: Runner) -> Iterator[threading.Event]:
+    """Keep a progress bar up to date. If the UI cancels the run, stop it and set the event."""
     client, flow_run_id = _this_flow_run()
     ended, was_cancelled = threading.Event(), threading.Event()
     bar = _create_artifact("progress", 0.0, None, "Starting")
 
     def show() -> None:
-        text = f"{session.n_slides_ended} of {counted(session.n_slides, 'slide')}"
+        text = f"{runner.progress.n_slides_ended} of {counted(runner.progress.n_slides, 'slide')}"
         with suppress(httpx.HTTPError):
             if bar:
-                update = ArtifactUpdate(data=round(session.progress.percent, 1), description=text)
+                update = ArtifactUpdate(data=round(runner.progress.percent, 1), description=text)
                 client.update_artifact(bar, update)
 
     def watch() -> None:
@@ -63,8 +61,8 @@ def showing_progress(session: "Session") -> Iterator[threading.Event]:
                 state = client.read_flow_run(flow_run_id).state
                 if state and (state.is_cancelling() or state.is_cancelled()):
                     was_cancelled.set()
-                    session.recorder.cut_short("Cancelled in Prefect.")
-                    session.stop.set()
+                    runner.recorder.cut_short("Cancelled in Prefect.")
+                    runner.stop.set()
 
     watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
     watcher.start()
@@ -95,8 +93,8 @@ def _source_row(record: RunRecord) -> Sequence[object]:
     return (
         _source_name(record),
         describe_delivery(record.last_delivery),
-        record.stages["publish"]["computed"],
-        record.stages["publish"]["cached"],
+        record.n_written,
+        record.n_unchanged,
         len(record.waiting),
         f"**{n_new}**" if n_new else 0,
         len(record.problems) - n_new,

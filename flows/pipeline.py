@@ -1,35 +1,34 @@
 """The Prefect flow: one task per slide and stage, each of which hands its fields to Dask."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
+from prefect.context import SyncClientContext
+from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
+from flows.cluster.mapper import DaskMapper, timeout_s
+from flows.cluster.pool import Pool
 from flows.operators import showing_progress, state_for, write_summary
-from flows.servers.flow_runs import Ending
-from flows.session import SESSIONS, Session, SlideRun
-from sperm_core.base.errors import InputError
+from flows.servers.abandoned import flow_runs_open
+from flows.servers.flow_runs import Ending, send_remaining_events, settle_tasks
 from sperm_core.base.wording import counted
-from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
-from tasks.runner import cache
-from tasks.stages import ingest
-from tasks.stages.publish import publish
+from tasks.errors import ServiceError, StoppedError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.request import Run
+from tasks.runner.slides import NOT_RETRIED, RETRY_DELAYS_S, SLIDES_PER_GROUP, Runner, SlideRun
+from tasks.stages.table import INGEST, STAGES, Stage, stage_named
 from tasks.storage.locations import cause
-from tasks.store.analysis import STAGES
-from tasks.store.slides import content_digest
 
-SLIDES_PER_FLOW_RUN = 200
-_RETRY_DELAYS_S: list[float] = [1, 4]
-_MOST_SLIDES_IN_FLIGHT = 16
-_MOST_ABORTED_IN_A_ROW = 8
+_MOST_SLIDES_AT_ONCE = 16
 _FIELDS_FAILED = "FieldsFailed"
+_RUNNERS: dict[str, "FlowRunner"] = {}
+"""By the run's id. The flow and its tasks look theirs up, because Prefect may see only keys."""
 
 # The state says as much, and a log line costs the server more than the state does.
 logging.getLogger("prefect.task_runs").addFilter(
@@ -41,57 +40,118 @@ class StageError(Exception):
     """Says only what kind of error it stands for. The details, with names, are in the store."""
 
 
+class FlowRunner(Runner):
+    """Each group of slides is a flow run."""
+
+    def __init__(self, run: Run, todo: Sequence[SlideSource], pool: Pool) -> None:
+        super().__init__(run, todo)
+        self.slides: dict[str, SlideRun] = {}
+        """Those of the current flow run, by key."""
+        self.errors: dict[str, Exception] = {}
+        """The real errors behind the nameless ones that Prefect was given, by slide key."""
+        self.n_problems_shown = 0
+        self._pool, self._run_id = pool, run.recorder.record.run_id
+        self._had_gpu: dict[str, bool] = {}
+        self._task_states: dict[str, Ending] = {}
+
+    def n_slides_at_once(self) -> int:
+        """Take enough slides to keep the workers busy, and no more."""
+        n_threads = self._pool.n_threads
+        n_busy = n_threads["other"] + (n_threads["segment"] if self._pool.has_gpu else 0)
+        return min(n_busy + 1, _MOST_SLIDES_AT_ONCE)
+
+    def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> DaskMapper:
+        return DaskMapper(
+            self._pool,
+            f"{stage.name}-{slide.key}",
+            stage=stage,
+            # As the cluster was when the slide's analysis began.
+            has_gpu=stage is not INGEST and self._had_gpu.setdefault(slide.key, self._pool.has_gpu),
+            rank=slide.rank,
+            is_retry=is_retry,
+            timeout_s=partial(timeout_s, self.run.job, self.run.request.field_timeout_s),
+            stop=self.stop,
+        )
+
+    def run_stage(self, slide: SlideRun, stage: Stage) -> Exception | None:
+        state = _TASKS[stage](self._run_id, slide.key, stage.name, return_state=True)
+        self._task_states[f"{stage.name}-{slide.key}"] = Ending.of(state)
+        error = self.errors.pop(slide.key, StageError("Prefect gave up"))
+        return None if state.is_completed() or state.name == _FIELDS_FAILED else error
+
+    def run_flows(self, todo: Sequence[SlideSource], server_outlives_us: bool) -> None:
+        with ExitStack() as stack:
+            _RUNNERS[self._run_id] = self
+            stack.callback(_RUNNERS.pop, self._run_id)
+            if server_outlives_us:
+                stack.enter_context(flow_runs_open(self.run.job.store, self._run_id, flow_run.id))
+            client = stack.enter_context(SyncClientContext.get_or_create()).client
+            # Each flow run is settled after the next, by when the server has long caught up.
+            unsettled: list[Callable[[], None]] = []
+            for first in range(0, len(todo), SLIDES_PER_GROUP):
+                if self.stop.is_set():
+                    break
+                group = self.group(todo[first : first + SLIDES_PER_GROUP])
+                self.slides = {slide.key: slide for slide in group}
+                self._had_gpu, self._task_states = {}, {}
+                # This client waits for a server that is restarting. A subflow's new one would not.
+                client.hello()
+                state = analyse_slides(self._run_id, list(self.slides), return_state=True)
+                if state.is_crashed() or state.name == "Failed":
+                    raise ServiceError(f"The flow run ended as {state.name}: {state.message}")
+                while unsettled:
+                    unsettled.pop()()
+                flow_run_id = state.state_details.flow_run_id
+                assert flow_run_id is not None
+                unsettled = [partial(settle_tasks, client, flow_run_id, self._task_states)]
+            send_remaining_events(self._run_id)
+            while unsettled:
+                unsettled.pop()()
+
+
 @flow(name="analyse-slides", flow_run_name="{run_id}", persist_result=False)
 def analyse_slides(run_id: str, slide_keys: list[str]) -> State:
     """Each task is one stage of one slide. `spermflow status STORE --run NAME` names the slides."""
-    session = SESSIONS[run_id]
-    slides = [session.slides[key] for key in slide_keys]
-    with showing_progress(session) as was_cancelled:
+    runner = _RUNNERS[run_id]
+    with showing_progress(runner) as was_cancelled:
         try:
-            _in_parallel(session, partial(_run_stages, session, STAGES[:1]), slides)
-            admitted = [run for run in slides if _admit(session, run)]
-            _in_parallel(session, partial(_analyse, session), admitted)
+            runner.analyse([runner.slides[key] for key in slide_keys])
         except Exception as error:
             # Prefect would log it, and its text or its causes may hold a name.
-            session.abort(ServiceError(f"Stopped by {type(error).__name__}: {cause(error)}."))
-    record = session.recorder.record
+            runner.abort(ServiceError(f"Stopped by {type(error).__name__}: {cause(error)}."))
+    record = runner.recorder.record
     write_summary([record], key="spermflow-run")
     if was_cancelled.is_set():
         return Cancelled()
     # The first flow run also answers for what failed before it began.
-    problems = record.problems[session.n_problems_shown :]
-    session.n_problems_shown = len(record.problems)
-    return state_for(problems, [session.recorder.exit_status])
+    problems = record.problems[runner.n_problems_shown :]
+    runner.n_problems_shown = len(record.problems)
+    return state_for(problems, [runner.recorder.exit_status])
 
 
-def _may_pass(_task: Any, _run: Any, state: State) -> bool:
-    lasting = {kind.__name__ for kind in (HeldBackError, StoppedError)}
+def _is_worth_retrying(_task: Any, _run: Any, state: State) -> bool:
+    lasting = {kind.__name__ for kind in NOT_RETRIED}
     return state.name != _FIELDS_FAILED and str(state.data) not in lasting
 
 
 @task(
     task_run_name="{stage}-{slide_key}",
-    retries=len(_RETRY_DELAYS_S),
-    retry_delay_seconds=_RETRY_DELAYS_S,
-    retry_condition_fn=_may_pass,
+    retries=len(RETRY_DELAYS_S),
+    retry_delay_seconds=RETRY_DELAYS_S,
+    retry_condition_fn=_is_worth_retrying,
     cache_policy=NO_CACHE,
     persist_result=False,
 )
 def run_stage(run_id: str, slide_key: str, stage: str) -> State:
-    session, n_try = SESSIONS[run_id], task_run.run_count
-    run = session.slides[slide_key]
+    runner, n_try = _RUNNERS[run_id], task_run.run_count
     try:
-        computed, n_failed = _work(session, run, stage, n_try)
+        computed, n_failed = runner.try_stage(runner.slides[slide_key], stage_named(stage), n_try)
     except Exception as error:
-        run.error = error
+        runner.errors[slide_key] = error
         if isinstance(error, ServiceError):
-            session.abort(error)
-        kind = StoppedError if session.stop.is_set() else type(error)
+            runner.abort(error)
+        kind = StoppedError if runner.stop.is_set() else type(error)
     else:
-        run.error = None
-        n_fields = len(run.source.fields)
-        session.progress.passed(slide_key, stage, n_fields, of=n_fields)
-        session.recorder.count(stage, "computed" if computed else "cached")
         if n_failed:
             message = f"{counted(n_failed, 'field')} failed. The slide goes on with the rest."
             return Failed(name=_FIELDS_FAILED, message=message)
@@ -100,97 +160,4 @@ def run_stage(run_id: str, slide_key: str, stage: str) -> State:
     raise StageError(kind.__name__)
 
 
-_TASKS = {stage: run_stage.with_options(name=stage) for stage in STAGES}
-
-
-def _work(session: Session, run: SlideRun, stage: str, n_try: int) -> tuple[bool, int]:
-    """Whether anything had to be computed, and how many fields failed in that."""
-    job, source, is_last_try = session.job, run.source, n_try > len(_RETRY_DELAYS_S)
-    mapper = session.mapper(run, stage, is_retry=n_try > 1)
-    if stage == "ingest":
-        known = ingest.remembered(job, source)
-        run.ingested = ingest.ingest(job, source, mapper, is_last_try)
-        read = [file for stem, file in run.ingested.items() if stem not in known]
-        fields = [field for file in read for field in file.fields]
-        return bool(read), sum(bool(field.failure or field.labels_failure) for field in fields)
-    assert run.slide is not None
-    slide = run.slide
-    if stage == "publish":
-        result, was_written = publish(slide)
-        session.recorder.slide_done(source.slide_id, slide, result, was_written)
-        return was_written, 0
-    if cached := cache.find_cached(slide, stage):
-        slide.artifacts[stage] = cached
-        return False, 0
-    failed_before = {index for artifact in slide.artifacts.values() for index in artifact.failures}
-    slide.artifacts[stage] = cache.compute(slide, stage, mapper, is_last_try)
-    return True, len(slide.artifacts[stage].failures.keys() - failed_before)
-
-
-def _admit(session: Session, run: SlideRun) -> bool:
-    ingested, run.ingested = run.ingested, None
-    if ingested is not None and not session.stop.is_set():
-        try:
-            run.slide = session.admission.admit(run.source, ingested)
-        except RemovedError:
-            session.recorder.removed()
-        except Exception as error:
-            _report(session, run, "publish", error)
-    if run.slide is None:
-        _end(session, run)
-    return run.slide is not None
-
-
-def _analyse(session: Session, run: SlideRun) -> None:
-    assert run.slide is not None
-    run.has_gpu = session.pool.has_gpu
-    # Slides with the same images take turns, so that the second finds the first's artifacts.
-    with session.content_locks[content_digest([field.digest for field in run.slide.fields])]:
-        _run_stages(session, STAGES[1:], run)
-    _end(session, run)
-
-
-def _end(session: Session, run: SlideRun) -> None:
-    run.slide = run.error = None
-    if not session.stop.is_set():
-        session.n_slides_ended += 1
-        session.progress.slide_ended(run.key, len(run.source.fields))
-
-
-def _run_stages(session: Session, names: tuple[str, ...], run: SlideRun) -> None:
-    for stage in names:
-        if session.stop.is_set():
-            return
-        state = _TASKS[stage](session.recorder.record.run_id, run.key, stage, return_state=True)
-        session.task_states[f"{stage}-{run.key}"] = Ending.of(state)
-        if not state.is_completed() and state.name != _FIELDS_FAILED:
-            _report(session, run, stage, run.error or StageError("Prefect gave up"))
-            return
-    session.n_aborted_in_a_row = 0
-
-
-def _report(session: Session, run: SlideRun, stage: str, error: Exception) -> None:
-    if isinstance(error, HeldBackError):
-        session.recorder.slide_failed(run.source, stage, str(error), error.retry_helps)
-    elif isinstance(error, InputError):
-        session.recorder.slide_failed(run.source, stage, str(error))
-    elif isinstance(error, TransientError):
-        session.recorder.slide_failed(run.source, stage, str(error), retry_helps=True)
-    elif not session.stop.is_set():
-        message = f"{stage} failed with {type(error).__name__}: {cause(error)}."
-        session.recorder.slide_failed(run.source, stage, message, retry_helps=True)
-        session.recorder.cut_short()
-        session.n_aborted_in_a_row += 1
-        if session.n_aborted_in_a_row >= _MOST_ABORTED_IN_A_ROW:
-            session.abort(ServiceError("Slide after slide failed, so the rest were not tried."))
-
-
-def _in_parallel(
-    session: Session, function: Callable[[SlideRun], None], slides: list[SlideRun]
-) -> None:
-    """Enough slides are in flight to keep the workers busy, and no more."""
-    n_threads = session.pool.n_threads
-    n_busy = n_threads["other"] + n_threads["segment"] * session.pool.has_gpu
-    with ThreadPoolExecutor(min(n_busy + 1, _MOST_SLIDES_IN_FLIGHT)) as threads:
-        for future in [threads.submit(copy_context().run, function, run) for run in slides]:
-            future.result()
+_TASKS = {stage: run_stage.with_options(name=stage.name) for stage in STAGES}

@@ -1,7 +1,13 @@
+import json
 import os
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from spermflow.cli.main import execute
+from tests.support import UM_PER_PX, write_slide
 
 ROOT = Path(__file__).parent.parent
 
@@ -14,3 +20,72 @@ def data():
         reason = f"no real data in {folder}: set SPERMFLOW_DATA (see docs/developing.md)"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return folder
+
+
+@dataclass
+class Outcome:
+    exit_status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        exit_status = execute([str(argument) for argument in arguments])
+        return Outcome(exit_status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def where(monkeypatch):
+    """The options that say where `run` works. Under tests/flows it is on real servers."""
+    monkeypatch.setattr("tasks.runner.slides.RETRY_DELAYS_S", [0, 0])
+    return ["--direct"]
+
+
+@pytest.fixture
+def run(cli, where, store):
+    def call(source, *options, expect=0, um_per_px=UM_PER_PX, out=store):
+        size = ["--um-per-px", um_per_px] if um_per_px else []
+        outcome = cli("run", source, "--out", out, *size, *where, *options)
+        assert outcome.exit_status == expect, outcome
+        return outcome
+
+    return call
+
+
+@pytest.fixture
+def computed(cli, store):
+    """The number of slides that the last run computed, for each stage where there were any."""
+
+    def call():
+        stages = json.loads(cli("status", store, "--json").out)["stages"]
+        return {stage: count["computed"] for stage, count in stages.items() if count["computed"]}
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    write_slide(folder / "archive" / "a", 1, 2)
+    write_slide(folder / "archive" / "b", 3)
+    arguments = [folder / "archive", "--out", folder / "store", "--um-per-px", UM_PER_PX]
+    assert execute(["run", *map(str, arguments), "--direct"]) == 0
+    return folder
+
+
+@pytest.fixture
+def archive(first_run, tmp_path, store, run):
+    """Slides `a` (two fields) and `b` (one), already analysed into `store`."""
+    shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
+    run(tmp_path / "archive")
+    return tmp_path / "archive"

@@ -31,9 +31,9 @@ def reach_s3_at(endpoint, patience_s):
     os.environ["AWS_ENDPOINT_URL"], s3.PATIENCE_S = endpoint, patience_s
 
 
-def run_at_once(servers, store, *inputs):
+def run_at_once(where, store, *inputs):
     """The exit status of a run on each input."""
-    options = ["--out", store, "--um-per-px", UM_PER_PX, "--scheduler", servers.scheduler.address]
+    options = ["--out", store, "--um-per-px", UM_PER_PX, *where]
     with ThreadPoolExecutor(len(inputs)) as threads:
         return list(threads.map(execute, [["run", *map(str, [one, *options])] for one in inputs]))
 

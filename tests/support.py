@@ -11,7 +11,7 @@ from tasks.store.store import open_store
 
 UM_PER_PX = 0.106
 SHAPE = (288, 384)
-STAGES = ["ingest", "preprocess", "segment", "untangle", "measure", "grade", "publish"]
+STAGES = ["ingest", "preprocess", "segment", "untangle", "measure", "dedupe", "grade", "publish"]
 
 
 @cache

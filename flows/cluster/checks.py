@@ -1,20 +1,10 @@
 """What a worker must show before it gets any field. Each raises InputError with the cause."""
 
-import pickle
-import subprocess
-import sys
-from contextlib import redirect_stdout
-from importlib import import_module
-
 from sperm_core.base.errors import InputError
-from sperm_core.engines.registry import ENGINES
-from sperm_core.engines.settings import SegmentSettings
-from tasks.errors import REFUSED, ServiceError
 from tasks.stages.work import Job
 from tasks.storage.digests import file_digest
 from tasks.storage.locations import check_reach
-from tasks.store.analysis import CACHED_STAGES
-from tasks.store.store import MARKER
+from tasks.store.layout import MARKER
 
 
 def check_store(job: Job) -> None:
@@ -24,14 +14,16 @@ def check_store(job: Job) -> None:
 
 
 def load_stages(job: Job) -> None:
-    """Now, so that no field's time-out has to cover the seconds that it takes."""
-    for stage in ("ingest", *CACHED_STAGES):
-        import_module(f"tasks.stages.{stage}")
-    ENGINES[job.analysis.engine].untangler()
+    """Import the science now, so that no field's time-out has to cover those seconds."""
+    import sperm_core.field_analysis
+    import sperm_core.overlap.duplicates  # noqa: F401
+    import tasks.runner.slides  # noqa: F401
+
+    job.engine.untangler()
 
 
 def check_model(job: Job) -> None:
-    engine = ENGINES[job.analysis.engine]
+    engine = job.engine
     engine.segmenter().check(job.settings.segment, job.device)
     file = engine.weights_file(job.settings.segment)
     if file and file_digest(file) != job.analysis.weights["segment.weights"]:
@@ -51,34 +43,5 @@ def try_gpu(job: Job) -> bool:
     blank, um_per_px = np.full((256, 256, 3), 200, np.uint8), 0.1
     glass = preprocess(blank, um_per_px, job.settings.preprocess).glass
     field = StainedField(blank, glass, um_per_px)
-    ENGINES[job.analysis.engine].segmenter().segment([field], job.settings.segment, job.device)
+    job.engine.segmenter().segment([field], job.settings.segment, job.device)
     return True
-
-
-def check_model_here(engine: str, settings: SegmentSettings, device: str) -> None:
-    """In a process of its own, so that the command keeps neither the model nor a GPU's memory."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps((engine, settings, device)),
-        stdout=subprocess.PIPE,
-    )
-    if child.returncode == REFUSED:
-        raise InputError(child.stdout.decode(errors="replace"))
-    if child.returncode:
-        raise ServiceError("Loading the model crashed, perhaps for lack of memory.")
-
-
-def _check_given_model() -> None:
-    engine, settings, device = pickle.load(sys.stdin.buffer)
-    try:
-        with redirect_stdout(sys.stderr):
-            ENGINES[engine].segmenter().check(settings, device)
-    except InputError as error:
-        sys.stdout.buffer.write(str(error).encode(errors="replace"))
-        sys.exit(REFUSED)
-    except KeyboardInterrupt:
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    _check_given_model()

@@ -7,11 +7,14 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flows.cluster.needs import NEEDS
 from flows.servers.processes import OwnedProcess, Workspace, end_with_parent
+from sperm_core.engines.parts.spec import PARTS
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.engines.spec import Needs
 from tasks.errors import ServiceError
 
 if TYPE_CHECKING:
@@ -38,6 +41,10 @@ _QUIET_WHEN_IDLE = {
 }
 # Dask would dismiss a nanny whose worker is down 15 s after a death, even if that is a later one.
 KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "365d"}
+_MOST_BYTES = 8e9
+"""For a local run, or for each of its GPUs, unless the user asks for more workers."""
+_GPU_WORKER_BYTES = 2.5e9
+_BYTES_BESIDE_WORKERS = 1e9
 _SCRATCH = "dask"
 _CONNECTION = "connection.json"
 _ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
@@ -64,11 +71,11 @@ def connect(address: str, **options: Any) -> Iterator["Client"]:
 
 @contextmanager
 def own_cluster(
-    where: Workspace, model: str, n_workers: int | None, device: str
+    where: Workspace, needs: Needs, n_workers: int | None, device: str
 ) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
     """Yields at once, with a function that waits for the cluster and connects to it."""
     shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
-    order = {_ORDER_VARIABLE: json.dumps([model, n_workers, device])}
+    order = {_ORDER_VARIABLE: json.dumps([asdict(needs), n_workers, device])}
     process = OwnedProcess(__name__, where, {**os.environ, **WORKER_ENVIRONMENT, **order})
 
     def wait_and_connect() -> AbstractContextManager["Client"]:
@@ -85,17 +92,25 @@ def own_cluster(
 
 
 def worker_options(
-    model: str, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
+    needs: Needs, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
 ) -> list[dict[str, Any]]:
     """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
     if gpus:
-        n_workers = n_workers or NEEDS["parts"].default_workers(n_cores, memory_bytes, len(gpus))
+        # Without a model, a worker needs no more than the lightest engine does.
+        needs = PARTS.needs(SegmentSettings())
+        n_workers = n_workers or _default_workers(needs, n_cores, memory_bytes, len(gpus))
         return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
             {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
         ]
-    n_workers = n_workers or NEEDS[model].default_workers(n_cores, memory_bytes)
-    n_threads = NEEDS[model].threads(n_cores, n_workers)
+    n_workers = n_workers or _default_workers(needs, n_cores, memory_bytes)
+    n_threads = max(1, n_cores // n_workers) if needs.gains_from_threads else 1
     return [{"env": dict.fromkeys(_THREAD_VARIABLES, str(n_threads))}] * n_workers
+
+
+def _default_workers(needs: Needs, n_cores: int, memory_bytes: float, n_gpus: int = 0) -> int:
+    room = min(memory_bytes, _MOST_BYTES * max(1, n_gpus))
+    room -= _BYTES_BESIDE_WORKERS + n_gpus * _GPU_WORKER_BYTES
+    return max(1, min(n_cores, int(room / needs.worker_bytes)))
 
 
 def _visible_gpus() -> list[str]:
@@ -112,14 +127,14 @@ def _visible_gpus() -> list[str]:
     return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
 
 
-def _serve(model: str, n_workers: int | None, device: str) -> None:
+def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
     import dask
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, Security, SpecCluster
     from distributed.system import MEMORY_LIMIT
 
     gpus = [] if device == "cpu" else _visible_gpus()
-    workers = worker_options(model, n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
+    workers = worker_options(Needs(**needs), n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
     # Libraries read their thread counts when they load, before a worker sets its own variables.
     before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
     dask.config.set(_QUIET_WHEN_IDLE | KEEP_NANNIES)

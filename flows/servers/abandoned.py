@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 from flows.servers.prefect_server import use_given_server
 from sperm_core.base.errors import InputError
+from tasks.store import layout
+from tasks.store.layout import record_path
 from tasks.store.runs import read_run
 from tasks.store.store import Store
 
-_FOLDER = "index/flow-runs"
 _RECORDING_LAG_S = 60
 
 
@@ -28,7 +29,7 @@ class _Open(BaseModel):
 @contextmanager
 def flow_runs_open(store: Store, run_id: str, parent_id: str | None) -> Iterator[None]:
     """Any exception leaves the note in the store."""
-    path = f"{_folder(store)}/{run_id}.json"
+    path = record_path(_folder(store), run_id)
     store.save(path, _Open(run_id=run_id, parent_id=parent_id))
     yield
     store.delete(path)
@@ -68,4 +69,4 @@ def _close(note: _Open, was_killed: bool) -> bool:
 
 
 def _folder(store: Store) -> str:
-    return f"{_FOLDER}/{store.key(os.environ['PREFECT_API_URL'])}"
+    return f"{layout.OPEN_FLOW_RUNS}/{store.key(os.environ['PREFECT_API_URL'])}"

@@ -51,7 +51,8 @@ _RESTARTS = 3
 
 
 def use_given_server() -> None:
-    os.environ.update(NO_TELEMETRY | _CLIENT)
+    if "prefect" not in sys.modules:
+        os.environ.update(NO_TELEMETRY | _CLIENT)
 
 
 def check_given_server() -> None:

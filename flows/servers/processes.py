@@ -7,6 +7,7 @@ pipe. The system closes the other end when the command exits, even by `kill -9`.
 import fcntl
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,10 +18,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE
+from typing import Any, TypeVar
 
 from sperm_core.base.errors import InputError
 from tasks.errors import ServiceError
+
+Result = TypeVar("Result")
 
 _START_S = 300
 _GRACE_S = 4
@@ -88,7 +92,7 @@ class OwnedProcess:
             [sys.executable, "-P", "-m", module, *map(str, files)],
             cwd=where.folder,
             env=environment,
-            stdin=subprocess.PIPE,
+            stdin=PIPE,
             pass_fds=files if where.lock is None else (where.lock, *files),
             start_new_session=True,
         )
@@ -144,3 +148,44 @@ def end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function in a new process, and give what it returns or raise what it raises."""
+    command = [sys.executable, "-P", "-m", __name__]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, start_new_session=True) as child:
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump((function, arguments), child.stdin)
+            child.stdin.flush()
+            has_returned, outcome = pickle.load(child.stdout)
+        except (EOFError, BrokenPipeError):
+            raise ServiceError("A process of the run died, perhaps for lack of memory.") from None
+        finally:
+            child.stdin.close()
+            child.wait()
+    if not has_returned:
+        raise outcome
+    return outcome
+
+
+def _answer_parent() -> None:
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    function, arguments = pickle.load(sys.stdin.buffer)
+    end_with_parent()
+    outcome: tuple[bool, Any]
+    try:
+        outcome = True, function(*arguments)
+    except BaseException as error:
+        outcome = False, error
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(OSError), answer:
+        pickle.dump(outcome, answer)
+    # Prefect's exit hooks would wait for a server that has already been drained and stopped.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _answer_parent()

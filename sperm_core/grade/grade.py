@@ -22,11 +22,17 @@ def grade_slide(
         grades = [_ungraded(Ungraded.IMPLAUSIBLE_SCALE)] * len(sperm)
     else:
         grades = [_grade_sperm(cell, settings) for cell in sperm]
+    return grades, summarise_slide(sperm, grades, settings)
+
+
+def summarise_slide(
+    sperm: Sequence[Measurements], grades: Sequence[Grade], settings: GradeSettings
+) -> SlideSummary:
     n_whole_tails = sum(
         grade.graded and cell.tail_length_um is not None
         for cell, grade in zip(sperm, grades, strict=True)
     )
-    return grades, summarise(grades, n_whole_tails, settings)
+    return summarise(grades, n_whole_tails, settings)
 
 
 def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:

@@ -22,6 +22,7 @@ def run(
     assignments: Annotated[list[str] | None, Parameter(name="--set")] = None,
     prefix: str = "",
     replace: bool = False,
+    direct: bool = False,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
     device: Device = "auto",
     scheduler: str | None = None,
@@ -55,8 +56,11 @@ def run(
         Put before each slide_id, to keep sites apart.
     replace
         Allow other settings, a newer spermflow or other images to replace published results.
+    direct
+        Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
-        Worker processes. By default one per core, as far as they fit in 8 GB.
+        Worker processes. By default one per core, as far as they fit in 8 GB. With `--direct` they
+        are threads, and there is one by default.
     device
         Where the network runs.
     scheduler
@@ -64,29 +68,32 @@ def run(
     field_timeout
         Seconds after which a field of the usual size counts as hung. By default set by the engine.
     """
-    from flows import run as runner
+    from flows.run import run_on_servers
     from sperm_core.settings import read_given
+    from spermflow.console.progress import ProgressBar
     from spermflow.console.summary import print_summary
+    from tasks.runner.request import Request
+    from tasks.runner.run import run_directly
     from tasks.storage.locations import parse_location
 
-    store, recorder = runner.run(
-        runner.Request(
-            input=parse_location(input),
-            out=parse_location(out),
-            um_per_px=um_per_px,
-            engine=engine,
-            given=read_given(config, assignments or []),
-            labels=labels,
-            drop_labels=drop_labels,
-            prefix=prefix,
-            replace=replace,
-            workers=workers,
-            device=device,
-            scheduler=scheduler,
-            field_timeout_s=field_timeout,
-        )
+    request = Request(
+        input=parse_location(input),
+        out=parse_location(out),
+        um_per_px=um_per_px,
+        engine=engine,
+        settings=read_given(config, assignments or []),
+        labels=labels,
+        drop_labels=drop_labels,
+        prefix=prefix,
+        replace=replace,
+        workers=workers,
+        device=device,
+        scheduler=scheduler,
+        field_timeout_s=field_timeout,
     )
-    print_summary(store, recorder.record, recorder.published)
+    with ProgressBar() as bar:
+        recorder = run_directly(request, bar) if direct else run_on_servers(request, bar)
+    print_summary(recorder.store, recorder.record, recorder.published)
     if recorder.published:
         say(f"To check the results by eye: spermflow report {shlex.quote(out)}")
     return recorder.exit_status

@@ -7,18 +7,20 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from flows import run as runner
+from flows.run import run_on_servers
 from sperm_core.base.errors import InputError
 from sperm_core.synthetic import Smear, random_smear
+from spermflow.console.progress import ProgressBar
 from spermflow.console.summary import print_summary
 from spermflow.console.terminal import say
 from spermflow.report.report import write_report
 from tasks.errors import DONE
+from tasks.runner.request import Request
 from tasks.storage.locations import STORAGE_ERRORS
 from tasks.storage.parquet import Row, decode_rows
+from tasks.store.layout import table_path
 from tasks.store.slides import all_slides
 from tasks.store.store import Store, create_store, find_store, unwritable
-from tasks.store.tables import table_path
 
 _UM_PER_PX = 0.053
 _SLIDES = {"sparse": 4, "crowded": 9}
@@ -44,10 +46,9 @@ def run_demo(out: Path) -> int:
     except STORAGE_ERRORS as error:
         raise unwritable(out, error) from error
 
-    request = runner.Request(
-        input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=True
-    )
-    _, recorder = runner.run(request)
+    request = Request(input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=True)
+    with ProgressBar() as bar:
+        recorder = run_on_servers(request, bar)
     print_summary(store, recorder.record, recorder.published)
     if recorder.exit_status == DONE:
         _compare(store, smears)

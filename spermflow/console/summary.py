@@ -8,9 +8,10 @@ from rich.text import Text
 
 from sperm_core.base.wording import counted, listed
 from spermflow.console.terminal import printable, results, say, warn
+from tasks.store import layout
+from tasks.store.layout import table_path
 from tasks.store.runs import RunRecord
 from tasks.store.store import Store
-from tasks.store.tables import table_path
 
 _MOST_SLIDES = 15
 _MOST_PROBLEMS = 20
@@ -19,7 +20,7 @@ _MOST_PROBLEMS = 20
 def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None:
     if slide_ids:
         _print_slides(store, sorted(slide_ids))
-    n_cached = record.stages["publish"]["cached"]
+    n_cached = record.n_unchanged
     if record.state == "aborted":
         say(f"Stopped with {len(slide_ids)} of {counted(record.n_slides, 'slide')} published.")
         say("Run the same command again to finish.")
@@ -27,10 +28,10 @@ def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None
         say(f"Nothing to compute: {counted(n_cached, 'slide')} up to date.")
     else:
         unchanged = f", {n_cached} unchanged" if n_cached else ""
-        written = counted(record.stages["publish"]["computed"], "slide")
+        written = counted(record.n_written, "slide")
         say(f"Published {written}{unchanged}, in {record.duration_s:.0f} s.")
     print_settings(record)
-    say(f"Tables: {store.root / 'tables'}")
+    say(f"Tables: {store.root / layout.TABLES}")
     print_notes(record, warn)
     _print_problems(record)
 

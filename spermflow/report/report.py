@@ -17,9 +17,9 @@ from tasks.storage.digests import digest_of, file_digest
 from tasks.storage.locations import Location
 from tasks.storage.parquet import Row, decode_rows
 from tasks.storage.threads import in_threads
+from tasks.store.layout import table_path
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.store.tables import table_path
 
 _PAGES = Environment(
     loader=PackageLoader("spermflow.report"),

@@ -15,13 +15,12 @@ from tasks.stages.ingest import Ingested, image_digest
 from tasks.stages.work import Job, Slide
 from tasks.storage.files import fetch
 from tasks.storage.locations import stored_location
+from tasks.store import layout
 from tasks.store.artifacts import Failure
 from tasks.store.corrections import Corrections, read_corrections, save_corrections
+from tasks.store.layout import record_path
 from tasks.store.slides import SlideRecord, content_digest, read_slide
 from tasks.store.store import DamagedRecordError, Store
-
-FOLDERS, CONTENTS = "index/folders", "index/contents"
-"""Which slide has a folder, and which was the first to have a set of images."""
 
 
 class _Pointer(BaseModel):
@@ -104,7 +103,7 @@ class Admission:
         if not slide.is_duplicate:
             content = content_digest([field.digest for field in slide.fields])
             self._owners_in_run[content] = slide.key
-            self._point(f"{CONTENTS}/{content}.json", slide.key)
+            self._point(record_path(layout.CONTENT_INDEX, content), slide.key)
         return slide
 
     def claim(self, slide: Slide) -> None:
@@ -136,7 +135,7 @@ class Admission:
         """The key of the slide that had these images first, and still has them."""
         if content in self._owners_in_run:
             return self._owners_in_run[content]
-        if not (key := read_pointer(self._store, f"{CONTENTS}/{content}.json")):
+        if not (key := read_pointer(self._store, record_path(layout.CONTENT_INDEX, content))):
             return None
         is_known = known and self._store.key(known.slide_id) == key
         record = known if is_known else read_slide(self._store, key)
@@ -196,7 +195,7 @@ def read_pointer(store: Store, path: str) -> str | None:
 
 
 def _folder_path(store: Store, source: SlideSource) -> str:
-    return f"{FOLDERS}/{store.key(str(source.location))}.json"
+    return record_path(layout.FOLDER_INDEX, store.key(str(source.location)))
 
 
 def _follow(store: Store, path: str) -> SlideRecord | None:

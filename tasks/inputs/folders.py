@@ -12,7 +12,7 @@ from pathlib import Path
 from sperm_core.formats.parsing import RECEIPTS_FILE
 from tasks.storage.locations import Location, S3Path
 from tasks.storage.threads import overlapped
-from tasks.store.store import MARKER
+from tasks.store.layout import MARKER
 
 Entries = tuple[list[S3Path], list[S3Path]]
 Listed = tuple[Location, Sequence[Location] | OSError]

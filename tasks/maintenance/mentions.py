@@ -8,8 +8,10 @@ from posixpath import basename
 from typing import Any
 
 from tasks.storage.threads import overlapped
+from tasks.store import layout
+from tasks.store.layout import slide_path
 from tasks.store.runs import REMOVED
-from tasks.store.slides import SlideRecord, slide_path
+from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 _SHORT = 3
@@ -26,7 +28,7 @@ class Mentions:
 
     def runs(self) -> Iterator[tuple[str, bytes]]:
         """Each record that names the slide, and what it is without."""
-        for path, before in self._records("runs"):
+        for path, before in self._records(layout.RUNS):
             after = {name: self._without(name, value) for name, value in before.items()}
             if after != before:
                 yield path, json.dumps(after, indent=1).encode()
@@ -36,18 +38,20 @@ class Mentions:
         return any(
             self._slide_id
             in (*run.get("waiting", ()), *(problem["slide_id"] for problem in run["problems"]))
-            for _, run in self._records("runs")
+            for _, run in self._records(layout.RUNS)
         )
 
     def stored_as(self) -> str | None:
         """The id under which the store keeps the folder that runs asked for by this one."""
         said = re.compile(rf"The store knows {re.escape(self._slide_id)} as (.+), and keeps it")
-        found = (said.search(note) for _, run in self._records("runs") for note in run["notes"])
+        found = (
+            said.search(note) for _, run in self._records(layout.RUNS) for note in run["notes"]
+        )
         return next((match[1] for match in found if match and self._is_stored(match[1])), None)
 
     def requests(self) -> Iterator[str]:
         """Those that wait for a worker, and name the slide's folder."""
-        for path, request in self._records("requests"):
+        for path, request in self._records(layout.REQUESTS):
             if self._folder.search(json.dumps(request, ensure_ascii=False)):
                 yield path
 

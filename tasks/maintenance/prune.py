@@ -11,10 +11,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 from tasks.storage.fingerprints import Fingerprints
+from tasks.store import layout
 from tasks.store.leases import Say, without_runs
 from tasks.store.runs import LEASE_S
 from tasks.store.slides import SlideRecord, all_slides
-from tasks.store.store import FOLDERS, Store
+from tasks.store.store import Store
 
 Sized = tuple[str, int]
 """An object's path and size."""
@@ -31,7 +32,7 @@ class Amount:
     def add(self, objects: Iterable[Sized]) -> "Amount":
         for path, size in objects:
             top, *below = path.split("/")
-            folder = f"{top}/{below[0]}" if top == "artifacts" and len(below) > 1 else top
+            folder = f"{top}/{below[0]}" if top == layout.ARTIFACTS and len(below) > 1 else top
             self.files[folder] += 1
             self.sizes[folder] += size
         return self
@@ -50,8 +51,8 @@ def unused_objects(store: Store, slides: Iterable[SlideRecord]) -> Iterator[Size
     """What these slides' results do not use, and what killed runs left half-written."""
     artifacts = (artifact for slide in slides for artifact in slide.artifacts.values())
     used = Fingerprints(path for artifact in artifacts for path, _ in artifact.objects)
-    unused = (sized for sized in store.walk("artifacts") if sized[0] not in used)
-    return chain(unused, store.walk("staging"), _half_written(store))
+    unused = (sized for sized in store.walk(layout.ARTIFACTS) if sized[0] not in used)
+    return chain(unused, store.walk(layout.STAGING), _half_written(store))
 
 
 def delete_objects(store: Store, objects: Iterable[Sized], check: Callable[[], None]) -> Amount:
@@ -70,7 +71,7 @@ def delete_objects(store: Store, objects: Iterable[Sized], check: Callable[[], N
 def _delete_file(root: Path, path: str) -> None:
     (root / path).unlink(missing_ok=True)
     # Readers expect the tables' folders to stay.
-    if path.startswith(("artifacts/", "report/")):
+    if path.startswith((f"{layout.ARTIFACTS}/", f"{layout.REPORT}/")):
         with suppress(OSError):
             for folder in list(Path(path).parents)[:-2]:
                 (root / folder).rmdir()
@@ -78,7 +79,7 @@ def _delete_file(root: Path, path: str) -> None:
 
 def _half_written(store: Store) -> Iterator[Sized]:
     """On a disk the storage library writes `name#1` and renames it, and never lists such files."""
-    for top in FOLDERS if isinstance(store.root, Path) else ():
+    for top in layout.FOLDERS if isinstance(store.root, Path) else ():
         for folder, _, names in os.walk(f"{store.root}/{top}"):
             for file in (Path(folder, name) for name in names if re.search(r"#\d+$", name)):
                 with suppress(FileNotFoundError):

@@ -3,21 +3,31 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from posixpath import basename
 
 from sperm_core.base.errors import InputError
-from tasks.admission.admission import CONTENTS, FOLDERS, read_pointer
+from tasks.admission.admission import read_pointer
 from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
-from tasks.stages.ingest import MEMORIES, memory_path, remembered_digests
+from tasks.stages.ingest import remembered_digests
 from tasks.storage.names import as_text
 from tasks.storage.threads import overlapped
-from tasks.store.corrections import corrections_path, masks_in_use, masks_path
+from tasks.store import layout
+from tasks.store.corrections import masks_in_use
+from tasks.store.layout import (
+    corrections_path,
+    masks_path,
+    record_key,
+    record_path,
+    report_folder,
+    slide_path,
+    table_path,
+    tombstone_path,
+)
 from tasks.store.leases import Say, without_runs
-from tasks.store.slides import SlideRecord, all_slides, read_slide, slide_path
+from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES, table_path
-from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone, tombstone_path
+from tasks.store.tables import TABLES
+from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone
 
 
 @dataclass
@@ -85,16 +95,16 @@ class _Traces:
         named = [
             # In the reverse order of writing, so that `slides` never has a row without the rest.
             *(table_path(table, key) for table in reversed(TABLES)),
-            "report/index.html",
-            f"index/failures/{key}.json",
+            layout.REPORT_INDEX,
+            record_path(layout.KNOWN_FAILURES, key),
             corrections_path(key),
             *self._index(),
             *self.mentions.requests(),
         ]
         sized = [(path, size) for path in named if (size := store.size(path)) is not None]
         in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
-        masks = (sized for sized in store.walk("labels/masks") if sized[0] not in in_use)
-        return chain(sized, store.walk(f"report/{key}"), masks, unused)
+        masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
+        return chain(sized, store.walk(report_folder(key)), masks, unused)
 
     def own_digests(self) -> list[str]:
         """Without a picture that other slides have too, such as one of a stage micrometer."""
@@ -103,7 +113,9 @@ class _Traces:
 
     def _was_met(self) -> bool:
         """By a run that reported it, or that was killed before it could."""
-        return self.mentions.is_listed() or any(path.startswith(FOLDERS) for path in self._index())
+        return self.mentions.is_listed() or any(
+            path.startswith(layout.FOLDER_INDEX) for path in self._index()
+        )
 
     def _other_slides(self) -> Iterator[SlideRecord]:
         for slide in all_slides(self._store):
@@ -119,15 +131,20 @@ class _Traces:
         store = self._store
 
         def is_its(path: str) -> bool:
-            if path.startswith(MEMORIES):
+            if path.startswith(layout.FILE_INDEX):
                 digests = remembered_digests(store, path)
                 return digests is None or bool(digests & self._digests - self._common)
             return read_pointer(store, path) == self.key
 
-        paths = [path for top in (FOLDERS, CONTENTS, MEMORIES) for path in store.records(top)]
+        paths = [
+            path
+            for top in (layout.FOLDER_INDEX, layout.CONTENT_INDEX, layout.FILE_INDEX)
+            for path in store.records(top)
+        ]
         verdicts = overlapped(store.root, is_its, paths)
-        its = {path for path, is_one in zip(paths, verdicts, strict=True) if is_one}
-        folders = [basename(path).removesuffix(".json") for path in its if path.startswith(FOLDERS)]
+        its = {path for path, belongs in zip(paths, verdicts, strict=True) if belongs}
+        folders = [record_key(path) for path in its if path.startswith(layout.FOLDER_INDEX)]
         folders += [store.key(self.erasure.record.location)] if self.erasure.record else []
-        # Memories come first, as the pointers lead to them.
-        return iter(sorted(its | set(map(memory_path, folders)), key=lambda p: MEMORIES not in p))
+        # What ingest found comes first, since the pointers lead to it.
+        its |= {record_path(layout.FILE_INDEX, folder) for folder in folders}
+        return iter(sorted(its, key=lambda path: layout.FILE_INDEX not in path))

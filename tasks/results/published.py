@@ -11,15 +11,18 @@ import pyarrow as pa
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
+from tasks.stages import untangle
 from tasks.stages.ingest import image_digest
 from tasks.stages.untangle import read_masks
 from tasks.storage.files import fetch
 from tasks.storage.locations import cause, stored_location
 from tasks.storage.parquet import Row, decode_table, rows_of
 from tasks.storage.threads import overlapped
-from tasks.store.slides import FieldRecord, SlideRecord, all_slides, published_masks, read_slide
+from tasks.store.artifacts import is_whole
+from tasks.store.layout import table_path
+from tasks.store.slides import FieldRecord, SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES, table_path
+from tasks.store.tables import TABLES
 
 
 def published_slides(store: Store) -> Iterator[SlideRecord]:
@@ -39,8 +42,8 @@ def published_fields(
     store: Store, slide: SlideRecord
 ) -> Iterator[tuple[FieldRecord, list[Sperm], Shape]]:
     """Each field that did not fail, with its sperm in the order of their ids."""
-    artifact = published_masks(store, slide)
-    if artifact is None:
+    artifact = slide.artifacts[untangle.NAME]
+    if not (is_published(store, slide) and is_whole(store, artifact)):
         raise _incomplete(slide)
     for field in slide.fields:
         if field.index is not None and not field.failure:

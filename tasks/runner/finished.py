@@ -11,15 +11,17 @@ from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import stage_key
 from tasks.stages.ingest import remembered
 from tasks.stages.publish import describe_result
+from tasks.stages.table import CACHED_STAGES
 from tasks.stages.work import Job, Slide
 from tasks.storage.fingerprints import Fingerprints
 from tasks.storage.locations import S3Path
 from tasks.storage.threads import overlapped
-from tasks.store.analysis import CACHED_STAGES
+from tasks.store import layout
+from tasks.store.layout import table_path
 from tasks.store.leases import Say, wait_for_pruning
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.store.tables import TABLES, table_path
+from tasks.store.tables import TABLES
 
 Has = Callable[[str, int], bool]
 """Whether the store has an object of this path and size."""
@@ -29,7 +31,7 @@ _LISTED_PER_SLIDE = 200
 
 
 @dataclass(frozen=True, repr=False)
-class Sifted:
+class SlideCheck:
     """With neither a result nor an error, the slide needs work, or has an error of its own."""
 
     source: SlideSource
@@ -37,53 +39,56 @@ class Sifted:
     error: HeldBackError | None = None
 
 
-def sift(
+def check_slides(
     job: Job, admission: Admission, sources: Sequence[SlideSource], on_wait: Say = lambda _: None
-) -> Iterator[Sifted]:
-    """In order. Call it once the run's record is saved, which keeps pruning away."""
+) -> Iterator[SlideCheck]:
+    """Check them in order. Call it once the run's record is saved, which keeps pruning away."""
     wait_for_pruning(job.store, on_wait)
     look = partial(_look, job, admission, _survey(job.store, len(sources)))
-    for sifted in overlapped(job.store.root, look, sources):
+    for check in overlapped(job.store.root, look, sources):
         try:
-            if sifted.finished:
-                admission.claim(sifted.finished[0])
+            if check.finished:
+                admission.claim(check.finished[0])
         except HeldBackError as error:
-            sifted = Sifted(sifted.source, error=error)
-        yield sifted
+            check = SlideCheck(check.source, error=error)
+        yield check
 
 
-def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> Sifted:
+def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> SlideCheck:
     try:
         admission.removed.check_unread(source)
     except RemovedError as error:
-        return Sifted(source, error=error)
+        return SlideCheck(source, error=error)
     ingested = {} if source.error else remembered(job, source)
     if source.error or len(ingested) < len(source.fields):
-        return Sifted(source)
+        return SlideCheck(source)
     try:
         slide = admission.identify(source, ingested)
     except HeldBackError as error:
-        return Sifted(source, error=error)
+        return SlideCheck(source, error=error)
     result = finished_result(slide, has)
-    return Sifted(source, (slide, result) if result else None)
+    return SlideCheck(source, (slide, result) if result else None)
 
 
 def _survey(store: Store, n_slides: int) -> Has:
     """On S3, one request lists a thousand objects. What the listing lacks is asked for."""
     most = _LISTED_PER_SLIDE * n_slides if isinstance(store.root, S3Path) else 0
-    listed = Fingerprints(islice(chain(store.walk("tables"), store.walk("artifacts")), most))
+    listed = Fingerprints(
+        islice(chain(store.walk(layout.TABLES), store.walk(layout.ARTIFACTS)), most)
+    )
     return lambda path, size: (path, size) in listed or store.size(path) == size
 
 
 def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
-    """The stored record, if a run would neither compute nor write anything for this slide."""
+    """Give the stored record, if a run would neither compute nor write anything for this slide."""
     if (stored := slide.stored) is None or slide.has_new_labels:
         return None
+    key = None
     for stage in CACHED_STAGES:
-        slide.artifacts[stage] = stored.artifacts[stage]
-        if stored.artifacts[stage].key != stage_key(slide, stage):
+        key = stage_key(slide, stage, key)
+        if stage.name not in stored.artifacts or stored.artifacts[stage.name].key != key:
             return None
-    if stored.model_copy(update={"table_sizes": {}}) != describe_result(slide):
+    if stored.model_copy(update={"table_sizes": {}}) != describe_result(slide, stored.artifacts):
         return None
     objects = [(table_path(name, slide.key), stored.table_sizes.get(name, -1)) for name in TABLES]
     objects += [sized for artifact in stored.artifacts.values() for sized in artifact.objects]

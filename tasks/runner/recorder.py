@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from sperm_core.base.errors import InputError
 from tasks.errors import ABORTED, DONE, DONE_EXCEPT, REFUSED
 from tasks.inputs.sources import SlideSource
+from tasks.stages.table import INGEST, STAGES, Stage
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import STORAGE_ERRORS, cause
@@ -25,11 +26,16 @@ from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
 
+def no_counts() -> dict[str, dict[Outcome, int]]:
+    return {stage.name: {"computed": 0, "cached": 0, "failed": 0} for stage in STAGES}
+
+
 class Recorder:
     """Safe to use from several threads."""
 
     def __init__(self, store: Store, record: RunRecord) -> None:
         self.store, self.record = store, record
+        record.stages = no_counts()
         self.published: list[str] = []
         """The ids of the run's slides whose tables are up to date."""
         self._lock = threading.Lock()
@@ -44,9 +50,9 @@ class Recorder:
             return REFUSED
         return ABORTED if self._was_cut_short else DONE_EXCEPT if self.record.problems else DONE
 
-    def count(self, stage: str, outcome: Outcome) -> None:
+    def count(self, stage: Stage, outcome: Outcome) -> None:
         with self._lock:
-            self.record.stages[stage][outcome] += 1
+            self.record.stages[stage.name][outcome] += 1
 
     def note(self, text: str) -> None:
         with self._lock:
@@ -72,7 +78,7 @@ class Recorder:
                     slide_id=result.slide_id,
                     field_id=field.field_id,
                     slide_key=slide.key,
-                    stage=_failed_in(slide, field),
+                    stage=_failed_in(result, field),
                     message=field.failure.message,
                     retry_helps=field.failure.transient,
                 )
@@ -85,20 +91,20 @@ class Recorder:
             self._keys_done |= {slide.key, self.store.key(asked_id)}
 
     def slide_failed(
-        self, source: SlideSource, stage: str, message: str, retry_helps: bool = False
+        self, source: SlideSource, stage: Stage, message: str, retry_helps: bool = False
     ) -> None:
         self.count(stage, "failed")
         problem = Problem(
             slide_id=source.slide_id,
             slide_key=self.store.key(source.slide_id),
-            stage=stage,
+            stage=stage.name,
             message=message,
             retry_helps=retry_helps,
         )
         self._add(problem, source.modified_at)
 
     def cut_short(self, note: str | None = None) -> None:
-        """Work is left that the same command may well finish."""
+        """Note that work is left, which the same command may well finish."""
         with self._lock:
             self._was_cut_short = True
             self.record.notes += [note] if note and note not in self.record.notes else []
@@ -160,8 +166,8 @@ class Recorder:
             save_run(self.store, self.record)
 
 
-def _failed_in(slide: Slide, field: FieldRecord) -> str:
+def _failed_in(slide: SlideRecord, field: FieldRecord) -> str:
     stages = (
         stage for stage, artifact in slide.artifacts.items() if field.index in artifact.failures
     )
-    return next(stages, "ingest")
+    return next(stages, INGEST.name)

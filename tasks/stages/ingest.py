@@ -17,11 +17,11 @@ from tasks.stages.work import Job
 from tasks.storage.digests import digest_of, file_digest
 from tasks.storage.files import fetch, image_stamp, stamp
 from tasks.storage.locations import cause, wait_for_reach
+from tasks.store import layout
 from tasks.store.artifacts import Failure
-from tasks.store.corrections import Correction, keep_masks, masks_path
+from tasks.store.corrections import Correction, keep_masks
+from tasks.store.layout import masks_path, record_path
 from tasks.store.store import DamagedRecordError, Store
-
-MEMORIES = "index/files"
 
 
 class IngestedField(BaseModel):
@@ -162,11 +162,7 @@ def _reader(job: Job) -> str:
 
 
 def memory_of(store: Store, source: SlideSource) -> str:
-    return memory_path(store.key(str(source.location)))
-
-
-def memory_path(folder_key: str) -> str:
-    return f"{MEMORIES}/{folder_key}.json"
+    return record_path(layout.FILE_INDEX, store.key(str(source.location)))
 
 
 def remembered_digests(store: Store, path: str) -> set[str | None] | None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from sperm_core.base.errors import InputError
 from tasks.stages.work import Result
 from tasks.storage.locations import cause
+from tasks.storage.threads import in_threads
 from tasks.store.artifacts import Failure
 
 _MOST_FILES_PER_CALL = 16
@@ -29,8 +30,22 @@ class Mapper(Protocol):
     ) -> Iterator[Result | Failure]: ...
 
 
+@dataclass(frozen=True)
+class InProcess:
+    """The mapper of a direct run."""
+
+    n_workers: int = 1
+    has_gpu: bool = False
+
+    def __call__(
+        self, function: Callable[[Any], Result], items: Sequence[Any]
+    ) -> Iterator[Result | Failure]:
+        call = partial(attempt, function)
+        return in_threads(self.n_workers, call, items) if self.n_workers > 1 else map(call, items)
+
+
 def attempt(function: Callable[[Any], Result], item: Any) -> Result | Failure:
-    """Errors become values: Dask logs exceptions, and their text may name a patient."""
+    """Turn errors into values: Dask logs exceptions, and their text may name a patient."""
     try:
         return function(item)
     except InputError as error:
@@ -49,7 +64,7 @@ class _Sources:
 def in_batches(
     mapper: Mapper, function: Callable[[Any], Result], files: Sequence[Any]
 ) -> Iterator[Result | Failure]:
-    """As `mapper(function, files)`, for work that takes less time than a call to a worker."""
+    """Do `mapper(function, files)`, for work that takes less time than a call to a worker."""
     size = max(1, min(len(files) // mapper.n_workers, _MOST_FILES_PER_CALL))
     batches = [_Sources(files[first : first + size]) for first in range(0, len(files), size)]
     for batch, outcomes in zip(batches, mapper(partial(_each, function), batches), strict=True):

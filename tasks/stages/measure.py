@@ -3,20 +3,27 @@
 import pyarrow as pa
 
 from sperm_core.base.sperm import ENGINE
-from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.measurements import Measurements
-from tasks.stages.untangle import read_masks
+from tasks.stages.untangle import masks_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.parquet import Row, decode_rows, encode_rows, schema_of
-from tasks.store.artifacts import Files
-from tasks.store.tables import SpermRow
+from tasks.store.artifacts import Artifacts, Files
+from tasks.store.store import Store
 
+NAME = "measure"
 _FILE = "measurements.parquet"
+_OF_MASK = [
+    ("index", pa.int64()),
+    ("sperm_id", pa.int64()),
+    ("mask_source", pa.string()),
+    ("confidence", pa.float64()),
+]
 
 
 def run_field(work: FieldWork) -> list[Row]:
-    job, in_hand = work.job, work.in_hand.pop("untangle", None)
-    sperm, shape = in_hand or read_masks(job.store, work.artifacts["untangle"], work.index)
+    from sperm_core.measure.measure import measure_sperm
+
+    job, (sperm, shape) = work.job, masks_of(work)
     return [
         {
             "index": work.index,
@@ -31,9 +38,9 @@ def run_field(work: FieldWork) -> list[Row]:
 
 def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
     rows = [row for index in sorted(fields) for row in fields[index]]
-    schema = schema_of(SpermRow, Measurements).insert(0, pa.field("index", pa.int64()))
+    schema = pa.schema([*_OF_MASK, *schema_of(Measurements)])
     return {_FILE: encode_rows(rows, schema)}
 
 
-def read_measured(slide: Slide) -> list[Row]:
-    return decode_rows(slide.artifacts["measure"].read(slide.job.store, _FILE))
+def read_measured(store: Store, artifacts: Artifacts) -> list[Row]:
+    return decode_rows(artifacts[NAME].read(store, _FILE))

@@ -1,53 +1,75 @@
-"""Preprocess: each field's bare glass, size and exposure."""
+"""Preprocess: each field's bare glass, size and quality."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from sperm_core.base.sperm import Shape
 from sperm_core.formats.images import decode_image
 from sperm_core.preprocess.illumination import GLASS_UM_PER_PX
-from sperm_core.preprocess.preprocess import preprocess
+from sperm_core.preprocess.preprocess import Preprocessed, preprocess
 from sperm_core.preprocess.thumbnail import THUMBNAIL_UM_PER_PX
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.stack import Packed, pack, stack_files
-from tasks.store.artifacts import Artifact, Files
-from tasks.store.stacks import read_details, read_field, read_images
+from tasks.store.artifacts import Artifacts, Files
+from tasks.store.stacks import read_details, read_images
 from tasks.store.store import Store
 
-_GLASS, _THUMBNAIL = "glass", "thumbnail"
+NAME = "preprocess"
+_GLASS = "glass"
+_PICTURES = {_GLASS: GLASS_UM_PER_PX, "thumbnail": THUMBNAIL_UM_PER_PX}
+"""The arrays of `Preprocessed` and their pixel sizes. Its other values are kept with the glass."""
 
 
-def run_field(work: FieldWork) -> tuple[Packed, Packed]:
-    image = work.read(decode_image)
-    field = preprocess(image, work.um_per_px, work.job.settings.preprocess)
-    work.in_hand["preprocess"] = image, field.glass
-    glass = pack(np.moveaxis(field.glass, 2, 0), field_shape=field.shape, flags=field.flags)
-    return glass, pack(field.thumbnail[None])
-
-
-def files(slide: Slide, fields: dict[int, tuple[Packed, Packed]]) -> Files:
-    glass, thumbnails = ({i: pair[which] for i, pair in fields.items()} for which in (0, 1))
+def run_field(work: FieldWork) -> dict[str, Packed]:
+    found = preprocess(image_of(work), work.um_per_px, work.job.settings.preprocess)
+    work.in_memory.preprocessed = found
+    values = {name: value for name, value in vars(found).items() if name not in _PICTURES}
+    values["field_shape"] = values.pop("shape")
     return {
-        **stack_files(_GLASS, glass, len(slide.images), GLASS_UM_PER_PX),
-        **stack_files(_THUMBNAIL, thumbnails, len(slide.images), THUMBNAIL_UM_PER_PX),
+        name: pack(
+            np.moveaxis(np.atleast_3d(getattr(found, name)), 2, 0),
+            **(values if name == _GLASS else {}),
+        )
+        for name in _PICTURES
     }
 
 
-def image_and_glass(work: FieldWork) -> tuple[np.ndarray, np.ndarray]:
-    if in_hand := work.in_hand.pop("preprocess", None):
-        return in_hand
-    glass, _ = read_field(work.job.store, work.artifacts["preprocess"], _GLASS, work.index)
-    return work.read(decode_image), np.moveaxis(glass, 0, 2).copy()
+def files(slide: Slide, fields: dict[int, dict[str, Packed]]) -> Files:
+    stacks: dict[str, bytes] = {}
+    for name, um_per_px in _PICTURES.items():
+        pictures = {index: packed[name] for index, packed in fields.items()}
+        stacks |= stack_files(name, pictures, len(slide.images), um_per_px)
+    return stacks
 
 
-def read_shape_and_flags(store: Store, artifact: Artifact, index: int) -> tuple[Shape, list[str]]:
-    details = read_details(store, artifact, _GLASS, index)
-    height, width = details["field_shape"]
-    return (height, width), list(details["flags"])
+def image_of(work: FieldWork) -> np.ndarray:
+    """Give the field in RGB. A worker decodes it once for all its stages."""
+    if work.in_memory.image is None:
+        work.in_memory.image = work.read(decode_image)
+    return work.in_memory.image
 
 
-def read_thumbnails(
-    store: Store, artifact: Artifact, indices: Iterable[int]
+def preprocessed_of(work: FieldWork) -> Preprocessed:
+    """Give this stage's whole result to a later stage of the same field."""
+    if work.in_memory.preprocessed is None:
+        store, artifacts, index = work.job.store, work.artifacts, work.index
+        values = read_values(store, artifacts, index)
+        for name in _PICTURES:
+            (values[name],) = read_pictures(store, artifacts, name, [index])
+        work.in_memory.preprocessed = Preprocessed(**values)
+    return work.in_memory.preprocessed
+
+
+def read_values(store: Store, artifacts: Artifacts, index: int) -> dict[str, Any]:
+    """Read all of a field's `Preprocessed` but its arrays. A whole slide takes one read."""
+    values = dict(read_details(store, artifacts[NAME], _GLASS, index))
+    values["shape"] = values.pop("field_shape")
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+
+
+def read_pictures(
+    store: Store, artifacts: Artifacts, name: str, indices: Iterable[int]
 ) -> Iterator[np.ndarray]:
-    return (image[0].copy() for image in read_images(store, artifact, _THUMBNAIL, indices))
+    for channels in read_images(store, artifacts[NAME], name, indices):
+        yield (channels[0] if len(channels) == 1 else np.moveaxis(channels, 0, 2)).copy()

@@ -1,4 +1,4 @@
-"""Publish: attach the names to a slide's results, and write its three tables."""
+"""Publish: name a slide's results, sum them up, and write its three tables."""
 
 import random
 import time
@@ -6,26 +6,41 @@ from collections import defaultdict
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
-from sperm_core.grade.results import FieldFlag, SlideFlag
+from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
+from sperm_core.measure.measurements import Measurements
 from tasks.errors import HeldBackError
+from tasks.stages import grade, preprocess
 from tasks.stages.code_digest import code_digest
-from tasks.stages.grade import NOT_COUNTED, read_graded
+from tasks.stages.dedupe import read_best_views
 from tasks.stages.measure import read_measured
-from tasks.stages.preprocess import read_shape_and_flags
+from tasks.stages.segment import read_precision
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import wait_for_reach
-from tasks.storage.parquet import Row, encode_rows, schema_of
+from tasks.storage.parquet import Row, as_record, encode_rows, schema_of
 from tasks.store.analysis import read_analysis
+from tasks.store.artifacts import Artifacts
 from tasks.store.corrections import read_corrections
+from tasks.store.layout import table_path
 from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES, table_path
+from tasks.store.tables import TABLES
+
+NAME = "publish"
+_NOT_COUNTED: Row = vars(
+    Grade(
+        graded=False,
+        ungraded_reason=Ungraded.DUPLICATE.value,
+        fully_assessed=False,
+        defects=(),
+        not_assessed=("head", "midpiece", "tail", "cytoplasm"),
+    )
+)
 
 
-def publish(slide: Slide) -> tuple[SlideRecord, bool]:
-    """The slide's record, and whether its tables had to be written."""
-    store, record = slide.job.store, describe_result(slide)
+def publish(slide: Slide, artifacts: Artifacts) -> tuple[SlideRecord, bool]:
+    """Give the slide's record, and whether its tables had to be written."""
+    store, record = slide.job.store, describe_result(slide, artifacts)
     if read_corrections(store, slide.key).current != slide.corrections:
         raise HeldBackError("Another run changed its labels meanwhile.", retry_helps=True)
     if any(field.failure and field.failure.transient for field in record.fields):
@@ -42,7 +57,7 @@ def publish(slide: Slide) -> tuple[SlideRecord, bool]:
 
     files = {
         table: encode_rows(rows, schema_of(*TABLES[table]))
-        for table, rows in _rows(slide, record).items()
+        for table, rows in _rows(slide, artifacts, record).items()
     }
     while not _write(store, record, files):
         time.sleep(random.random())
@@ -84,11 +99,12 @@ def _protect_good_fields(stored: SlideRecord, record: SlideRecord) -> None:
             )
 
 
-def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
-    grades, summary = read_graded(slide)
+def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, list[Row]]:
+    store = slide.job.store
+    grades, best_views = grade.read_grades(store, artifacts), read_best_views(store, artifacts)
     by_image = defaultdict(list)
-    for measured, grade in zip(read_measured(slide), grades, strict=True):
-        by_image[measured["index"]].append(measured | grade)
+    for measured in read_measured(store, artifacts):
+        by_image[measured["index"]].append(measured | grades.get(grade.place_of(measured), {}))
 
     # Of identical images, the first by name is the one that counts.
     counted_in = {
@@ -104,12 +120,11 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
             continue
         is_copy = counted_in[field.index] != field.field_id
         for cell in by_image[field.index]:
-            best = cell["best_view"] or ([field.index, cell["sperm_id"]] if is_copy else None)
-            duplicate = (
-                NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"} if best else {}
-            )
-            sperm.append(cell | duplicate | {"field_id": field.field_id})
-        fields.append(row | _describe(slide, field, len(by_image[field.index]), is_copy))
+            place = grade.place_of(cell)
+            if best := best_views.get(place, place if is_copy else None):
+                cell = cell | _NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"}
+            sperm.append(cell | {"field_id": field.field_id})
+        fields.append(row | _describe(slide, artifacts, field, len(by_image[field.index]), is_copy))
 
     n_failed = sum(field.failure is not None for field in record.fields)
     doubts = {
@@ -118,6 +133,7 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
         SlideFlag.FAILED_FIELDS: n_failed > 0,
         SlideFlag.FLAGGED_FIELDS: any(row["flags"] for row in fields),
     }
+    summary = _summary(slide, sperm)
     summary |= {
         "engine": slide.job.analysis.engine,
         "um_per_px": record.um_per_px,
@@ -132,9 +148,22 @@ def _rows(slide: Slide, record: SlideRecord) -> dict[str, list[Row]]:
     return {table: [row | shared for row in rows] for table, rows in tables.items()}
 
 
-def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> Row:
+def _summary(slide: Slide, sperm: list[Row]) -> Row:
+    """Sum up the rows as they will be published."""
+    from sperm_core.grade.grade import summarise_slide
+
+    counted = [row for row in sperm if "duplicate_of" not in row]
+    measurements = [as_record(Measurements, row) for row in counted]
+    grades = [as_record(Grade, row) for row in counted]
+    return dict(vars(summarise_slide(measurements, grades, slide.grade_settings)))
+
+
+def _describe(
+    slide: Slide, artifacts: Artifacts, field: FieldRecord, n_sperm: int, is_copy: bool
+) -> Row:
     assert field.index is not None
-    shape, flags = read_shape_and_flags(slide.job.store, slide.artifacts["preprocess"], field.index)
+    values = preprocess.read_values(slide.job.store, artifacts, field.index)
+    shape, flags = values["shape"], values["flags"]
     correction = slide.corrections.get(field.digest or "")
     once_labelled = any(other.field_id == field.field_id for other in slide.corrections.values())
     doubts = {
@@ -148,15 +177,16 @@ def _describe(slide: Slide, field: FieldRecord, n_sperm: int, is_copy: bool) -> 
         "status": "ok",
         "n_sperm": n_sperm,
         "mask_source": "labels" if correction else "engine",
+        "precision": read_precision(slide.job.store, artifacts, field.index),
         "height_px": shape[0],
         "width_px": shape[1],
         "flags": [*flags, *raised(doubts)],
     }
 
 
-def describe_result(slide: Slide) -> SlideRecord:
-    """For a slide that has all its artifacts."""
-    fields = [_with_outcome(slide, field) for field in slide.fields]
+def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
+    """Name a result without writing it. That is enough to tell whether the store has it."""
+    fields = [_with_outcome(artifacts, field) for field in slide.fields]
     content = [field.model_dump(exclude={"file"}) | {"name": field.file_name} for field in fields]
     result_id = digest_of(
         slide.slide_id,
@@ -167,7 +197,7 @@ def describe_result(slide: Slide) -> SlideRecord:
         ],
         slide.is_duplicate,
         slide.metadata,
-        slide.artifacts["grade"].key,
+        artifacts[grade.NAME].key,
         code_digest(__name__, "tasks.store.tables"),
     )
     return SlideRecord(
@@ -180,14 +210,14 @@ def describe_result(slide: Slide) -> SlideRecord:
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,
-        artifacts=dict(slide.artifacts),
+        artifacts=dict(artifacts),
         table_sizes={},
     )
 
 
-def _with_outcome(slide: Slide, field: FieldRecord) -> FieldRecord:
+def _with_outcome(artifacts: Artifacts, field: FieldRecord) -> FieldRecord:
     if field.index is None:
         return field
-    is_image = field.index not in slide.artifacts["preprocess"].failures
-    failure = field.failure or slide.artifacts["grade"].failures.get(field.index)
+    is_image = field.index not in artifacts[preprocess.NAME].failures
+    failure = field.failure or artifacts[grade.NAME].failures.get(field.index)
     return field.model_copy(update={"is_image": is_image, "failure": failure})

@@ -7,15 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.segmentation import Segmentation, StainedField
+from sperm_core.base.segmentation import PRECISION, Segmentation, StainedField
 from sperm_core.engines.feeding import segment_in_batches
-from sperm_core.engines.registry import ENGINES
-from tasks.stages.preprocess import image_and_glass
+from tasks.stages.preprocess import image_of, preprocessed_of
 from tasks.stages.work import FieldWork, Job, Slide
 from tasks.storage.stack import Packed, pack, stack_files
-from tasks.store.artifacts import Files
-from tasks.store.stacks import read_field
+from tasks.store.artifacts import Artifacts, Files
+from tasks.store.stacks import read_details, read_field
+from tasks.store.store import Store
 
+NAME = "segment"
 _MAPS = "maps"
 
 _Result = tuple[Packed, float]
@@ -25,12 +26,12 @@ _Result = tuple[Packed, float]
 def run_field(work: FieldWork) -> _Result:
     (maps,) = _segment(work.job, [_stained(work)])
     # The next stage gets what it would have read from the store.
-    work.in_hand["segment"] = replace(maps, details=json.loads(json.dumps(maps.details)))
+    work.in_memory.segmentation = replace(maps, details=json.loads(json.dumps(maps.details)))
     return _packed(maps)
 
 
 def run_together(works: Sequence[FieldWork]) -> list[Future[_Result]]:
-    """For a GPU, which is quicker than one thread can feed it."""
+    """Segment on a GPU, which is quicker than one thread can feed it."""
     return segment_in_batches(works, _stained, partial(_segment, works[0].job), _packed)
 
 
@@ -41,21 +42,28 @@ def files(slide: Slide, fields: dict[int, _Result]) -> Files:
 
 
 def segmentation_of(work: FieldWork) -> Segmentation:
-    if in_hand := work.in_hand.pop("segment", None):
-        return in_hand
-    channels, about = read_field(work.job.store, work.artifacts["segment"], _MAPS, work.index)
+    if work.in_memory.segmentation:
+        return work.in_memory.segmentation
+    channels, about = read_field(work.job.store, work.artifacts[NAME], _MAPS, work.index)
     height, width = about["field_shape"]
     return Segmentation(channels, (height, width), work.um_per_px, about["details"])
 
 
+def from_slide(slide: Slide) -> object:
+    return slide.grade_settings.stain if slide.job.engine.reads_stain else None
+
+
+def read_precision(store: Store, artifacts: Artifacts, index: int) -> str:
+    return read_details(store, artifacts[NAME], _MAPS, index)["details"].get(PRECISION, "float32")
+
+
 def _stained(work: FieldWork) -> StainedField:
-    return StainedField(*image_and_glass(work), work.um_per_px, work.stain)
+    return StainedField(image_of(work), preprocessed_of(work).glass, work.um_per_px, work.stain)
 
 
 def _segment(job: Job, fields: Sequence[StainedField]) -> Sequence[Segmentation]:
     try:
-        segmenter = ENGINES[job.analysis.engine].segmenter()
-        return segmenter.segment(fields, job.settings.segment, job.device)
+        return job.engine.segmenter().segment(fields, job.settings.segment, job.device)
     except InputError as error:
         # The fault is this worker's, so it must not be cached as the field's.
         raise RuntimeError(error) from error

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from sperm_core.base.layers import from_layers, to_layers
 from sperm_core.base.sperm import Shape, Sperm
-from sperm_core.engines.registry import ENGINES
 from tasks.stages.segment import segmentation_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.stack import Packed, pack, stack_files
-from tasks.store.artifacts import Artifact, Files
+from tasks.store.artifacts import Artifact, Failure, Files
 from tasks.store.corrections import kept_masks
 from tasks.store.stacks import read_field
 from tasks.store.store import Store
 
+NAME = "untangle"
 MASKS = "masks"
 
 
@@ -21,14 +21,27 @@ def run_field(work: FieldWork) -> Packed:
     if work.labels:
         sperm = kept_masks(job.store, work.labels)
     else:
-        untangler = ENGINES[job.analysis.engine].untangler()
-        sperm = untangler.find_sperm(segmentation, job.settings.untangle)
-    work.in_hand["untangle"] = sperm, segmentation.field_shape
+        sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
+    work.in_memory.masks = sperm, segmentation.field_shape
     return pack_masks(sperm, segmentation.field_shape)
 
 
 def files(slide: Slide, fields: dict[int, Packed]) -> Files:
     return stack_files(MASKS, fields, len(slide.images), slide.um_per_px, is_labels=True)
+
+
+def from_slide(slide: Slide) -> object:
+    return [(slide.labels_of(image), bool(image.failure)) for image in slide.images]
+
+
+def rejected_labels(slide: Slide) -> dict[int, Failure]:
+    # The real cause names a file, so it stays out of the artifact.
+    failure = Failure(message="Its labels were rejected.")
+    return {index: failure for index, image in enumerate(slide.images) if image.failure}
+
+
+def masks_of(work: FieldWork) -> tuple[list[Sperm], Shape]:
+    return work.in_memory.masks or read_masks(work.job.store, work.artifacts[NAME], work.index)
 
 
 def pack_masks(sperm: list[Sperm], shape: Shape) -> Packed:
@@ -40,7 +53,7 @@ def pack_masks(sperm: list[Sperm], shape: Shape) -> Packed:
 
 
 def read_masks(store: Store, artifact: Artifact, index: int) -> tuple[list[Sperm], Shape]:
-    """A field's sperm in the order of their ids, and its shape."""
+    """Read a field's sperm in the order of their ids, and its shape."""
     layers, details = read_field(store, artifact, MASKS, index)
     sperm = [
         replace(cell, **(about | {"flags": tuple(about["flags"])}))

@@ -4,17 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
+from sperm_core.base.segmentation import Segmentation
+from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.engines.registry import ENGINES
+from sperm_core.engines.spec import Engine
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.settings import Settings, make_settings
 from tasks.storage.files import fetch, stamp
 from tasks.storage.locations import Location, stored_location
 from tasks.store.analysis import Analysis
-from tasks.store.artifacts import Artifact
+from tasks.store.artifacts import Artifacts
 from tasks.store.corrections import Correction
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
+
+if TYPE_CHECKING:
+    from sperm_core.preprocess.preprocess import Preprocessed
 
 Result = TypeVar("Result")
 
@@ -30,6 +39,20 @@ class Job:
     replace: bool = False
     drop_labels: bool = False
 
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.analysis.engine]
+
+
+@dataclass(repr=False)
+class InMemory:
+    """What earlier stages have left of a field on this worker, so that it is not read again."""
+
+    image: np.ndarray | None = None
+    preprocessed: "Preprocessed | None" = None
+    segmentation: Segmentation | None = None
+    masks: tuple[list[Sperm], Shape] | None = None
+
 
 @dataclass(frozen=True, repr=False)
 class FieldWork:
@@ -43,14 +66,13 @@ class FieldWork:
     plane: int | None
     stamp: str
     labels: str | None
-    artifacts: dict[str, Artifact]
+    artifacts: Artifacts
     n_pixels: int = 0
     """Of its file's largest picture."""
-    in_hand: dict[str, Any] = field(default_factory=dict)
-    """What earlier stages have left of this field in the worker's memory."""
+    in_memory: InMemory = field(default_factory=InMemory)
 
     def read(self, decode: Callable[[Path | bytes, int | None], Result]) -> Result:
-        """What is cached under an image's digest must come from that image."""
+        """Decode the image, and make sure that it is still the one that ingest digested."""
         content, fetched = fetch(self.file)
         try:
             return decode(content, self.plane)
@@ -59,9 +81,9 @@ class FieldWork:
                 raise OSError("the file changed during the run")
 
 
-@dataclass(repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Slide:
-    """A slide that may be published, and the artifacts that it has so far."""
+    """Which slide this is, as admission found it. No stage changes that."""
 
     job: Job
     slide_id: str
@@ -82,17 +104,12 @@ class Slide:
     """`corrections` then differed from the store's."""
     n_pixels: dict[str, int] = field(default_factory=dict)
     """By file."""
-    artifacts: dict[str, Artifact] = field(default_factory=dict)
-    unsaved: dict[str, dict[int, Any]] = field(default_factory=dict)
-    """Fields' results that are in no artifact yet, by stage and index."""
-    suspects: set[int] = field(default_factory=set)
-    """The images that were on a worker when it died or hung."""
 
     @cached_property
     def key(self) -> str:
         return self.job.store.key(self.slide_id)
 
-    @property
+    @cached_property
     def images(self) -> list[FieldRecord]:
         """One field for each distinct image, in the order of the artifacts."""
         by_index = {
@@ -110,7 +127,8 @@ class Slide:
         correction = self.corrections.get(image.digest or "")
         return correction.masks if correction else None
 
-    def work(self, index: int, image: FieldRecord) -> FieldWork:
+    def work(self, index: int, artifacts: Artifacts) -> FieldWork:
+        image = self.images[index]
         return FieldWork(
             job=self.job,
             index=index,
@@ -120,6 +138,6 @@ class Slide:
             plane=image.plane,
             stamp=self.stamps[image.file],
             labels=self.labels_of(image),
-            artifacts=self.artifacts,
+            artifacts=dict(artifacts),
             n_pixels=self.n_pixels.get(image.file, 0),
         )

@@ -7,12 +7,8 @@ from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
 from tasks.storage.digests import digest_of
+from tasks.store import layout
 from tasks.store.store import Store, encode
-
-CACHED_STAGES = ("preprocess", "segment", "untangle", "measure", "grade")
-"""Each has a module in `tasks`, a section of settings, and an artifact per slide."""
-STAGES = ("ingest", *CACHED_STAGES, "publish")
-_PATH = "analysis.json"
 
 
 class Analysis(BaseModel):
@@ -22,10 +18,11 @@ class Analysis(BaseModel):
     settings: dict[str, Any]
     weights: dict[str, str]
     code: dict[str, str]
+    """A digest for each stage that has artifacts, in their order."""
 
     @property
     def id(self) -> str:
-        return digest_of([self.stage_digest(stage) for stage in CACHED_STAGES])[:16]
+        return digest_of([self.stage_digest(stage) for stage in self.code])[:16]
 
     def stage_digest(self, stage: str) -> str:
         """Of what this stage, and no other, adds to its input."""
@@ -47,14 +44,14 @@ class Analysis(BaseModel):
 
 
 def read_analysis(store: Store) -> Analysis | None:
-    return store.load(_PATH, Analysis)
+    return store.load(layout.ANALYSIS, Analysis)
 
 
 def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:
     """Make this the store's analysis, unless it has another and the user did not say so."""
     stored = read_analysis(store)
     if stored is None:
-        if not store.create(_PATH, encode(analysis)):
+        if not store.create(layout.ANALYSIS, encode(analysis)):
             adopt_analysis(store, analysis, replace)
     elif (differences := stored.differences(analysis)) and not replace:
         raise InputError(
@@ -63,7 +60,7 @@ def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:
             + "Pass --replace to analyse these slides again, or give --out a new store."
         )
     elif stored != analysis:
-        store.save(_PATH, analysis)
+        store.save(layout.ANALYSIS, analysis)
 
 
 def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

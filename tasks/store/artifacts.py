@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tasks.store.layout import attempt_folder, manifest_path
 from tasks.store.store import DamagedRecordError, Store, encode
 
 Files = Mapping[str, bytes]
@@ -32,7 +33,7 @@ class Artifact(BaseModel):
 
     @property
     def folder(self) -> str:
-        return f"artifacts/{self.stage}/{self.key}/{self.attempt}"
+        return attempt_folder(self.stage, self.key, self.attempt)
 
     @property
     def objects(self) -> list[tuple[str, int]]:
@@ -42,6 +43,10 @@ class Artifact(BaseModel):
 
     def read(self, store: Store, name: str) -> bytes:
         return store.read(f"{self.folder}/{name}")
+
+
+Artifacts = Mapping[str, Artifact]
+"""Those of one slide, by the name of their stage."""
 
 
 def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
@@ -74,7 +79,3 @@ def commit_artifact(
             return theirs
         store.delete(manifest)
     return ours
-
-
-def manifest_path(stage: str, key: str) -> str:
-    return f"artifacts/{stage}/{key}/manifest.json"

@@ -7,6 +7,8 @@ from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labels import PackedSperm
 from tasks.storage.digests import digest_of
 from tasks.storage.threads import overlapped
+from tasks.store import layout
+from tasks.store.layout import corrections_path, masks_path
 from tasks.store.store import Store
 
 
@@ -51,23 +53,17 @@ def kept_masks(store: Store, key: str) -> list[Sperm]:
     return [cell.unpack() for cell in masks.sperm]
 
 
-def masks_path(key: str) -> str:
-    return f"labels/masks/{key}.json"
-
-
 def masks_in_use(store: Store, but_for: str = "") -> set[str]:
     """The keys of all slides' masks, also of those in their history."""
-    paths = (path for path in store.records("labels/slides") if path != corrections_path(but_for))
+    paths = (
+        path for path in store.records(layout.CORRECTIONS) if path != corrections_path(but_for)
+    )
     slides = filter(None, overlapped(store.root, lambda path: store.load(path, Corrections), paths))
     return {
         correction.masks
         for slide in slides
         for correction in (*slide.current.values(), *slide.earlier)
     }
-
-
-def corrections_path(slide_key: str) -> str:
-    return f"labels/slides/{slide_key}.json"
 
 
 def read_corrections(store: Store, slide_key: str) -> Corrections:

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
+from tasks.store import layout
+from tasks.store.layout import record_path
 from tasks.store.store import Store
-
-_FOLDER = "index/deliveries"
 
 
 class Delivery(BaseModel):
@@ -20,8 +20,8 @@ def as_time(epoch_s: float) -> str:
 
 
 def note_delivery(store: Store, source: str, run_id: str, newest: str | None) -> str | None:
-    """Gives the later of `newest` and what was known."""
-    path = f"{_FOLDER}/{store.key(source)}.json"
+    """Give the later of `newest` and what was known."""
+    path = record_path(layout.DELIVERIES, store.key(source))
     known = store.load(path, Delivery)
     last = max(filter(None, [newest, known.last_delivery if known else None]), default=None)
     store.save(path, Delivery(source=source, last_delivery=last, last_run_id=run_id))
@@ -29,7 +29,7 @@ def note_delivery(store: Store, source: str, run_id: str, newest: str | None) ->
 
 
 def all_deliveries(store: Store) -> list[Delivery]:
-    found = (store.load(path, Delivery) for path in store.sizes(_FOLDER) if path.endswith(".json"))
+    found = (store.load(path, Delivery) for path in store.records(layout.DELIVERIES))
     return sorted(filter(None, found), key=lambda delivery: delivery.source)
 
 

@@ -15,6 +15,8 @@ from pydantic import BaseModel
 from tasks.storage.locations import STORAGE_ERRORS
 from tasks.storage.s3 import PATIENCE_S
 from tasks.storage.threads import overlapped
+from tasks.store import layout
+from tasks.store.layout import record_path, run_path
 from tasks.store.runs import LEASE_S, read_run, run_ids
 from tasks.store.store import Store
 
@@ -37,7 +39,7 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
     """For a run that has saved its record, before it relies on anything in the store."""
 
     def is_pruning() -> bool:
-        leases = (store.load(path, _Lease) for path in store.records("leases"))
+        leases = (store.load(path, _Lease) for path in store.records(layout.LEASES))
         return any(lease and lease.lease_until > time.time() for lease in leases)
 
     if is_pruning():
@@ -71,7 +73,7 @@ def _live_runs(store: Store, ended: set[str]) -> list[str]:
 
 
 def _is_live(store: Store, run_id: str) -> bool:
-    lease = store.load(f"runs/{run_id}.json", _Lease)
+    lease = store.load(run_path(run_id), _Lease)
     if lease is None or lease.state != "running":
         return False
     if 0 < time.time() - lease.lease_until < _LATELY_S:
@@ -82,7 +84,7 @@ def _is_live(store: Store, run_id: str) -> bool:
 
 @contextmanager
 def _held(store: Store) -> Iterator[Callable[[], None]]:
-    path, is_over = f"leases/prune-{secrets.token_hex(6)}.json", threading.Event()
+    path, is_over = record_path(layout.LEASES, f"prune-{secrets.token_hex(6)}"), threading.Event()
     renewed_at = time.time()
     store.save(path, _Lease(lease_until=renewed_at + PRUNE_LEASE_S))
 

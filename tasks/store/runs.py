@@ -15,10 +15,11 @@ from pydantic import BaseModel, Field
 
 from sperm_core.base.errors import InputError
 from tasks.storage.digests import digest_of
-from tasks.store.analysis import STAGES, Analysis
+from tasks.store import layout
+from tasks.store.analysis import Analysis
+from tasks.store.layout import record_key, record_path, run_path
 from tasks.store.store import DamagedRecordError, Store
 
-_KNOWN_FAILURES = "index/failures"
 REMOVED = "(a removed slide)"
 
 LEASE_S = 60
@@ -81,9 +82,8 @@ class RunRecord(BaseModel):
     analysis_id: str | None = None
     analysis: Analysis | None = None
     versions: dict[str, str] = Field(default_factory=_versions)
-    stages: dict[str, dict[Outcome, int]] = {
-        stage: {"computed": 0, "cached": 0, "failed": 0} for stage in STAGES
-    }
+    stages: dict[str, dict[Outcome, int]] = {}
+    """How many slides had each outcome in each stage."""
     problems: list[Problem] = []
     notes: list[str] = []
     published: list[str] = []
@@ -94,19 +94,26 @@ class RunRecord(BaseModel):
     """Slides passed over, because `prune --slide` had removed them."""
 
     @property
+    def n_written(self) -> int:
+        return self.stages["publish"]["computed"]
+
+    @property
+    def n_unchanged(self) -> int:
+        return self.stages["publish"]["cached"]
+
+    @property
     def new_problems(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.is_new]
 
 
 def save_run(store: Store, record: RunRecord) -> None:
     record.lease_until = time.time() + LEASE_S
-    store.save(f"runs/{record.run_id}.json", record)
+    store.save(run_path(record.run_id), record)
 
 
 def run_ids(store: Store) -> list[str]:
     """Oldest first."""
-    names = (path.removeprefix("runs/") for path in store.sizes("runs"))
-    return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
+    return sorted(map(record_key, store.records(layout.RUNS)))
 
 
 def read_run(store: Store, run_id: str | None = None) -> RunRecord:
@@ -116,11 +123,11 @@ def read_run(store: Store, run_id: str | None = None) -> RunRecord:
         raise InputError("The store has had no run yet.")
     if run_id is not None and run_id not in known:
         raise InputError(f"The store has no run '{run_id}'. The latest: {', '.join(known[-5:])}.")
-    record = store.load(f"runs/{run_id or known[-1]}.json", RunRecord)
+    record = store.load(run_path(run_id or known[-1]), RunRecord)
     assert record is not None
     if record.state == "running" and _has_died(record):
         # It may have saved for the last time since we read it.
-        record = store.load(f"runs/{record.run_id}.json", RunRecord) or record
+        record = store.load(run_path(record.run_id), RunRecord) or record
         if record.state == "running" and _has_died(record):
             record.state = "aborted"
     return record
@@ -143,8 +150,9 @@ class _Known(BaseModel):
 
 def read_known_failures(store: Store, slide_key: str) -> set[str]:
     """Read the digests of the failures that finished runs have reported."""
+    path = record_path(layout.KNOWN_FAILURES, slide_key)
     with suppress(DamagedRecordError):
-        return set((store.load(_path(slide_key), _Known) or _Known()).digests)
+        return set((store.load(path, _Known) or _Known()).digests)
     return set()
 
 
@@ -154,12 +162,8 @@ def save_known_failures(
     """By slide key. A failure that has passed is forgotten, and is new if it comes back."""
     for key, digests in failures.items():
         if digests != read_known_failures(store, key):
-            store.save(_path(key), _Known(digests=sorted(digests)))
-    for path in store.sizes(_KNOWN_FAILURES):
-        key = path.removeprefix(f"{_KNOWN_FAILURES}/").removesuffix(".json")
+            store.save(record_path(layout.KNOWN_FAILURES, key), _Known(digests=sorted(digests)))
+    for path in list(store.records(layout.KNOWN_FAILURES)):
+        key = record_key(path)
         if key in slide_keys_done and key not in failures:
             store.delete(path)
-
-
-def _path(slide_key: str) -> str:
-    return f"{_KNOWN_FAILURES}/{slide_key}.json"

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 from tasks.storage.digests import digest_of
 from tasks.storage.names import as_text
 from tasks.storage.threads import overlapped
-from tasks.store.artifacts import Artifact, Failure, is_whole
+from tasks.store import layout
+from tasks.store.artifacts import Artifact, Failure
+from tasks.store.layout import slide_path, table_path
 from tasks.store.store import Store
-from tasks.store.tables import TABLES, table_path
+from tasks.store.tables import TABLES
 
 
 class FieldRecord(BaseModel):
@@ -64,10 +66,6 @@ def content_digest(image_digests: list[str | None]) -> str:
     return digest_of(sorted({digest for digest in image_digests if digest}))
 
 
-def slide_path(key: str) -> str:
-    return f"slides/{key}.json"
-
-
 def read_slide(store: Store, key: str) -> SlideRecord | None:
     return store.load(slide_path(key), SlideRecord)
 
@@ -78,7 +76,7 @@ def save_slide(store: Store, record: SlideRecord) -> None:
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:
     """One by one, in no order."""
-    paths = store.records("slides")
+    paths = store.records(layout.SLIDES)
     return filter(None, overlapped(store.root, lambda path: store.load(path, SlideRecord), paths))
 
 
@@ -87,9 +85,3 @@ def is_published(store: Store, record: SlideRecord) -> bool:
     return all(
         store.size(table_path(table, key)) == record.table_sizes.get(table, -1) for table in TABLES
     )
-
-
-def published_masks(store: Store, record: SlideRecord) -> Artifact | None:
-    """The masks behind a slide's rows. None if they were deleted, or the rows are half replaced."""
-    masks = record.artifacts["untangle"]
-    return masks if is_published(store, record) and is_whole(store, masks) else None

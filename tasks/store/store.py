@@ -25,13 +25,10 @@ from tasks.storage.locations import (
     parse_location,
 )
 from tasks.storage.s3 import s3_client
+from tasks.store import layout
+from tasks.store.layout import MARKER
 
 FORMAT_VERSION = 1
-MARKER = "spermflow-store.json"
-FOLDERS = (
-    *("tables", "slides", "artifacts", "labels", "removed", "index"),
-    *("runs", "requests", "leases", "staging", "report"),
-)
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -64,7 +61,7 @@ class Store:
 
     def write(self, path: str, data: bytes) -> None:
         # A browser shows the report from S3 only if it is told what each file is.
-        is_shown = isinstance(self.root, S3Path) and path.startswith("report/")
+        is_shown = isinstance(self.root, S3Path) and path.startswith(f"{layout.REPORT}/")
         kind = mimetypes.guess_type(path)[0] if is_shown else None
         attributes = {"Content-Type": kind} if kind else None
         self.objects.put(path, data, attributes=attributes, use_multipart=False)
@@ -74,7 +71,7 @@ class Store:
         if isinstance(self.root, S3Path):
             self.write(path, data)
         else:
-            staged = f"staging/{secrets.token_hex(8)}"
+            staged = f"{layout.STAGING}/{secrets.token_hex(8)}"
             self.write(staged, data)
             self.objects.rename(staged, path)
 
@@ -123,7 +120,7 @@ class Store:
             raise self.damaged(path) from error
 
     def damaged(self, path: str) -> "DamagedRecordError":
-        is_vital = path == MARKER or path.startswith(("labels/", "removed/"))
+        is_vital = path.startswith(layout.IRREPLACEABLE)
         remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
         return DamagedRecordError(f"{self.root / path} is damaged. {remedy}.")
 

@@ -42,6 +42,9 @@ class FieldRow:
     mask_source: str | None = column(
         "`labels` if a person supplied or corrected the field, else `engine`.", "the field failed"
     )
+    precision: str | None = column(
+        "`float32`, or `float16` if a GPU ran the network in half precision.", "the field failed"
+    )
     width_px: int | None = column("As a viewer shows the image.", "the field failed")
     height_px: int | None = column("As a viewer shows the image.", "the field failed")
     file_name: str = column("The image file's name.")
@@ -73,7 +76,3 @@ TABLES: dict[str, tuple[type, ...]] = {
     "fields": (OfSlide, OfField, FieldRow, Provenance),
     "slides": (OfSlide, SlideRow, SlideSummary, Provenance),
 }
-
-
-def table_path(table: str, slide_key: str) -> str:
-    return f"tables/{table}/{slide_key}.parquet"

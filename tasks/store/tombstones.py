@@ -1,11 +1,12 @@
 """What is left of a removed slide: enough to recognise it, and nothing that tells whose it was."""
 
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 from pydantic import BaseModel
 
 from tasks.storage.threads import overlapped
+from tasks.store import layout
+from tasks.store.layout import record_key, tombstone_path
 from tasks.store.store import Store
 
 
@@ -26,16 +27,12 @@ def add_to_tombstone(store: Store, slide_key: str, digests: Iterable[str]) -> No
     store.save(tombstone_path(slide_key), Tombstone(marks=marks))
 
 
-def tombstone_path(slide_key: str) -> str:
-    return f"removed/{slide_key}.json"
-
-
 class Tombstones:
     """All that a store has."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        keys = [PurePosixPath(path).stem for path in store.records("removed")]
+        keys = [record_key(path) for path in store.records(layout.REMOVED)]
         found = overlapped(store.root, lambda key: read_tombstone(store, key), keys)
         self.by_key = {
             key: tombstone for key, tombstone in zip(keys, found, strict=True) if tombstone

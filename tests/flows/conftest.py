@@ -1,15 +1,9 @@
 """One real Prefect server and one real Dask cluster, shared by the tests that only need some."""
 
-import json
 import os
-import shutil
-from dataclasses import dataclass
 from unittest import mock
 
 import pytest
-
-from spermflow.cli.main import execute
-from tests.support import UM_PER_PX, write_slide
 
 
 @pytest.fixture(scope="session")
@@ -45,67 +39,9 @@ def servers(cache_home):
                 yield client
 
 
-@dataclass
-class Outcome:
-    exit_status: int
-    out: str
-    err: str
-
-
 @pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        capsys.readouterr()
-        exit_status = execute([str(argument) for argument in arguments])
-        return Outcome(exit_status, *capsys.readouterr())
-
-    return call
-
-
-@pytest.fixture
-def store(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def run(cli, servers, store):
-    def call(source, *options, expect=0, um_per_px=UM_PER_PX, out=store):
-        size = ["--um-per-px", um_per_px] if um_per_px else []
-        cluster = "--scheduler", servers.scheduler.address
-        outcome = cli("run", source, "--out", out, *size, *cluster, *options)
-        assert outcome.exit_status == expect, outcome
-        return outcome
-
-    return call
-
-
-@pytest.fixture
-def computed(cli, store):
-    """The number of slides that the last run computed, for each stage where there were any."""
-
-    def call():
-        stages = json.loads(cli("status", store, "--json").out)["stages"]
-        return {stage: count["computed"] for stage, count in stages.items() if count["computed"]}
-
-    return call
-
-
-@pytest.fixture(scope="session")
-def first_run(servers, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first")
-    write_slide(folder / "archive" / "a", 1, 2)
-    write_slide(folder / "archive" / "b", 3)
-    arguments = [folder / "archive", "--out", folder / "store", "--um-per-px", UM_PER_PX]
-    assert execute(["run", *map(str, arguments), "--scheduler", servers.scheduler.address]) == 0
-    return folder
-
-
-@pytest.fixture
-def archive(first_run, tmp_path, store, run):
-    """Slides `a` (two fields) and `b` (one), already analysed into `store`."""
-    shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
-    run(tmp_path / "archive")
-    return tmp_path / "archive"
+def where(servers):
+    return ["--scheduler", servers.scheduler.address]
 
 
 @pytest.fixture
@@ -116,15 +52,15 @@ def on_workers(servers):
     def install(fault):
         class Fault(WorkerPlugin):
             def setup(self, worker):
-                from tasks.stages import preprocess
+                from tasks.stages import preprocess as stage
 
-                self.real = real = preprocess.run_field
-                preprocess.run_field = lambda work: fault(work) or real(work)
+                self.real = real = stage.image_of
+                stage.image_of = lambda work: fault(work) or real(work)
 
             def teardown(self, worker):
-                from tasks.stages import preprocess
+                from tasks.stages import preprocess as stage
 
-                preprocess.run_field = self.real
+                stage.image_of = self.real
 
         servers.register_plugin(Fault(), name="fault")
 

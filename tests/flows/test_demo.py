@@ -10,7 +10,9 @@ from tests.conftest import ROOT
 
 def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "spermflow*", "build"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "spermflow-*", "*.egg-info", "build")
+    )
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from flows.run import Request
+from tasks.runner.request import Request
 from tests.flows.prefect_api import ask, flow_states, of_run, task_states
 from tests.support import STAGES, UM_PER_PX, last_run, rows, write_slide
 

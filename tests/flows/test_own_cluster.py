@@ -6,6 +6,7 @@ import time
 
 from flows.cluster.local import own_cluster
 from flows.servers.processes import locked
+from sperm_core.engines.parts.spec import PARTS
 
 
 def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
@@ -13,7 +14,7 @@ def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "0s")
     with (
         locked(tmp_path) as where,
-        own_cluster(where, "parts", 1, "cpu") as connect,
+        own_cluster(where, PARTS.needs(None), 1, "cpu") as connect,
         connect() as client,
     ):
         ((address, pid),) = client.run(os.getpid).items()

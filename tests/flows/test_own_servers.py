@@ -103,12 +103,12 @@ def test_everything_stays_on_loopback(undisturbed):
 def test_prefect_has_every_task_state_by_the_end(undisturbed):
     _, _, tasks = undisturbed
     assert Counter(name.split("-")[0] for name, _ in tasks) == dict.fromkeys(STAGES, 4)
-    assert Counter(state for _, state in tasks) == {"Completed": 26, "FieldsFailed": 2}
+    assert Counter(state for _, state in tasks) == {"Completed": 30, "FieldsFailed": 2}
 
 
 def test_no_name_reaches_prefect_or_dask(undisturbed, folder):
     files = [file for file in (folder / "cache").rglob("*") if file.is_file()]
-    assert {"prefect.db", "dask_cluster.log"} <= {file.name for file in files}
+    assert {"prefect.db", "local.log"} <= {file.name for file in files}
     assert [file for file in files if PATIENT.encode() in file.read_bytes()] == []
 
 

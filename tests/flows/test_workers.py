@@ -1,5 +1,9 @@
 """Which workers get which fields, and which get none."""
 
+import os
+import re
+import subprocess
+import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,12 +13,16 @@ import pytest
 import torch
 
 from flows.cluster.checks import try_gpu
-from flows.cluster.local import worker_options
-from flows.cluster.needs import NEEDS, in_usual_fields
+from flows.cluster.local import WORKER_ENVIRONMENT, worker_options
+from flows.cluster.mapper import in_usual_fields
 from sperm_core.engines.registry import ENGINES
+from sperm_core.engines.settings import SegmentSettings
 from sperm_core.settings import Settings
 from tasks.stages.work import Job
 from tests.support import all_rows, last_run
+
+NEEDS = {name: engine.needs(SegmentSettings()) for name, engine in ENGINES.items()}
+NEEDS["large SAM"] = ENGINES["speheatal"].needs(SegmentSettings(sam="vit-h"))
 
 
 @contextmanager
@@ -128,10 +136,27 @@ def test_workers_that_cannot_load_the_weights_are_refused(first_run, run, tmp_pa
     assert "not a weights file" in run(first_run / "archive", "--set", setting, expect=2).err
 
 
-@pytest.mark.parametrize("engine", [*ENGINES, "large SAM"])
-def test_default_workers_fit_in_8_gb_on_a_large_machine(engine):
-    workers = worker_options(engine, None, [], n_cores=64, memory_bytes=512e9)
-    assert 1e9 + len(workers) * NEEDS[engine].worker_bytes <= 8e9
+@pytest.mark.parametrize(
+    ("engine", "documented"), [("parts", 6), ("attention", 3), ("speheatal", 3), ("large SAM", 1)]
+)
+def test_a_large_machine_gets_the_documented_number_of_workers(engine, documented):
+    assert (
+        len(worker_options(NEEDS[engine], None, [], n_cores=64, memory_bytes=512e9)) == documented
+    )
+
+
+@pytest.mark.parametrize("engine", ["parts", "attention"])
+def test_a_usual_field_fits_in_the_memory_that_a_worker_is_allowed(engine):
+    script = f"""
+import distributed, sperm_core, tasks.runner.slides
+from sperm_core.synthetic import random_smear
+smear = random_smear(0, 8, shape=(1024, 1280), um_per_px=0.053)
+assert sperm_core.analyse(smear.image, 0.053, device="cpu", engine="{engine}").sperm
+print(open("/proc/self/status").read())
+"""
+    environment = os.environ | WORKER_ENVIRONMENT
+    status = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < NEEDS[engine].worker_bytes
 
 
 @pytest.mark.parametrize(
@@ -145,12 +170,12 @@ def test_default_workers_fit_in_8_gb_on_a_large_machine(engine):
     ],
 )
 def test_four_cores_are_shared_out(engine, n_workers, memory_gb, threads):
-    workers = worker_options(engine, n_workers, [], n_cores=4, memory_bytes=memory_gb * 1e9)
+    workers = worker_options(NEEDS[engine], n_workers, [], n_cores=4, memory_bytes=memory_gb * 1e9)
     assert [worker["env"]["OMP_NUM_THREADS"] for worker in workers] == threads
 
 
 def test_each_gpu_is_seen_by_one_worker():
-    workers = worker_options("speheatal", 3, ["2", "5"], n_cores=8, memory_bytes=64e9)
+    workers = worker_options(NEEDS["speheatal"], 3, ["2", "5"], n_cores=8, memory_bytes=64e9)
     seen = [(one["env"]["CUDA_VISIBLE_DEVICES"], "resources" in one) for one in workers]
     assert seen == [("", False)] * 3 + [("2", True), ("5", True)]
 
@@ -159,7 +184,7 @@ def test_each_gpu_is_seen_by_one_worker():
     ("n_gpus", "memory_gb", "n_others"), [(1, 512, 4), (2, 512, 9), (4, 512, 16), (2, 12, 5)]
 )
 def test_more_gpus_get_more_workers_beside_them(n_gpus, memory_gb, n_others):
-    workers = worker_options("parts", None, ["0"] * n_gpus, 16, memory_gb * 1e9)
+    workers = worker_options(NEEDS["parts"], None, ["0"] * n_gpus, 16, memory_gb * 1e9)
     assert len(workers) == n_gpus + n_others
 
 

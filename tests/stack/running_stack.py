@@ -23,15 +23,15 @@ import os, sys, time
 from distributed import Client
 
 def hold(file):
-    from tasks import preprocess
-    real = preprocess.run_field
+    from tasks.stages import preprocess
+    real = preprocess.image_of
 
-    def run_field(work):
+    def image_of(work):
         while os.path.exists(file):
             time.sleep(0.1)
         return real(work)
 
-    preprocess.run_field = run_field
+    preprocess.image_of = image_of
 
 with Client(os.environ["DASK_SCHEDULER_ADDRESS"]) as client:
     client.run(hold, sys.argv[1])

@@ -12,18 +12,18 @@ from tests.support import STAGES, UM_PER_PX, all_rows, last_run
 # The real command, with `kill -9` after so many writes to the store in one stage.
 KILLED_IN = """
 import os, signal, sys, threading
-from flows.services.prefect_server import use_given_server
+from flows.servers.prefect_server import use_given_server
 use_given_server()
-from flows import pipeline
-from flows.cli.main import main
+from spermflow.cli.main import main
+from tasks.runner.slides import Runner
 from tasks.store.store import Store
 
 stage, n_writes = sys.argv.pop(1), int(sys.argv.pop(1))
-here, work, write = threading.local(), pipeline._work, Store.write
+here, work, write = threading.local(), Runner.try_stage, Store.write
 
-def counted_work(session, slide, name, n_try):
-    here.writes_left = n_writes if name == stage else -1
-    return work(session, slide, name, n_try)
+def counted_work(runner, slide, tried, n_try):
+    here.writes_left = n_writes if tried.name == stage else -1
+    return work(runner, slide, tried, n_try)
 
 def fatal_write(*arguments):
     write(*arguments)
@@ -31,7 +31,7 @@ def fatal_write(*arguments):
     if here.writes_left == 0:
         os.kill(os.getpid(), signal.SIGKILL)
 
-pipeline._work, Store.write = counted_work, fatal_write
+Runner.try_stage, Store.write = counted_work, fatal_write
 main()
 """
 

@@ -107,9 +107,9 @@ def test_an_input_that_is_down_is_not_published_as_failed_fields(
     assert all_rows(store) == all_rows(first_run / "store")
 
 
-def test_two_runs_at_once(servers, archive, store, assert_undisturbed, monkeypatch):
+def test_two_runs_at_once(where, archive, store, assert_undisturbed, monkeypatch):
     meet_before_first_artifact(monkeypatch, 2)
-    assert run_at_once(servers, store, archive, archive) == [0, 0]
+    assert run_at_once(where, store, archive, archive) == [0, 0]
     assert_undisturbed()
 
 

@@ -12,8 +12,9 @@ from tasks.results.exports.label_files import export_label_files
 from tasks.results.exports.target import Target
 from tasks.results.published import published_slides
 from tasks.storage.locations import cause, local_only
+from tasks.store import layout
 from tasks.store.slides import SlideRecord
-from tasks.store.store import FOLDERS, Store
+from tasks.store.store import Store
 
 _WHOLE_STORE = {
     "parquet": tables.export_parquet,
@@ -32,7 +33,7 @@ def export(store: Store, form: str, root: Path) -> Target:
     local_only(root, "--to")
     slides = published_slides(store)
     if isinstance(store.root, Path) and any(
-        root.resolve().is_relative_to(store.root / name) for name in FOLDERS
+        root.resolve().is_relative_to(store.root / name) for name in layout.FOLDERS
     ):
         raise InputError(f"{root} belongs to the store. Give --to another folder.")
     try:

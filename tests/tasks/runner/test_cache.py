@@ -3,29 +3,31 @@
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 
 import pytest
 
 from sperm_core.base.errors import InputError
 from sperm_core.settings import Settings
-from tasks.runner import cache as stages
+from tasks.errors import TransientError
 from tasks.runner.analysis import describe_analysis
+from tasks.runner.cache import find_or_compute
 from tasks.runner.fields import Batch
+from tasks.runner.progress import SlideProgress
 from tasks.stages import preprocess, untangle
 from tasks.stages.mapper import attempt, in_batches
 from tasks.stages.measure import read_measured
+from tasks.stages.table import CACHED_STAGES, FieldStage, stage_named
 from tasks.stages.untangle import pack_masks
 from tasks.stages.work import Job, Slide
 from tasks.storage.digests import file_digest
 from tasks.storage.files import stamp
-from tasks.store.analysis import CACHED_STAGES
-from tasks.store.artifacts import Failure, manifest_path
+from tasks.store.artifacts import Failure
+from tasks.store.layout import manifest_path
 from tasks.store.slides import FieldRecord
 from tasks.store.store import create_store
 from tests.support import SHAPE, UM_PER_PX, write_slide
 
-PER_FIELD = CACHED_STAGES[:-1]
+PER_FIELD = [stage.name for stage in CACHED_STAGES if isinstance(stage, FieldStage)]
 
 
 @dataclass
@@ -40,7 +42,10 @@ class Workers:
         for batch in batches:
             indices, names = [], ["grade"]
             if isinstance(batch, Batch):
-                indices, names = [work.index for work in batch.works], list(batch.stages)
+                indices, names = (
+                    [work.index for work in batch.works],
+                    [stage.name for stage in batch.stages],
+                )
                 self.calls.append((indices, names))
             if self.deadly and self.deadly[0] in indices and self.deadly[1] in names:
                 yield Failure(message="Its worker died.", transient=True)
@@ -58,7 +63,7 @@ def new_slide(tmp_path):
             for index, file in enumerate(files)
         ]
         analysis = describe_analysis(None, None, {})
-        return Slide(
+        progress = Slide(
             job=Job(create_store(tmp_path / f"{store}.d"), analysis, Settings(), "cpu"),
             slide_id="slide",
             location=folder,
@@ -71,6 +76,7 @@ def new_slide(tmp_path):
             is_duplicate=False,
             notes=[],
         )
+        return SlideProgress(progress)
 
     return make
 
@@ -79,28 +85,30 @@ def new_slide(tmp_path):
 def fields_done(monkeypatch):
     """How many fields each stage has worked on."""
     counts = Counter()
-    for stage in PER_FIELD:
-        module = import_module(f"tasks.stages.{stage}")
+    for stage in map(stage_named, PER_FIELD):
 
-        def counted(work, stage=stage, real=module.run_field):
-            counts[stage] += 1
+        def counted(work, name=stage.name, real=stage.run_field):
+            counts[name] += 1
             return real(work)
 
-        monkeypatch.setattr(module, "run_field", counted)
+        monkeypatch.setitem(vars(stage), "run_field", counted)
     return counts
 
 
-def run(slide, workers, names=CACHED_STAGES):
-    for stage in names:
-        cached = stages.find_cached(slide, stage)
-        slide.artifacts[stage] = cached or stages.compute(slide, stage, workers, is_last_try=True)
-    return slide
+def run(progress, workers, names=tuple(stage.name for stage in CACHED_STAGES)):
+    for name in names:
+        find_or_compute(progress, stage_named(name), workers, is_last_try=True)
+    return progress
 
 
-def contents(slide):
+def measured(progress):
+    return read_measured(progress.slide.job.store, progress.artifacts)
+
+
+def contents(progress):
     return {
-        (stage, artifact.key, name): artifact.read(slide.job.store, name)
-        for stage, artifact in slide.artifacts.items()
+        (stage, artifact.key, name): artifact.read(progress.slide.job.store, name)
+        for stage, artifact in progress.artifacts.items()
         for name in artifact.sizes
     }
 
@@ -122,16 +130,16 @@ def test_artifacts_are_the_same_however_the_work_is_divided(new_slide):
 def test_a_field_is_decoded_once_and_nothing_is_kept_afterwards(new_slide, monkeypatch):
     decoded, real = [], preprocess.decode_image
     monkeypatch.setattr(preprocess, "decode_image", lambda *a: decoded.append(a) or real(*a))
-    slide = run(new_slide(2), Workers())
-    assert (len(decoded), len(read_measured(slide)), slide.unsaved) == (2, 4, {})
+    progress = run(new_slide(2), Workers())
+    assert (len(decoded), len(measured(progress)), progress.unsaved) == (2, 4, {})
 
 
 def test_working_ahead_stops_at_what_is_cached(new_slide, fields_done):
-    slide = run(new_slide(1), Workers())
+    progress = run(new_slide(1), Workers())
     for stage in ("preprocess", "segment", "measure"):
-        slide.job.store.delete(manifest_path(stage, slide.artifacts[stage].key))
+        progress.slide.job.store.delete(manifest_path(stage, progress.artifacts[stage].key))
     fields_done.clear()
-    run(replace(slide, artifacts={}), Workers())
+    run(replace(progress, artifacts={}), Workers())
     assert fields_done == {"preprocess": 1, "segment": 1, "measure": 1}
 
 
@@ -141,33 +149,33 @@ def test_a_failure_ahead_belongs_to_its_own_stage(new_slide, monkeypatch):
             raise InputError("No.")
         return real(work)
 
-    monkeypatch.setattr(untangle, "run_field", refuse_the_first)
-    slide = run(new_slide(2), Workers())
-    assert [list(slide.artifacts[stage].failures) for stage in PER_FIELD] == [[], [], [0], [0]]
-    assert {row["index"] for row in read_measured(slide)} == {1}
+    monkeypatch.setitem(vars(stage_named("untangle")), "run_field", refuse_the_first)
+    progress = run(new_slide(2), Workers())
+    assert [list(progress.artifacts[stage].failures) for stage in PER_FIELD] == [[], [], [0], [0]]
+    assert {row["index"] for row in measured(progress)} == {1}
 
 
 def test_a_field_that_kills_its_worker_fails_alone_and_is_all_that_is_retried(new_slide):
     workers = Workers(deadly=(2, "segment"))
-    slide = run(new_slide(8), workers, ["preprocess"])
-    with pytest.raises(stages.TransientError):
-        stages.compute(slide, "segment", workers, is_last_try=False)
+    progress = run(new_slide(8), workers, ["preprocess"])
+    with pytest.raises(TransientError):
+        find_or_compute(progress, stage_named("segment"), workers, is_last_try=False)
     workers.calls.clear()
-    run(slide, workers, ["segment"])
+    run(progress, workers, ["segment"])
     assert workers.calls == [([2], ["segment"])]
-    run(slide, workers, ["untangle", "measure"])
-    assert [list(slide.artifacts[stage].failures) for stage in PER_FIELD] == [[], [2], [2], [2]]
-    assert {row["index"] for row in read_measured(slide)} == {0, 1, 3, 4, 5, 6, 7}
+    run(progress, workers, ["untangle", "measure"])
+    assert [list(progress.artifacts[stage].failures) for stage in PER_FIELD] == [[], [2], [2], [2]]
+    assert {row["index"] for row in measured(progress)} == {0, 1, 3, 4, 5, 6, 7}
 
 
 def test_rows_come_from_the_stored_masks_when_another_run_stored_them_first(new_slide, monkeypatch):
     ours = run(new_slide(1), Workers(), ["preprocess", "segment"])
     theirs = replace(ours, artifacts=dict(ours.artifacts), unsaved={})
     with monkeypatch.context() as patch:
-        patch.setattr(untangle, "run_field", lambda _: pack_masks([], SHAPE))
+        patch.setitem(vars(stage_named("untangle")), "run_field", lambda _: pack_masks([], SHAPE))
         run(theirs, Workers(deadly=(0, "measure")), ["untangle"])
-    assert ours.unsaved["measure"][0]
-    assert read_measured(run(ours, Workers(), ["untangle", "measure"])) == []
+    assert ours.unsaved[stage_named("measure")][0]
+    assert measured(run(ours, Workers(), ["untangle", "measure"])) == []
 
 
 def test_a_file_that_kills_its_worker_fails_alone_in_a_batch():

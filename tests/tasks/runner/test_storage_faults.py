@@ -19,16 +19,6 @@ from tests.disturbances import (
 )
 from tests.support import all_rows, rows, write_slide
 
-pytestmark = pytest.mark.usefixtures("retries_at_once")
-
-
-@pytest.fixture
-def retries_at_once(servers, monkeypatch):
-    from flows import pipeline
-
-    for stage, task in pipeline._TASKS.items():
-        monkeypatch.setitem(pipeline._TASKS, stage, task.with_options(retry_delay_seconds=0.01))
-
 
 @pytest.fixture
 def undisturbed(first_run):
@@ -66,7 +56,7 @@ def test_artifacts_that_are_cut_short(first_run, run, store, undisturbed, comput
         os.truncate(largest, largest.stat().st_size - 1)
     run(first_run / "archive")
     assert set(computed().values()) == {2}
-    assert len(computed()) == 6
+    assert len(computed()) == 7
     assert all_rows(store) == undisturbed
 
 
@@ -84,14 +74,14 @@ def test_an_artifact_that_is_cut_short_while_in_use(
     assert all_rows(store) == undisturbed
 
 
-def test_two_runs_at_once(first_run, servers, store, undisturbed, monkeypatch):
+def test_two_runs_at_once(first_run, where, store, undisturbed, monkeypatch):
     meet_before_first_artifact(monkeypatch, 2)
-    assert run_at_once(servers, store, *[first_run / "archive"] * 2) == [0, 0]
+    assert run_at_once(where, store, *[first_run / "archive"] * 2) == [0, 0]
     assert all_rows(store) == undisturbed
 
 
 def test_two_results_for_one_slide_are_not_mixed(
-    first_run, tmp_path, servers, run, store, monkeypatch
+    first_run, tmp_path, where, run, store, monkeypatch
 ):
     shutil.copytree(first_run / "store", store)
     one, other = write_slide(tmp_path / "one" / "a", 1), write_slide(tmp_path / "other" / "a", 1)
@@ -100,7 +90,7 @@ def test_two_results_for_one_slide_are_not_mixed(
     after_writing(
         monkeypatch,
         "tables/sperm",
-        lambda: meanwhile.extend(run_at_once(servers, store, other)),
+        lambda: meanwhile.extend(run_at_once(where, store, other)),
         "publish",
     )
     run(one)

@@ -2,19 +2,19 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import duckdb
 import pytest
 
 from tasks.store.store import FORMAT_VERSION
+from tests.conftest import ROOT
 from tests.support import rows, snapshot, write_slide
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def frozen(request, tmp_path):
     """`archive`, `labels` and `store`, as `tests/stores/make.py` left them."""
-    stores = Path(__file__).parent.parent / "stores"
+    stores = ROOT / "tests" / "stores"
     shutil.unpack_archive(stores / f"format-{request.param}.zip", tmp_path)
     return tmp_path
 

@@ -14,7 +14,7 @@ def from_stage(first, n_slides):
 
 
 def test_a_second_run_computes_and_writes_nothing(archive, run, store, cli, monkeypatch):
-    monkeypatch.setattr("flows.orchestrate.orchestrate", pytest.fail)
+    monkeypatch.setattr("tasks.runner.slides.Runner.analyse", pytest.fail)
     before = snapshot(store)
     assert "Nothing to compute" in run(archive).out
     stages = json.loads(cli("status", store, "--json").out)["stages"]
@@ -149,9 +149,9 @@ def test_a_copied_slide_is_flagged_and_an_absent_one_stays(archive, run, store, 
 def test_prune_frees_only_what_no_result_uses(archive, run, store, cli, computed):
     run(archive, "--set", "grade.min_sperm=1", "--replace")
     before = snapshot(store)
-    assert "Unused: 6 files" in cli("prune", store).out
+    assert "Unused: 4 files" in cli("prune", store).out
     assert snapshot(store) == before
-    assert "Deleted 6 files" in cli("prune", store, "--yes").out
+    assert "Deleted 4 files" in cli("prune", store, "--yes").out
     assert len(list((store / "artifacts" / "grade").iterdir())) == 2
     run(archive)
     assert computed() == {}

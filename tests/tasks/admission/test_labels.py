@@ -9,7 +9,7 @@ from PIL import Image
 
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.parsing import encode_mask
-from tests.support import SHAPE, all_rows, rows, small_smear, snapshot, write_field
+from tests.support import SHAPE, STAGES, all_rows, rows, small_smear, snapshot, write_field
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_a_correction_is_measured_and_outlives_everything(
     edit(labels / "b" / "f1.json", without_second_tail)
     run(archive, "--labels", labels)
 
-    assert computed() == {"ingest": 2, "untangle": 1, "measure": 1, "grade": 1, "publish": 1}
+    assert computed() == {"ingest": 2} | dict.fromkeys(STAGES[3:], 1)
     assert sources(store) == ["engine"] * 5 + ["labels"]
     *_, untouched, corrected = rows(store, "sperm")
     assert untouched | {"result_id": ""} == before[4] | {"result_id": ""}

@@ -1,0 +1,151 @@
+"""What a run is asked to do, and checking that before anything is written."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sperm_core.base.pixel_size import checked_um_per_px
+from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.settings import make_settings
+from tasks.admission.admission import Admission, other_id
+from tasks.inputs.find import find_sources
+from tasks.inputs.label_files import attach_labels
+from tasks.inputs.pixel_sizes import with_pixel_sizes
+from tasks.inputs.sources import SlideSource
+from tasks.runner.analysis import describe_analysis
+from tasks.runner.progress import Watcher
+from tasks.runner.recorder import Recorder
+from tasks.stages.work import Job
+from tasks.storage.locations import STORAGE_ERRORS, Location
+from tasks.store.analysis import adopt_analysis, read_analysis
+from tasks.store.deliveries import as_time, note_delivery
+from tasks.store.runs import RunRecord, save_run
+from tasks.store.store import create_store, find_store, unwritable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `spermflow run`, and three that only deployments use."""
+
+    input: Location
+    out: Location
+    um_per_px: float | None
+    engine: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """As `{"stage.key": value}`, and not yet checked."""
+    labels: Path | None = None
+    drop_labels: bool = False
+    prefix: str = ""
+    replace: bool = False
+    workers: int | None = None
+    device: str = "auto"
+    scheduler: str | None = None
+    field_timeout_s: float | None = None
+    source: str | None = None
+    """A deployment's name for the input: the one name that Prefect may see."""
+    stain: str | None = None
+    """For the slides that no sample sheet gives one."""
+    settle_s: float = 0
+    """A slide with a file that changed more recently may still be arriving, and waits."""
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A request that was accepted."""
+
+    request: Request
+    job: Job
+    sources: list[SlideSource]
+    admission: Admission
+    recorder: Recorder
+    watcher: Watcher
+
+
+def check_model(engine: str, settings: SegmentSettings, device: str) -> None:
+    """Raise InputError if the engine's network cannot be loaded in this process."""
+    ENGINES[engine].segmenter().check(settings, device)
+
+
+def is_usual_model(engine: str, settings: SegmentSettings, device: str) -> bool:
+    """Tell whether it is the shipped default, which loads anywhere."""
+    return engine == DEFAULT_ENGINE and not settings.weights and device != "cuda"
+
+
+def prepare(
+    request: Request,
+    watcher: Watcher,
+    check: Callable[[str, SegmentSettings, str], None] = check_model,
+) -> Run:
+    """Check all that the user gave, and only then write. Raises InputError."""
+    um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
+    began = time.time()
+    sources = find_sources(request.input, request.prefix, request.labels)
+    changes = [source.modified_at for source in sources.slides]
+    settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
+    sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
+    store = find_store(request.out)
+    if request.labels:
+        known_as = (
+            {slide.slide_id: other_id(store, slide) for slide in sources.slides} if store else {}
+        )
+        sources = attach_labels(sources, request.labels, known_as)
+    stored = read_analysis(store) if store else None
+    analysis = describe_analysis(stored, request.engine, request.settings)
+    settings = make_settings(analysis.given)
+    model = analysis.engine, settings.segment, request.device
+    # A store must not adopt a model that cannot be loaded. Later, the workers' checks suffice.
+    is_new = stored is None or (request.replace and stored.id != analysis.id)
+    if request.scheduler is None and is_new and not is_usual_model(*model):
+        check(*model)
+
+    store = store or create_store(request.out)
+    newest = max(filter(None, changes), default=None)
+    record = RunRecord(
+        source=request.source,
+        last_delivery=as_time(newest) if newest else None,
+        waiting=[source.slide_id for source in arriving],
+        input=str(request.input.absolute()),
+        um_per_px=um_per_px,
+        n_slides=len(sources.slides),
+        analysis_id=analysis.id,
+        analysis=analysis,
+        notes=sources.notes,
+    )
+    try:
+        adopt_analysis(store, analysis, request.replace)
+        if request.source:
+            record.last_delivery = note_delivery(
+                store, request.source, record.run_id, record.last_delivery
+            )
+        recorder = Recorder(store, record)
+        save_run(store, record)
+    except STORAGE_ERRORS as error:
+        raise unwritable(request.out, error) from error
+    job = Job(store, analysis, settings, request.device, request.replace, request.drop_labels)
+    return Run(request, job, sources.slides, Admission(job, sources.slides), recorder, watcher)
+
+
+def _split_by_age(
+    slides: list[SlideSource], changes: list[float | None], settle_s: float, began: float
+) -> tuple[list[SlideSource], list[SlideSource]]:
+    """Split off the slides that are still arriving. A time far in the future is a wrong clock's.
+
+    Age counts from when the listing `began`, since that may take longer than settling does.
+    """
+    now = time.time()
+    settled: list[SlideSource] = []
+    arriving: list[SlideSource] = []
+    for slide, changed in zip(slides, changes, strict=True):
+        is_arriving = settle_s and changed and began - settle_s < changed < now + settle_s
+        (arriving if is_arriving else settled).append(slide)
+    return settled, arriving
+
+
+def _with_stain(slides: list[SlideSource], stain: str | None) -> list[SlideSource]:
+    if not stain:
+        return slides
+    checked = make_settings({"grade.stain": stain}).grade.stain
+    return [replace(slide, stain=slide.stain or checked) for slide in slides]

@@ -1,0 +1,98 @@
+"""A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
+
+from collections.abc import Callable
+from pathlib import PurePosixPath
+
+from sperm_core.base.errors import InputError
+from tasks.admission.admission import Admission
+from tasks.errors import RemovedError, ServiceError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.finished import SlideCheck, check_slides
+from tasks.runner.progress import Watcher
+from tasks.runner.recorder import Recorder
+from tasks.runner.request import Request, Run, check_model, is_usual_model, prepare
+from tasks.runner.slides import SLIDES_PER_GROUP, Runner
+from tasks.stages.table import INGEST, PUBLISH, STAGES
+from tasks.stages.work import Job
+from tasks.store.runs import REMOVED, RunRecord
+from tasks.store.slides import all_slides
+
+
+def run_directly(request: Request, watcher: Watcher) -> Recorder:
+    """Run in this process, with no server. Raises InputError before any work."""
+    if request.scheduler or request.field_timeout_s:
+        raise InputError(
+            "A direct run has no cluster, and cannot stop a field that hangs. Leave out --direct, "
+            "or --scheduler and --field-timeout."
+        )
+    run = prepare(request, watcher)
+    carry_out(run, _analyse_directly)
+    return run.recorder
+
+
+def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> None:
+    """Hand the slides that need work to `analyse`, and keep the run's record."""
+    recorder = run.recorder
+    with recorder.recording():
+        try:
+            waiting = set(recorder.record.waiting)
+            settled = [source for source in run.sources if source.slide_id not in waiting]
+            checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
+            analyse(run, [check.source for check in checks if _needs_work(check, recorder)])
+        except KeyboardInterrupt:
+            recorder.cut_short("Interrupted.")
+        except ServiceError as error:
+            recorder.cut_short(str(error))
+        finally:
+            _forget_removed(run.admission, recorder.record)
+        if run.request.replace:
+            _note_other_analyses(run.job, recorder)
+
+
+def _analyse_directly(run: Run, todo: list[SlideSource]) -> None:
+    model = run.job.analysis.engine, run.job.settings.segment, run.job.device
+    if todo and not is_usual_model(*model):
+        check_model(*model)
+    runner = Runner(run, todo)
+    for first in range(0, len(todo), SLIDES_PER_GROUP):
+        runner.analyse(runner.group(todo[first : first + SLIDES_PER_GROUP]))
+
+
+def _needs_work(check: SlideCheck, recorder: Recorder) -> bool:
+    """Settle a slide here if that takes no reading of images."""
+    source = check.source
+    if isinstance(check.error, RemovedError):
+        recorder.removed()
+    elif source.error:
+        recorder.slide_failed(source, INGEST, source.error)
+    elif check.error:
+        recorder.count(INGEST, "cached")
+        recorder.slide_failed(source, PUBLISH, str(check.error))
+    elif check.finished:
+        for stage in STAGES:
+            recorder.count(stage, "cached")
+        recorder.slide_done(source.slide_id, *check.finished)
+    return not (source.error or check.error or check.finished)
+
+
+def _forget_removed(admission: Admission, record: RunRecord) -> None:
+    """Keep the record from bringing back a name that `prune --slide` took out of the store."""
+
+    def is_of_removed(note: str) -> bool:
+        folder = PurePosixPath(note.partition(": ")[0])
+        return any(admission.removed.has_id(str(place)) for place in (folder, *folder.parents))
+
+    record.notes = [note for note in record.notes if not is_of_removed(note)]
+    record.waiting = [
+        slide_id for slide_id in record.waiting if not admission.removed.has_id(slide_id)
+    ]
+    if record.n_removed == record.n_slides:
+        record.input = REMOVED
+
+
+def _note_other_analyses(job: Job, recorder: Recorder) -> None:
+    if others := sum(slide.analysis_id != job.analysis.id for slide in all_slides(job.store)):
+        recorder.record.notes.append(
+            f"{others} of the store's slides still have rows from an earlier analysis. Run them "
+            f"again, or keep to analysis_id = '{job.analysis.id}' in queries."
+        )

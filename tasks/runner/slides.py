@@ -1,0 +1,179 @@
+"""Taking slides from ingest to publish. `flows` does the same, with Prefect's retries and Dask."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from sperm_core.base.errors import InputError
+from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
+from tasks.inputs.sources import SlideSource
+from tasks.runner.cache import find_or_compute
+from tasks.runner.progress import RunProgress, SlideProgress
+from tasks.runner.request import Run
+from tasks.stages.ingest import Ingested, ingest, remembered
+from tasks.stages.mapper import InProcess, Mapper
+from tasks.stages.publish import publish
+from tasks.stages.table import INGEST, PUBLISH, STAGES, FieldStage, SlideStage, Stage
+from tasks.storage.locations import cause
+from tasks.store.slides import content_digest
+
+SLIDES_PER_GROUP = 200
+"""A group is ingested, admitted and analysed before the next is begun."""
+RETRY_DELAYS_S: list[float] = [1, 4]
+NOT_RETRIED = (HeldBackError, StoppedError)
+_MOST_ABORTED_IN_A_ROW = 8
+
+
+@dataclass(repr=False)
+class SlideRun:
+    """One slide on its way. What a step needs is dropped when that step is over."""
+
+    key: str
+    source: SlideSource
+    rank: int
+    """Earlier slides get workers first, so that one is published while the next is computed."""
+    ingested: dict[str, Ingested] | None = None
+    """From ingest until admission."""
+    progress: SlideProgress | None = None
+    """From admission until publish."""
+
+
+class StageOutcome(NamedTuple):
+    was_computed: bool
+    n_fields_failed: int
+
+
+class Runner:
+    """Works in this process. A subclass changes where, through the first three methods."""
+
+    def __init__(self, run: Run, todo: Sequence[SlideSource]) -> None:
+        self.run, self.recorder, self.stop = run, run.recorder, threading.Event()
+        n_fields = sum(len(source.fields) for source in todo)
+        self.progress = RunProgress(len(todo), n_fields, run.watcher)
+        self._content_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._n_aborted_in_a_row = 0
+
+    def n_slides_at_once(self) -> int:
+        return 1
+
+    def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> Mapper:
+        return InProcess(self.run.request.workers or 1)
+
+    def run_stage(self, slide: SlideRun, stage: Stage) -> Exception | None:
+        """Call `try_stage` until it succeeds, or give the error that ended the slide."""
+        for n_try in count(1):
+            try:
+                self.try_stage(slide, stage, n_try)
+                break
+            except Exception as error:
+                if isinstance(error, NOT_RETRIED) or n_try > len(RETRY_DELAYS_S):
+                    return error
+                time.sleep(RETRY_DELAYS_S[n_try - 1])
+        return None
+
+    def group(self, sources: Sequence[SlideSource]) -> list[SlideRun]:
+        key = self.run.job.store.key
+        return [SlideRun(key(source.slide_id), source, rank) for rank, source in enumerate(sources)]
+
+    def analyse(self, group: list[SlideRun]) -> None:
+        self._content_locks.clear()
+        self._each(partial(self._run_stages, [INGEST]), group)
+        # One by one and in order, so that the outcome is repeatable.
+        admitted = [slide for slide in group if self._admit(slide)]
+        self._each(self._analyse_admitted, admitted)
+
+    def try_stage(self, slide: SlideRun, stage: Stage, n_try: int) -> StageOutcome:
+        mapper, is_last_try = self.mapper(slide, stage, n_try > 1), n_try > len(RETRY_DELAYS_S)
+        if slide.progress is None:
+            outcome = self._ingest(slide, mapper, is_last_try)
+        elif isinstance(stage, FieldStage | SlideStage):
+            n_failed = find_or_compute(slide.progress, stage, mapper, is_last_try)
+            outcome = StageOutcome(n_failed is not None, n_failed or 0)
+        else:
+            result, was_written = publish(slide.progress.slide, slide.progress.artifacts)
+            self.recorder.slide_done(
+                slide.source.slide_id, slide.progress.slide, result, was_written
+            )
+            outcome = StageOutcome(was_written, 0)
+        n_fields = len(slide.source.fields)
+        self.progress.passed(slide.key, n_fields, stage, n_fields)
+        self.recorder.count(stage, "computed" if outcome.was_computed else "cached")
+        return outcome
+
+    def abort(self, error: ServiceError) -> None:
+        self.recorder.cut_short(str(error))
+        self.stop.set()
+
+    def _ingest(self, slide: SlideRun, mapper: Mapper, is_last_try: bool) -> StageOutcome:
+        known = remembered(self.run.job, slide.source)
+        slide.ingested = ingest(self.run.job, slide.source, mapper, is_last_try)
+        read = [file for stem, file in slide.ingested.items() if stem not in known]
+        failures = [field.failure or field.labels_failure for file in read for field in file.fields]
+        return StageOutcome(bool(read), sum(map(bool, failures)))
+
+    def _admit(self, slide: SlideRun) -> bool:
+        ingested, slide.ingested = slide.ingested, None
+        if ingested is not None and not self.stop.is_set():
+            on_fields_done = partial(self.progress.passed, slide.key, len(slide.source.fields))
+            try:
+                admitted = self.run.admission.admit(slide.source, ingested)
+                slide.progress = SlideProgress(admitted, on_fields_done)
+            except RemovedError:
+                self.recorder.removed()
+            except Exception as error:
+                self._report(slide, PUBLISH, error)
+        if slide.progress is None:
+            self._end(slide)
+        return slide.progress is not None
+
+    def _analyse_admitted(self, slide: SlideRun) -> None:
+        assert slide.progress is not None
+        digests = [field.digest for field in slide.progress.slide.fields]
+        # Slides with the same images take turns, so that the second finds the first's artifacts.
+        with self._content_locks[content_digest(digests)]:
+            self._run_stages(STAGES[1:], slide)
+        self._end(slide)
+
+    def _end(self, slide: SlideRun) -> None:
+        slide.progress = None
+        if not self.stop.is_set():
+            self.progress.slide_ended(slide.key, len(slide.source.fields))
+
+    def _run_stages(self, stages: Sequence[Stage], slide: SlideRun) -> None:
+        for stage in stages:
+            if self.stop.is_set():
+                return
+            if error := self.run_stage(slide, stage):
+                self._report(slide, stage, error)
+                return
+        self._n_aborted_in_a_row = 0
+
+    def _report(self, slide: SlideRun, stage: Stage, error: Exception) -> None:
+        failed = partial(self.recorder.slide_failed, slide.source, stage)
+        if isinstance(error, HeldBackError):
+            failed(str(error), error.retry_helps)
+        elif isinstance(error, InputError | TransientError):
+            failed(str(error), isinstance(error, TransientError))
+        elif not self.stop.is_set():
+            failed(f"{stage.name} failed with {type(error).__name__}: {cause(error)}.", True)
+            self.recorder.cut_short()
+            self._n_aborted_in_a_row += 1
+            if self._n_aborted_in_a_row >= _MOST_ABORTED_IN_A_ROW:
+                self.abort(ServiceError("Slide after slide failed, so the rest were not tried."))
+
+    def _each(self, function: Callable[[SlideRun], None], slides: list[SlideRun]) -> None:
+        if (n_threads := self.n_slides_at_once()) == 1:
+            # In this thread, where Ctrl-C lands.
+            for slide in slides:
+                function(slide)
+            return
+        with ThreadPoolExecutor(n_threads) as threads:
+            for future in [threads.submit(copy_context().run, function, slide) for slide in slides]:
+                future.result()

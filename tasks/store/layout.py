@@ -1,0 +1,88 @@
+"""Where everything lies in a store. A `slide_key` is `Store.key` of the slide's id."""
+
+MARKER = "spermflow-store.json"
+ANALYSIS = "analysis.json"
+
+TABLES = "tables"
+SLIDES = "slides"
+ARTIFACTS = "artifacts"
+LABELS = "labels"
+REMOVED = "removed"
+INDEX = "index"
+RUNS = "runs"
+REQUESTS = "requests"
+LEASES = "leases"
+STAGING = "staging"
+REPORT = "report"
+FOLDERS = (
+    TABLES,
+    SLIDES,
+    ARTIFACTS,
+    LABELS,
+    REMOVED,
+    INDEX,
+    RUNS,
+    REQUESTS,
+    LEASES,
+    STAGING,
+    REPORT,
+)
+IRREPLACEABLE = (MARKER, f"{LABELS}/", f"{REMOVED}/")
+"""How the paths begin of what cannot be computed again."""
+
+LABEL_MASKS = f"{LABELS}/masks"
+CORRECTIONS = f"{LABELS}/slides"
+FOLDER_INDEX = f"{INDEX}/folders"
+"""Which slide has a folder."""
+CONTENT_INDEX = f"{INDEX}/contents"
+"""Which slide was the first to have a set of images."""
+FILE_INDEX = f"{INDEX}/files"
+"""What ingest found in a folder's files."""
+KNOWN_FAILURES = f"{INDEX}/failures"
+DELIVERIES = f"{INDEX}/deliveries"
+OPEN_FLOW_RUNS = f"{INDEX}/flow-runs"
+REPORT_INDEX = f"{REPORT}/index.html"
+
+
+def record_path(folder: str, key: str) -> str:
+    return f"{folder}/{key}.json"
+
+
+def record_key(path: str) -> str:
+    return path.rpartition("/")[2].removesuffix(".json")
+
+
+def table_path(table: str, slide_key: str) -> str:
+    return f"{TABLES}/{table}/{slide_key}.parquet"
+
+
+def slide_path(slide_key: str) -> str:
+    return record_path(SLIDES, slide_key)
+
+
+def run_path(run_id: str) -> str:
+    return record_path(RUNS, run_id)
+
+
+def corrections_path(slide_key: str) -> str:
+    return record_path(CORRECTIONS, slide_key)
+
+
+def masks_path(masks_key: str) -> str:
+    return record_path(LABEL_MASKS, masks_key)
+
+
+def tombstone_path(slide_key: str) -> str:
+    return record_path(REMOVED, slide_key)
+
+
+def manifest_path(stage: str, key: str) -> str:
+    return f"{ARTIFACTS}/{stage}/{key}/manifest.json"
+
+
+def attempt_folder(stage: str, key: str, attempt: str) -> str:
+    return f"{ARTIFACTS}/{stage}/{key}/{attempt}"
+
+
+def report_folder(slide_key: str) -> str:
+    return f"{REPORT}/{slide_key}"
