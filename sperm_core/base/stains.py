@@ -18,3 +18,5 @@ STAIN_PROFILES = {
     "diff-quik": StainProfile(head_area_um2=(7.8, 15.6), head_hue_deg=(210, 330)),
     "papanicolaou": StainProfile(head_area_um2=(6.5, 13.0), head_hue_deg=(200, 360)),
 }
+# Shorr's stain is a short form of Papanicolaou's, and is fixed in alcohol likewise.
+STAIN_PROFILES["shorr"] = STAIN_PROFILES["papanicolaou"]

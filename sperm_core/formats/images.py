@@ -12,11 +12,24 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sperm_core.base.errors import InputError
-from sperm_core.formats.focus_stacks import PagesAre, choose_planes
+from sperm_core.formats.damage import check_end, check_not_filled
+from sperm_core.formats.focus_stacks import PagesAre, check_channels_agree, choose_planes
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
 from sperm_core.formats.tiff import Tiff
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".btf", ".tf8"})
+_SUFFIXES = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .jfi .jif .mpo",
+    "PNG": ".png",
+    "BMP": ".bmp .dib",
+    "TIFF": ".tif .tiff .btf .tf2 .tf8",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+    "JPEG2000": ".jp2 .j2k .jpf .jpx",
+    "GIF": ".gif",
+    "PPM": ".ppm .pgm .pnm",
+}
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split())
+SAVE_AS = "Save it as TIFF, PNG or JPEG."
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_AT = 24
 _ORIENTATION_TAG = 274
@@ -24,80 +37,122 @@ _ORIENTATION_TAG = 274
 # Our own limit is checked from the header, and gives a better message than Pillow's.
 Image.MAX_IMAGE_PIXELS = None
 
+Source = Path | bytes | BinaryIO
+
 
 @dataclass(frozen=True)
-class Contents:
+class Header:
     n_pixels: int
     """Of its largest picture."""
+    um_per_px: float | None = None
+    is_grey: bool = False
+
+
+@dataclass(frozen=True)
+class Contents(Header):
     planes: tuple[int | None, ...] = (None,)
     """One for each field, for `decode_image`. None if the file holds just one picture."""
-    um_per_px: float | None = None
     note: str | None = None
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where other programs find a field in its file."""
+
+    orientation: int = 1
+    is_tiff: bool = False
+    z: int = 0
+    t: int = 0
+
+
+def read_header(source: Source) -> Header:
+    with _opened(source) as (image, _):
+        return _header_of(image)
+
+
 def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Contents:
-    """From the header alone, unless the file has several pages."""
-    with _opened(source) as image:
+    """Find a file's fields. Only one with several pages is decoded for that."""
+    with _opened(source) as (image, _):
+        header = vars(_header_of(image))
         if not isinstance(image, Tiff):
-            return Contents(image.height * image.width)
+            return Contents(**header)
+        if len(image.planes[0].pages) > 1:
+            check_channels_agree(image.read(0))
         if len(image.planes) == 1:
-            return Contents(image.n_pixels, um_per_px=image.um_per_px())
+            return Contents(**header)
         planes, note = choose_planes(image, pages_are)
-        return Contents(image.n_pixels, planes, image.um_per_px(), note)
+        return Contents(**header, planes=planes, note=note)
 
 
-def metadata_um_per_px(source: Path | BinaryIO) -> float | None:
-    with _opened(source) as image:
-        return image.um_per_px() if isinstance(image, Tiff) else None
+def read_placement(source: Source, plane: int | None) -> Placement:
+    with _opened(source) as (image, _):
+        if not isinstance(image, Tiff):
+            return Placement(image.getexif().get(_ORIENTATION_TAG, 1))
+        found = image.planes[plane or 0]
+        return Placement(image.orientation(plane or 0), True, found.z, found.t)
 
 
 def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
-    """Height x width x 3, uint8. Without a plane, the file must hold one field."""
-    with _opened(source) as image:
+    """Give height x width x 3, uint8. Without a plane, the file must hold one field."""
+    with _opened(source) as (image, file):
         if isinstance(image, Tiff):
             if plane is None and len(image.planes) > 1:
                 (plane, *others), _ = choose_planes(image, "auto")
                 if others:
                     raise InputError("The TIFF holds several fields. Give one page, as an array.")
             return image.read(plane or 0)
-        data = source if isinstance(source, bytes) else source.read_bytes()
-        if image.format == "PNG" and data[_PNG_DEPTH_AT] == 16:
-            # Pillow keeps only the high byte of colour, and so 4 bits of a 12-bit camera's.
-            deep = imagecodecs.png_decode(data)
-            deep = deep[..., 0] if deep.shape[2:] == (2,) else deep
+        check_end(file, image)
+        if (deep := _deep_pixels(image, file)) is not None:
             return as_rgb(turned_upright(deep, image.getexif().get(_ORIENTATION_TAG, 1)))
-        if image.format in ("JPEG", "MPO") and _ends_in_grey(image):
-            raise InputError("The image is damaged: the file is truncated.")
+        if image.format in ("JPEG", "MPO"):
+            check_not_filled(image)
         ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _ends_in_grey(jpeg: Image.Image) -> bool:
-    """Recovery tools close a cut file properly, and the decoder fills in the rest with mid grey."""
-    top, bottom = (np.asarray(jpeg.crop((0, y, jpeg.width, y + 4))) for y in (0, jpeg.height - 4))
-    return bool((bottom == 128).all() and (top != 128).any())
+def _header_of(image: Tiff | Image.Image) -> Header:
+    if isinstance(image, Tiff):
+        return Header(image.n_pixels, image.metadata.um_per_px(), image.is_grey)
+    return Header(image.height * image.width, is_grey=Image.getmodebase(image.mode) == "L")
+
+
+def _deep_pixels(image: Image.Image, file: BinaryIO) -> np.ndarray | None:
+    """Decode more than 8 bits. Pillow keeps 8 of 16, and so 4 of a 12-bit camera's."""
+    file.seek(_PNG_DEPTH_AT)
+    is_deep_png = image.format == "PNG" and file.read(1) == b"\x10"
+    if not is_deep_png and image.format != "JPEG2000":
+        return np.asarray(image) if image.mode.startswith(("I", "F")) else None
+    file.seek(0)
+    data = file.read()
+    pixels = imagecodecs.png_decode(data) if is_deep_png else imagecodecs.jpeg2k_decode(data)
+    return pixels[..., 0] if pixels.shape[2:] == (2,) else pixels
+
+
+def _open_other(file: BinaryIO) -> Image.Image:
+    image = Image.open(file, formats=[name for name in _SUFFIXES if name != "TIFF"])
+    check_size(image.height * image.width)
+    # The further pictures in a camera's JPEG are previews.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        raise InputError("It is an animation. Save each frame as an image of its own.")
+    return image
 
 
 @contextmanager
-def _opened(source: Path | bytes | BinaryIO) -> Iterator[Tiff | Image.Image]:
-    """A fault of the file is an InputError. A fault of the disk stays an OSError."""
+def _opened(source: Source) -> Iterator[tuple[Tiff | Image.Image, BinaryIO]]:
+    """Raise a fault of the file as an InputError. A fault of the disk stays an OSError."""
     source = io.BytesIO(source) if isinstance(source, bytes) else source
     with source.open("rb") if isinstance(source, Path) else source as file:
         is_tiff = file.read(4) in _TIFF_MAGIC
         file.seek(0)
         try:
-            if is_tiff:
-                yield Tiff(file)
-            else:
-                image = Image.open(file, formats=("JPEG", "PNG", "BMP"))
-                check_size(image.height * image.width)
-                yield image
+            yield Tiff(file) if is_tiff else _open_other(file), file
         except UnidentifiedImageError as error:
-            raise InputError("The file is not a JPEG, PNG, BMP or TIFF image.") from error
+            message = "The file is not a JPEG, PNG, BMP or TIFF image, nor another that is read."
+            raise InputError(f"{message} {SAVE_AS}") from error
         except (InputError, MemoryError):
             raise
         except Exception as error:
             # Decoders raise every kind of error on a damaged file, but never with an errno.
             if getattr(error, "errno", None):
                 raise
-            raise InputError(f"The image is damaged: {error}.") from error
+            raise InputError(f"The image is damaged: {error}. Copy it again.") from error

@@ -24,6 +24,14 @@ _Coordinate = Annotated[float, Field(gt=-1e5, lt=1e5)]
 class _Remarks(BaseModel):
     flags: dict[str, Any] | None = None
     description: str | None = None
+    # X-AnyLabeling adds these two.
+    attributes: dict[str, Any] | None = None
+    difficult: bool | None = None
+
+    def remarks(self) -> list[str]:
+        marks = (self.flags or {}) | (self.attributes or {}) | {"difficult": self.difficult}
+        texts = [self.description, *(name for name, value in marks.items() if value)]
+        return [text for text in texts if text]
 
 
 class _Shape(_Remarks):
@@ -31,6 +39,7 @@ class _Shape(_Remarks):
     points: list[tuple[_Coordinate, _Coordinate]]
     group_id: int | None = None
     shape_type: str | None = "polygon"
+    mask: str | None = None
 
 
 class _File(_Remarks):
@@ -52,17 +61,15 @@ def decode_labelme(data: bytes, name: str, shape: Shape) -> FieldLabels:
             )
         groups: dict[int | None, list[Polygon]] = defaultdict(list)
         for drawn in file.shapes:
-            groups[drawn.group_id].append(Polygon(_part(drawn.label), _corners(drawn)))
+            groups[drawn.group_id].append(_polygon(drawn, shape))
         loose = groups.pop(None, [])
         if loose and not groups:
             raise ValueError("no polygon has a group_id. Give each sperm's parts one group_id")
         ordered = [groups[number] for number in sorted(groups, key=lambda number: number or 0)]
         warnings = tuple(f"{name}: {text}" for text in _join_loose(loose, ordered, shape))
         sperm = [painted for group in ordered if (painted := paint(group, shape))]
-        remarks = (
-            entry.description or any((entry.flags or {}).values()) for entry in [file, *file.shapes]
-        )
-        return replace(reconcile(sperm, file.spermflow, warnings), has_remarks=any(remarks))
+        remarks = {text: None for entry in [file, *file.shapes] for text in entry.remarks()}
+        return replace(reconcile(sperm, file.spermflow, warnings), remarks=tuple(remarks))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"
@@ -126,10 +133,26 @@ def _part(label: str) -> Part:
     return Part[label.strip().upper()]
 
 
+def _polygon(drawn: _Shape, shape: Shape) -> Polygon:
+    if drawn.shape_type != "mask":
+        return Polygon(_part(drawn.label), _corners(drawn))
+    try:
+        png = Image.open(io.BytesIO(base64.b64decode(drawn.mask or "")), formats=["PNG"])
+        if png.height > 2 * shape[0] or png.width > 2 * shape[1]:
+            raise ValueError
+        bitmap = np.asarray(png if png.mode in ("L", "P") else png.convert("L")) > 0
+        corner = np.floor(np.min(drawn.points, axis=0))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ValueError(f"the mask of a '{drawn.label}' is damaged. Draw it again") from error
+    return Polygon(_part(drawn.label), np.array([corner, corner + png.size - 1]), bitmap)
+
+
 def _corners(drawn: _Shape) -> np.ndarray:
     points = np.array(drawn.points)
     match drawn.shape_type or "polygon", len(points):
         case "polygon", count if count >= 3:
+            return points
+        case "rectangle" | "oriented_rectangle" | "rotation" | "quadrilateral", 4:
             return points
         case "rectangle", 2:
             (left, top), (right, bottom) = points

@@ -60,8 +60,8 @@ class FieldLabels:
     edited: bool = True
     """False if the files are just as an export left them."""
     warnings: tuple[str, ...] = ()
-    has_remarks: bool = False
-    """Someone set flags or descriptions, which change no mask but must not be overwritten."""
+    remarks: tuple[str, ...] = ()
+    """Flags and descriptions that someone set. They change no mask, but must not be overwritten."""
 
     @property
     def by_person(self) -> bool:

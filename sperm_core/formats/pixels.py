@@ -9,13 +9,17 @@ _FINEST_WORKING_UM_PER_PX = 0.106
 _FULL_SCALES = (1.0, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 
 
+class TooLargeError(InputError):
+    """An image is past the limit on its size."""
+
+
 def as_rgb(pixels: np.ndarray) -> np.ndarray:
     """Grey, RGB or RGBA of any depth as uint8 RGB."""
     if pixels.ndim == 2:
         pixels = np.stack([pixels] * 3, axis=-1)
     if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.size == 0:
         raise InputError(f"An image is height x width, or x 3 for RGB, not {pixels.shape}.")
-    pixels = pixels[..., :3]
+    pixels = from_black(pixels[..., :3])
     if pixels.dtype != np.uint8:
         if not np.isfinite(pixels).all():
             raise InputError("The image holds values that are not finite numbers.")
@@ -30,6 +34,25 @@ def as_rgb(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
+def full_scale(brightest: float) -> float:
+    """Give the largest value of the shallowest camera that can have taken this one."""
+    return next((scale for scale in _FULL_SCALES if scale >= brightest), brightest)
+
+
+def from_black(pixels: np.ndarray) -> np.ndarray:
+    """Make 0 black. In signed pixels, black is the lowest value of their depth."""
+    if pixels.dtype.kind not in "if":
+        return pixels
+    darkest, brightest = float(pixels.min()), float(pixels.max())
+    # Subtracting a dark frame, or sharpening, leaves some values just below 0.
+    if not darkest < -(0.01 if pixels.dtype.kind == "i" else 0.2) * brightest:
+        return pixels
+    if pixels.dtype.kind == "f":
+        raise InputError("Its values are negative, so black is unknown. Save it with 8 or 16 bits.")
+    span = full_scale(2 * max(-darkest, brightest + 1) - 1) + 1
+    return pixels + np.float64(span / 2)
+
+
 def check_resampled_size(n_pixels: int, um_per_px: float) -> None:
     check_size(n_pixels * (um_per_px / _FINEST_WORKING_UM_PER_PX) ** 2, " once resampled")
 
@@ -37,7 +60,7 @@ def check_resampled_size(n_pixels: int, um_per_px: float) -> None:
 def check_size(n_pixels: float, when: str = "") -> None:
     megapixels = n_pixels / 1e6
     if megapixels > MAX_MEGAPIXELS:
-        raise InputError(
+        raise TooLargeError(
             f"The image has {megapixels:.0f} megapixels{when}, and the limit is "
             f"{MAX_MEGAPIXELS}. Cut it into smaller fields."
         )

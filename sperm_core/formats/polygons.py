@@ -21,6 +21,8 @@ class Polygon:
     part: Part
     points: np.ndarray
     """x and y in the field."""
+    bitmap: np.ndarray | None = None
+    """If there is one, it is painted, and the points are its top left and bottom right corners."""
 
 
 def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
@@ -33,7 +35,11 @@ def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
     canvas = Image.new("L", (right - left, bottom - top))
     for polygon in sorted(polygons, key=lambda polygon: PAINT_ORDER.index(polygon.part)):
         corners = (np.floor(polygon.points) - (left, top)).ravel().tolist()
-        ImageDraw.Draw(canvas).polygon(corners, fill=int(polygon.part), outline=int(polygon.part))
+        value = int(polygon.part)
+        if polygon.bitmap is None:
+            ImageDraw.Draw(canvas).polygon(corners, fill=value, outline=value)
+        else:
+            canvas.paste(value, (int(corners[0]), int(corners[1])), Image.fromarray(polygon.bitmap))
     parts = np.asarray(canvas)
     return replace(Sperm.cropped(parts, top, left), source=LABELS) if parts.any() else None
 

@@ -9,7 +9,7 @@ from sperm_core.base.stains import STAIN_PROFILES
 
 
 class GradeSettings(Section):
-    stain: Literal["diff-quik", "papanicolaou"] = "diff-quik"
+    stain: Literal["diff-quik", "papanicolaou", "shorr"] = "diff-quik"
     """The profile that sets the two limits of head area, unless they are given, and the hue of
     heads for `speheatal`."""
     head_min_area_um2: float = Field(7.8, ge=0, le=100)

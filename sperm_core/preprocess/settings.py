@@ -8,7 +8,8 @@ from sperm_core.base.section import Section
 class PreprocessSettings(Section):
     tiff_pages: Literal["auto", "fields", "focus"] = "auto"
     """What the pages of a TIFF are: a field each, or one field in different `focus`, of which the
-    sharpest is used. `auto` goes by OME metadata, or else by whether they show the same scene."""
+    sharpest is used. `auto` goes by whether they show the same scene. With `fields`, files that
+    show the same scene are all used too."""
     glass_window_um: float = Field(20.0, ge=10, le=100)
     """The width over which the colour of bare glass is estimated. Keep it several heads wide."""
     max_blur_um: float = Field(0.35, gt=0, le=5)

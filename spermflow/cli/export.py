@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Literal
 
-from sperm_core.base.wording import counted
+from sperm_core.base.wording import counted, listed
 from spermflow.console.terminal import say, warn
 from tasks.errors import DONE, DONE_EXCEPT
 
@@ -28,6 +28,11 @@ def export(store: str, /, *, format: Format, to: Path) -> int:
     target = export(open_store(store), format, to)
     what = "field" if format in ("parsing", "labelme") else "file"
     say(f"Exported {counted(target.n_written, what)} to {to}.")
+    if target.missing_images:
+        warn(
+            f"Cannot read {listed(sorted(target.missing_images))}. Without the images, other "
+            "programs may not show the masks in their place. Put them back, and export again."
+        )
     for message in target.skipped:
         warn(f"Not done: {message}")
     return DONE_EXCEPT if target.skipped else DONE

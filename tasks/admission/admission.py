@@ -9,6 +9,7 @@ from sperm_core.base.errors import InputError
 from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids
 from tasks.admission.labels import merge_labels
 from tasks.admission.removed import RemovedSlides
+from tasks.admission.same_field import find_same_fields
 from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested, image_digest
@@ -47,7 +48,8 @@ class Admission:
 
     def _identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
         assert source.um_per_px is not None
-        fields = field_records(source, ingested)
+        same = find_same_fields(ingested, ())
+        fields = field_records(source, ingested, same)
         digests = [field.digest for field in fields]
         transient = (field.failure for field in fields if field.failure and field.failure.transient)
         known = self._known_as(source, set(filter(None, digests)))
@@ -90,6 +92,7 @@ class Admission:
             has_new_labels=corrections != stored.current,
             is_duplicate=owner not in (None, key),
             notes=notes
+            + same.notes
             + notes_on(source, ingested)
             + lost_fields(known if is_same else None, fields),
         )

@@ -6,21 +6,26 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import same_pixel_size
 from sperm_core.base.wording import listed
 from sperm_core.formats.pixels import check_resampled_size
+from tasks.admission.same_field import SameFields
 from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested
 from tasks.store.artifacts import Failure
 from tasks.store.slides import FieldRecord, SlideRecord
 
 
-def field_records(source: SlideSource, ingested: dict[str, Ingested]) -> list[FieldRecord]:
+def field_records(
+    source: SlideSource, ingested: dict[str, Ingested], same: SameFields
+) -> list[FieldRecord]:
     """Sorted by id. Each that can be analysed has its place in the artifacts."""
     assert source.um_per_px is not None
     fields, usable = [], set()
     for file in source.fields:
         read = ingested[file.field_id]
         agrees = read.um_per_px is not None and same_pixel_size(read.um_per_px, source.um_per_px)
-        for found in read.fields:
+        for found in (found for found in read.fields if found.field_id not in same.left_out):
             failure = found.failure or _too_large(read, source.um_per_px)
+            if message := same.failures.get(found.field_id):
+                failure = Failure(message=message)
             if not failure and source.is_size_from_metadata and not agrees:
                 stated = f"{read.um_per_px:g} µm per pixel" if read.um_per_px else "no pixel size"
                 failure = Failure(
@@ -80,6 +85,7 @@ def notes_on(source: SlideSource, ingested: dict[str, Ingested]) -> list[str]:
     for file in source.fields:
         read = ingested[file.field_id]
         notes += [f"{file.image.name}: {read.note}"] if read.note else []
+        notes += [field.labels_note for field in read.fields if field.labels_note]
         strays = set(file.labels) - {field.field_id for field in read.fields}
         if strays and not read.fields[0].failure:
             notes.append(

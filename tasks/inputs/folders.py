@@ -1,6 +1,5 @@
 """Listing the folders of an input, on a file system or on S3."""
 
-import errno
 import glob
 import os
 from collections import deque
@@ -10,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sperm_core.formats.parsing import RECEIPTS_FILE
+from tasks.inputs.file_kinds import is_clutter
 from tasks.storage.locations import Location, S3Path
 from tasks.storage.threads import overlapped
 from tasks.store.layout import MARKER
@@ -18,10 +18,15 @@ Entries = tuple[list[S3Path], list[S3Path]]
 Listed = tuple[Location, Sequence[Location] | OSError]
 # Our own output holds pictures too.
 _OUR_OWN = frozenset({MARKER, RECEIPTS_FILE})
+COPIES_MARKER = ".spermflow-copies"
+"""In a folder where an export has put a copy of each field's image beside its label file."""
 
 
 def walk(root: Location) -> Iterator[Listed]:
-    """Each folder once, in order, with its files that are not hidden."""
+    """Give each folder once, in order, with its files that are not clutter.
+
+    A folder that is one image, such as `scan.zarr`, counts as a file.
+    """
     return _walk_s3([root]) if isinstance(root, S3Path) else _walk_disk(root)
 
 
@@ -42,37 +47,35 @@ def _walk_disk(root: Path) -> Iterator[Listed]:
         if any(entry.name in _OUR_OWN for entry in entries):
             continue
         files, folders, links = [], [], []
-        for entry in (entry for entry in entries if not entry.name.startswith(".")):
-            if entry.is_dir(follow_symlinks=False):
+        for entry in (entry for entry in entries if not is_clutter(entry.name)):
+            if entry.name.lower().endswith(".zarr"):
+                files.append(Path(entry))
+            elif entry.is_dir(follow_symlinks=False):
                 folders.append((entry.path, os.path.join(real, entry.name)))  # noqa: PTH118
             elif entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112 (it never raises)
                 links.append((entry.path, os.path.realpath(entry)))
             else:
                 files.append(Path(entry))
-        yield Path(folder), files
+        is_export = folder != str(root) and any(entry.name == COPIES_MARKER for entry in entries)
+        yield Path(folder), _without_copies(files) if is_export else files
         waiting.extendleft(links)
         waiting.extend(reversed(folders))
 
 
 def _walk_s3(folders: list[S3Path]) -> Iterator[Listed]:
-    listings = overlapped(folders[0], _entries, folders) if folders else iter(())
+    listings = overlapped(folders[0], S3Path.entries, folders) if folders else iter(())
     for folder, entries in zip(folders, listings, strict=True):
-        if isinstance(entries, OSError):
-            yield folder, entries
-        elif not any(file.name in _OUR_OWN for file in entries[1]):
-            below, files = ([entry for entry in kind if entry.name[0] != "."] for kind in entries)
-            yield folder, files
-            yield from _walk_s3(below)
+        names = {file.name for file in entries[1]}
+        if not names & _OUR_OWN:
+            below, files = ([e for e in kind if not is_clutter(e.name)] for kind in entries)
+            images = [entry for entry in below if entry.name.lower().endswith(".zarr")]
+            yield folder, _without_copies(files) if COPIES_MARKER in names else files + images
+            yield from _walk_s3([entry for entry in below if entry not in images])
 
 
-def _entries(folder: S3Path) -> Entries | OSError:
-    try:
-        return folder.entries()
-    except OSError as error:
-        # An outage would cost a minute for each folder, so only a bad name fails alone.
-        if error.errno != errno.EINVAL:
-            raise
-        return error
+def _without_copies(files: Sequence[Location]) -> list[Location]:
+    labelled = {file.stem for file in files if file.suffix == ".json"}
+    return [file for file in files if file.stem not in labelled]
 
 
 def files_on_disk(base: Path, path: str) -> set[Path]:
@@ -82,7 +85,12 @@ def files_on_disk(base: Path, path: str) -> set[Path]:
     """
     files: set[Path] = set()
     with suppress(OSError, ValueError):
-        matches = glob.iglob(path, root_dir=base, recursive=True)  # noqa: PTH207
+        typed = set(Path(path).parts)
+        matches = (
+            match
+            for match in glob.iglob(path, root_dir=base, recursive=True)  # noqa: PTH207
+            if not any(map(is_clutter, set(Path(match).parts) - typed))
+        )
         for match in [path] if (base / path).exists() else matches:
             files |= set((base / match).iterdir() if (base / match).is_dir() else [base / match])
     return {file for file in files if not file.is_dir()}
@@ -109,7 +117,7 @@ def files_on_s3(place: S3Path, entries: Callable[[S3Path], Entries]) -> set[S3Pa
         elif not rest:
             yield from (file for file in files if fnmatchcase(file.name, part))
         for subfolder in below:
-            if subfolder.name[0] != "." and (
+            if not is_clutter(subfolder.name) and (
                 subfolder.name == part or fnmatchcase(subfolder.name, part)
             ):
                 yield from matching(subfolder, parts if part == "**" else rest)

@@ -58,6 +58,7 @@ def match_labels(
         for file in sorted(root.rglob("*"))
         if file.suffix.lower() in (".json", ".png") and file not in used and file not in images
         if not file.name.startswith(".") and file.name not in (RECEIPTS_FILE, SCORES_FILE)
+        if not _is_labelled(file)
     ]
     if not used:
         slide_id = next(iter(field_ids))
@@ -100,13 +101,18 @@ def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | Non
     return Sources(slides, sources.notes + notes)
 
 
+def _is_labelled(file: Path) -> bool:
+    """Tell whether a PNG is the picture of a LabelMe file beside it, and so no mask."""
+    return file.suffix.lower() == ".png" and file.with_suffix(".json").exists()
+
+
 def _file_of(field_id: str, stems: Collection[str]) -> str | None:
     """A file's pages are not known until it is read, so any `stem#<page>` may be one."""
     return next((s for s in (field_id, re.sub(r"#\d+$", "", field_id)) if s in stems), None)
 
 
 def files_by_field(folder: Path, images: Collection[Path] = ()) -> LabelFiles:
-    files = [file for file in sorted(folder.glob("[!.]*")) if file not in images]
+    files = [f for f in sorted(folder.glob("[!.]*")) if f not in images and not _is_labelled(f)]
     by_field = defaultdict(list, {as_text(k): v for k, v in group_masks(files).items()})
     for file in files:
         if file.suffix.lower() == ".json" and file.name not in (RECEIPTS_FILE, SCORES_FILE):

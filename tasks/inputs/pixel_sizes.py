@@ -1,21 +1,22 @@
 """Each slide's pixel size: from its sheet, or the command, or else its microscope's metadata."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import HOW_TO_FIND, checked_um_per_px
 from sperm_core.base.wording import listed
-from sperm_core.formats.images import metadata_um_per_px
+from sperm_core.formats.images import read_header
+from sperm_core.formats.pixels import TooLargeError, check_resampled_size
+from tasks.inputs.file_kinds import why_unread
 from tasks.inputs.sources import SlideSource
+from tasks.storage.locations import cause
 from tasks.storage.threads import overlapped
 
 
 def with_pixel_sizes(slides: list[SlideSource], um_per_px: float | None) -> list[SlideSource]:
     def with_size(slide: SlideSource) -> SlideSource:
         stated = slide.um_per_px or um_per_px
-        size = stated or _from_metadata(slide)
-        return replace(slide, um_per_px=size, is_size_from_metadata=not stated)
+        return replace(slide, um_per_px=stated) if stated else _sized_by_metadata(slide)
 
     sized = list(overlapped(slides[0].location, with_size, slides)) if slides else []
     if missing := [slide.slide_id for slide in sized if not slide.um_per_px and not slide.error]:
@@ -27,15 +28,40 @@ def with_pixel_sizes(slides: list[SlideSource], um_per_px: float | None) -> list
     return sized
 
 
-def _from_metadata(slide: SlideSource) -> float | None:
-    """From the first header that has one. Ingest checks the other files against it."""
-    size = None
+def why_too_large(slide: SlideSource) -> str | None:
+    """Give the cause if each of its images is past the limit. Most slides cost one header."""
+    assert slide.um_per_px is not None
+    message = None
     for field in slide.fields:
-        with suppress(InputError, OSError):
-            size = metadata_um_per_px(field.image.open("rb"))
-        if size:
-            try:
-                return checked_um_per_px(size)
-            except InputError as error:
-                raise InputError(f"By the metadata of {field.image}: {error}") from error
-    return None
+        try:
+            check_resampled_size(read_header(field.image.open("rb")).n_pixels, slide.um_per_px)
+        except TooLargeError as error:
+            message = message or f"{field.image.name}: {error}"
+            continue
+        except (InputError, OSError):
+            pass
+        return None
+    return message
+
+
+def _sized_by_metadata(slide: SlideSource) -> SlideSource:
+    """Take the size from the first header that has one. Ingest checks the other files against it.
+
+    If no header can be read, the slide fails with that cause, and not for want of a size.
+    """
+    faults = []
+    for field in slide.fields:
+        try:
+            if unread := why_unread(field.image):
+                faults.append(unread)
+            elif size := read_header(field.image.open("rb")).um_per_px:
+                break
+        except (InputError, OSError) as error:
+            faults.append(f"{field.image.name}: {cause(error)}.")
+    else:
+        is_unreadable = faults and len(faults) == len(slide.fields)
+        return replace(slide, error=slide.error or faults[0]) if is_unreadable else slide
+    try:
+        return replace(slide, um_per_px=checked_um_per_px(size), is_size_from_metadata=True)
+    except InputError as error:
+        raise InputError(f"By the metadata of {field.image}: {error}") from error

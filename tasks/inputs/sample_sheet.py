@@ -12,9 +12,10 @@ from unicodedata import normalize
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
 from sperm_core.base.stains import STAIN_PROFILES
+from tasks.inputs.file_kinds import images_among, is_clutter
 from tasks.inputs.folders import files_on_disk, files_on_s3
 from tasks.inputs.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
-from tasks.inputs.sources import Sources, prefixed, slide_of, sort_files
+from tasks.inputs.sources import Sources, prefixed, slide_of
 from tasks.storage.locations import Location, S3Path, cause, check_reach, parse_location
 
 _OURS = {
@@ -24,7 +25,8 @@ _OURS = {
     **dict.fromkeys(("umperpx", "umperpixel", "umpx", "pixelsize", "pixelsizeum"), "um_per_px"),
     **dict.fromkeys(("micronsperpixel", "mpp"), "um_per_px"),
 }
-_STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES} | {"pap": "papanicolaou"}
+_STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES}
+_STAINS |= {"pap": "papanicolaou", "diffquick": "diff-quik"}
 _MOST_ERRORS = 200
 
 Row = dict[str, str]
@@ -56,7 +58,7 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
         except InputError as error:
             raise InputError(f"Row {number} of {sheet}: {error}") from None
         draft = drafts.setdefault(slide_id, _Draft())
-        images = sort_files(files, place, draft.notes)
+        images = images_among(files, draft.notes)
         if not images:
             faults.append(f"there are no images at {place}" if path else "path is empty")
         if earlier := {claimed.setdefault(str(image.resolve()), number) for image in images} - {
@@ -79,6 +81,7 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
     if not drafts:
         raise InputError(f"{sheet} lists no slides. Add a row for each below the header.")
 
+    _note_gaps(list(drafts.values()))
     for slide_id, draft in drafts.items():
         size, stain = draft.values.pop("um_per_px", None), draft.values.pop("stain", "")
         slide = slide_of(prefixed(prefix, slide_id), draft.places[0], draft.images)
@@ -93,6 +96,14 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
             )
         )
     return sources
+
+
+def _note_gaps(drafts: list[_Draft]) -> None:
+    """Saving a workbook as CSV keeps a merged cell's value in its first row only."""
+    for column in ("um_per_px", "stain"):
+        if any(column in draft.values for draft in drafts):
+            for draft in (draft for draft in drafts if column not in draft.values):
+                draft.notes.append(f"Its {column} is empty in the sheet, so the run's is used.")
 
 
 def _rows(sheet: Location) -> list[tuple[int, Row]]:
@@ -124,7 +135,8 @@ def _below_header(table: Table, sheet: Location) -> list[tuple[int, Row]] | None
             if table[-1] == [UNCLOSED_QUOTE]:
                 raise InputError(f'Row {len(table)} of {sheet} opens a " and never closes it.')
             _refuse_misspelt(header, sheet)
-            below = enumerate(table[number:], number + 1)
+            # A heading may be merged over two rows, or be repeated further down.
+            below = (row for row in enumerate(table[number:], number + 1) if row[1] != cells)
             return [(at, row) for at, values in below if (row := _named(header, values))]
     return None
 
@@ -192,7 +204,7 @@ class _Finder:
         files = next(filter(None, map(self._files, spellings)), [])
         place = self._place(path.replace("\0", ""))
         place = Path(os.path.realpath(place)) if isinstance(place, Path) else place
-        return place, [file for file in files if not file.name.startswith(".")]
+        return place, [file for file in files if not is_clutter(file.name)]
 
     def _place(self, path: str) -> Location:
         is_url = "://" in path

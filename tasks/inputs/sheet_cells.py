@@ -10,14 +10,17 @@ from datetime import datetime, time
 from itertools import chain
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from sperm_core.base.errors import InputError
 from tasks.storage.locations import Location
 
 SHEET_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
 MAX_SHEET_MB = 50
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb2312"]
+_USUAL_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"]
+_OTHER_ENCODINGS = ["cp1250", "cp1251", "cp932", "big5hkscs", "mac-roman"]
+_SURE = 0.13
+"""A Russian word scores about 0.2 in its code page. No word of ours did above 0.12 in another."""
 
 UNCLOSED_QUOTE, _END = "\ue000", "\ue001"
 """The first stands for the rest of a table, from a row whose quote is never closed."""
@@ -35,10 +38,29 @@ def possible_tables(sheet: Location) -> Iterator[Table]:
     if sheet.suffix.lower() == ".xlsx":
         yield from _worksheets(data, sheet)
         return
-    decoded = charset_normalizer.from_bytes(data, threshold=1, cp_isolation=_ENCODINGS).best()
-    if decoded is None:
-        raise InputError(f"{sheet} is not text. Save it as CSV UTF-8, or as xlsx.")
-    yield from (_split(str(decoded), delimiter) for delimiter in ",;\t|")
+    text = _decoded(data, sheet)
+    yield from (_split(text, delimiter) for delimiter in ",;\t|")
+
+
+def _decoded(data: bytes, sheet: Location) -> str:
+    # Headings and paths are English in any lab's sheet, and would outvote its few names.
+    words = [word for word in re.findall(rb"[@-\xff]+", data) if not word.isascii()]
+    guess = chardet.detect(
+        data if b"\0" in data else b" ".join([*dict.fromkeys(words), b""]),
+        include_encodings=[*_USUAL_ENCODINGS, "utf-16-le", "utf-16-be", *_OTHER_ENCODINGS],
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    with suppress(UnicodeDecodeError):
+        if encoding := guess["encoding"]:
+            text = data.decode(encoding)
+            is_sure = encoding in _USUAL_ENCODINGS or guess["confidence"] > _SURE
+            if is_sure or text == data.decode("cp1252"):
+                return text
+    raise InputError(
+        f"The encoding of {sheet} is not certain, so names could be misread. Save it as CSV UTF-8, "
+        "or as xlsx."
+    )
 
 
 def _split(text: str, delimiter: str) -> Table:
@@ -66,7 +88,16 @@ def _worksheets(data: bytes, sheet: Location) -> list[Table]:
         formula = typed[cell.parent.title][cell.coordinate].value
         if formula and cell.value is None and cell.data_type == "n":
             cell.value = str(formula)
-    return [[[_shown(cell) for cell in row] for row in page.iter_rows()] for page in pages]
+    return [_worksheet(page) for page in pages]
+
+
+def _worksheet(page: Any) -> Table:
+    table = [[_shown(cell) for cell in row] for row in page.iter_rows()]
+    # A merged cell shows its value in each of its rows, but only the first holds it.
+    for merged in page.merged_cells.ranges:
+        for row in table[merged.min_row : merged.max_row]:
+            row[merged.min_col - 1] = table[merged.min_row - 1][merged.min_col - 1]
+    return table
 
 
 def _shown(cell: Any) -> str:

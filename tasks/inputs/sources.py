@@ -1,4 +1,4 @@
-"""Finding the slides and fields in INPUT, without opening any file."""
+"""Finding the slides and fields in INPUT."""
 
 import json
 import os
@@ -13,30 +13,17 @@ from typing import Any
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
-from sperm_core.formats.images import IMAGE_SUFFIXES
 from sperm_core.formats.parsing import group_masks
+from tasks.inputs.file_kinds import images_among, is_image, suffix_of, why_unread
 from tasks.inputs.folders import walk
-from tasks.storage.locations import Location, S3Path, cause, stored_location
+from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
 from tasks.storage.names import as_text
 
-_UNREAD_SUFFIXES = frozenset(
-    {
-        ".czi",
-        ".nd2",
-        ".svs",
-        ".ndpi",
-        ".lif",
-        ".vsi",
-        ".mrxs",
-        ".dcm",
-        ".jp2",
-        ".webp",
-        ".heic",
-        ".zvi",
-        ".gif",
-    }
-)
 _FORMATS = "JPEG, PNG, BMP or TIFF"
+
+
+class EmptyInputError(InputError):
+    """The input is there, and holds no image."""
 
 
 @dataclass(frozen=True)
@@ -124,10 +111,13 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     root, is_folder = _look_at(typed)
     found = Sources()
     if not is_folder:
-        if root.suffix.lower() not in IMAGE_SUFFIXES:
-            kind = root.suffix[1:].upper() if root.suffix.lower() in _UNREAD_SUFFIXES else None
-            what = f"is in the {kind} format, which is not read" if kind else "is not an image"
-            raise InputError(f"{typed} {what}. Give a {_FORMATS} file, a folder or a sample sheet.")
+        if cause_unread := why_unread(root):
+            raise InputError(cause_unread)
+        if not is_image(root):
+            raise InputError(
+                f"{typed} is not an image. Give a {_FORMATS} file, a folder or a sample sheet (CSV "
+                "or xlsx)."
+            )
         found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
         return found
 
@@ -135,22 +125,27 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
         skip = None
     for folder, files in walk(root):
-        below = str(folder).removeprefix(str(root)).lstrip("/")
-        slide_id = prefixed(prefix, below or root.name)
+        slide_id = _id_below(root, folder, prefix)
         if isinstance(files, OSError):
-            error_text = f"Cannot list {folder}: {cause(files)}."
+            error_text = f"Cannot list {folder}: {cause(files)}. Check its permissions."
             found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
             continue
         if skip and Path(str(folder)).resolve().is_relative_to(skip) and _are_masks(files):
             continue
         notes: list[str] = []
-        if images := sort_files(files, folder, notes):
+        odd = [file for file in files if isinstance(file, S3Path) and file.is_odd]
+        if images := images_among([file for file in files if file not in odd], notes):
             found.slides.append(replace(slide_of(slide_id, folder, images), notes=tuple(notes)))
         else:
             found.notes += [f"{slide_id}: {note}" for note in notes]
+        # Whose field such a key is cannot be told, so it is a problem of its own.
+        found.slides += [
+            SlideSource(_id_below(root, key, prefix), key, (), f"{key}: {ODD_KEY_MESSAGE}.")
+            for key in images_among(odd, [])
+        ]
     if not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
-        raise InputError(
+        raise (InputError if found.slides else EmptyInputError)(
             " ".join([f"{typed} holds no images. Give a folder with {_FORMATS} files.", *causes])
         )
     first, *others = found.slides
@@ -162,10 +157,16 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     return found
 
 
+def _id_below(root: Location, place: Location, prefix: str) -> str:
+    below = str(place).removeprefix(str(root)).replace(os.sep, "/").lstrip("/")
+    return prefixed(prefix, below or root.name)
+
+
 def _look_at(typed: Location) -> tuple[Location, bool]:
     """Its full name, and whether it is a folder."""
     if isinstance(typed, S3Path):
-        file = typed.as_file()
+        # Keys that are limited to a folder's contents may not ask about the folder's own name.
+        file = typed.as_file() if suffix_of(typed) and not any(typed.entries()) else None
         return file or typed, file is None
     root = Path(os.path.abspath(typed))  # noqa: PTH100 (a link keeps the name that was typed)
     try:
@@ -183,17 +184,11 @@ def prefixed(prefix: str, name: str) -> str:
     return as_text(f"{prefix.strip('/')}/{name}" if prefix else name)
 
 
-def sort_files(files: Sequence[Location], where: Location, notes: list[str]) -> list[Location]:
-    """The images among these files. Those in a format that is not read get a note."""
-    if unread := [file.name for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
-        notes.append(f"Not read, as not {_FORMATS}: {listed(unread)} in {where}.")
-    return [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-
-
 def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> SlideSource:
     by_id = defaultdict(list)
     for image in images:
-        by_id[as_text(image.stem)].append(image)
+        has_stem = suffix_of(image) and not why_unread(image)
+        by_id[as_text(image.stem if has_stem else image.name)].append(image)
     clashes = [
         " and ".join(image.name for image in same) for same in by_id.values() if len(same) > 1
     ]
@@ -205,6 +200,6 @@ def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> S
 def _are_masks(listed: Sequence[Location]) -> bool:
     """LabelMe saves beside the images, so a labels folder may be a slide too."""
     files = [file for file in listed if isinstance(file, Path)]
-    images = {file for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
+    images = {file for file in files if is_image(file)}
     masks = {file for field in group_masks(files).values() for file in field}
     return images == masks and not {file.with_suffix(".json") for file in images} & set(files)

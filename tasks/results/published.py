@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,6 @@ from sperm_core.formats.images import decode_image
 from tasks.stages import untangle
 from tasks.stages.ingest import image_digest
 from tasks.stages.untangle import read_masks
-from tasks.storage.files import fetch
 from tasks.storage.locations import cause, stored_location
 from tasks.storage.parquet import Row, decode_table, rows_of
 from tasks.storage.threads import overlapped
@@ -72,13 +72,17 @@ def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
 
 
 def source_image(field: FieldRecord) -> np.ndarray:
-    """The image that the field's masks were made from, and never a later one of its name."""
+    return decode_image(source_file(field), field.plane)
+
+
+def source_file(field: FieldRecord) -> bytes:
+    """Read the file that the field's masks were made from, and never a later one of its name."""
     file = stored_location(field.file)
     try:
-        content, _ = fetch(file)
+        content = file.read_bytes() if isinstance(file, Path) else file.download()[0]
         if image_digest(content, field.plane) != field.digest:
             raise OSError("it has changed")
-        return decode_image(content, field.plane)
+        return content
     except (OSError, InputError) as error:
         raise InputError(
             f"Cannot use {file}: {cause(error)}. Run `spermflow run` on its slide again."

@@ -7,11 +7,15 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
+from sperm_core.base.wording import listed
 from sperm_core.formats.images import decode_image, inspect_image
 from tasks.errors import TransientError
+from tasks.inputs.file_kinds import why_unread
+from tasks.inputs.file_sets import name_in_set
 from tasks.inputs.label_files import read_labels
 from tasks.inputs.sources import FieldSource, SlideSource
 from tasks.stages.code_digest import code_digest
+from tasks.stages.looks import Look
 from tasks.stages.mapper import Mapper, in_batches
 from tasks.stages.work import Job
 from tasks.storage.digests import digest_of, file_digest
@@ -31,6 +35,8 @@ class IngestedField(BaseModel):
     failure: Failure | None = None
     correction: Correction | None = None
     labels_failure: Failure | None = None
+    labels_note: str | None = None
+    look: Look | None = None
 
 
 class Ingested(BaseModel):
@@ -68,7 +74,7 @@ def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
         if not file.labels:
             old.labels_stamp = ""
             for field in old.fields:
-                field.correction = field.labels_failure = None
+                field.correction = field.labels_failure = field.labels_note = None
         kept = (
             job.store.size(masks_path(field.correction.masks))
             for field in old.fields
@@ -105,17 +111,28 @@ def image_digest(content: Path | bytes, plane: int | None) -> str:
 
 
 def _read(job: Job, file: FieldSource) -> Ingested:
+    if message := why_unread(file.image):
+        unread = IngestedField(field_id=file.field_id, failure=Failure(message=message))
+        return Ingested(
+            stamp=image_stamp(file.image), labels_stamp=_labels_stamp(file), fields=[unread]
+        )
     # Stamped first: a file that changes while it is read is read again by the next run.
     content, fetched = fetch(file.image)
     result = Ingested(stamp=fetched, labels_stamp=_labels_stamp(file))
     try:
-        contents = inspect_image(content, job.settings.preprocess.tiff_pages)
+        pages_are = job.settings.preprocess.tiff_pages
+        contents = inspect_image(content, pages_are)
+        # Decoding every file for this would slow all runs.
+        may_share_field = pages_are != "fields" and (contents.is_grey or name_in_set(file.field_id))
         result.n_pixels = contents.n_pixels
         result.um_per_px, result.note = contents.um_per_px, contents.note
         for number, plane in enumerate(contents.planes, 1):
             field_id = f"{file.field_id}#{number}" if len(contents.planes) > 1 else file.field_id
             digest = image_digest(content, plane)
-            result.fields.append(IngestedField(field_id=field_id, digest=digest, plane=plane))
+            look = Look.of(decode_image(content, plane)) if may_share_field else None
+            result.fields.append(
+                IngestedField(field_id=field_id, digest=digest, plane=plane, look=look)
+            )
     except InputError as error:
         result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
         return result
@@ -131,6 +148,11 @@ def _import_labels(
     files = file.labels[field.field_id]
     try:
         labels = read_labels(files, field.field_id, decode_image(content, field.plane).shape[:2])
+        if labels.remarks:
+            field.labels_note = (
+                f"Flags and descriptions in the labels of {field.field_id} change no result: "
+                f"{listed([remark[:60] for remark in labels.remarks])}."
+            )
         if labels.by_person:
             if labels.receipt and labels.receipt.image_digest != field.digest:
                 raise InputError(

@@ -1,6 +1,7 @@
 """Where inputs and stores lie: on a file system, or on S3."""
 
 import io
+import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, cast
 from obstore.exceptions import BaseError, InvalidPathError
 
 from sperm_core.base.errors import InputError
+from tasks.storage.aws import Aws
 from tasks.storage.s3 import s3_cause, s3_client
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ STORAGE_ERRORS = (OSError, BaseError)
 # `Path` leaves one slash of the two.
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_ODD_KEY = re.compile(r"^/|//|(^|/)\.\.?(/|$)|[\x00-\x1f\x7f]")
+ODD_KEY_MESSAGE = "Its key holds //, /./, /../ or a control character. Copy it to a plain name"
 _BYTES_PER_REQUEST = 1 << 18
 
 
@@ -56,6 +60,11 @@ class S3Path:
     def parent(self) -> "S3Path":
         return S3Path(self.bucket, posixpath.dirname(self.key))
 
+    @property
+    def is_odd(self) -> bool:
+        """S3 allows its key, but the storage library cannot ask for it."""
+        return bool(_ODD_KEY.search(self.key))
+
     def absolute(self) -> "S3Path":
         return self
 
@@ -72,16 +81,41 @@ class S3Path:
         return None
 
     def entries(self) -> tuple[list["S3Path"], list["S3Path"]]:
-        """The folders and the files right below it, in order."""
-        with _as_os_errors():
+        """List the folders and the files right below it, in order.
+
+        Odd keys count as its files, also those that lie deeper.
+        """
+        with _as_os_errors(), suppress(InvalidPathError):
             listing = s3_client(self.bucket).list_with_delimiter(self.key or None)
-        folders = [S3Path(self.bucket, key) for key in listing["common_prefixes"]]
-        # Some tools mark a folder by an empty object of its name.
-        files = [self._of(meta) for meta in listing["objects"] if meta["path"] != self.key]
+            # A key that begins with / gives a folder with no name.
+            if all(listing["common_prefixes"]):
+                folders = [S3Path(self.bucket, key) for key in listing["common_prefixes"]]
+                # Some tools mark a folder by an empty object of its name.
+                files = [self._of(meta) for meta in listing["objects"] if meta["path"] != self.key]
+                return sorted(folders), sorted(files)
+        return self._entries_with_odd_keys()
+
+    def _entries_with_odd_keys(self) -> tuple[list["S3Path"], list["S3Path"]]:
+        aws, folders, objects = Aws(os.environ), [], []
+        for page in aws.listing(self.bucket, f"{self.key}/" if self.key else "", "/"):
+            objects += page.get("Contents", [])
+            for prefix in (entry["Prefix"] for entry in page.get("CommonPrefixes", [])):
+                if _ODD_KEY.search(prefix):
+                    below = aws.listing(self.bucket, prefix, "")
+                    objects += [entry for part in below for entry in part.get("Contents", [])]
+                else:
+                    folders.append(S3Path(self.bucket, prefix[:-1]))
+        files = [
+            S3Path(self.bucket, key, meta["ETag"].strip('"'), meta["LastModified"].timestamp())
+            for meta in objects
+            if not (key := meta["Key"]).endswith("/")
+        ]
         return sorted(folders), sorted(files)
 
     def download(self) -> tuple[bytes, str]:
         """The content, and its ETag."""
+        if self.is_odd:
+            raise OSError(22, ODD_KEY_MESSAGE)
         with _as_os_errors():
             answer = s3_client(self.bucket).get(self.key)
             etag = self._of(answer.meta).etag
@@ -164,7 +198,7 @@ def _as_os_errors() -> Iterator[None]:
     except FileNotFoundError:
         raise FileNotFoundError(2, "No such object") from None
     except InvalidPathError:
-        raise OSError(22, "A name there holds //, /./, /../ or a control character") from None
+        raise OSError(22, ODD_KEY_MESSAGE) from None
     except BaseError as error:
         raise OSError(5, cause(error)) from None
 

@@ -4,8 +4,11 @@ import os
 import re
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 from obstore.store import S3Store
+
+from tasks.storage.aws import Aws, allows_instance_role, has_profile
 
 PATIENCE_S = 60
 """How long a request is tried again while S3 is down."""
@@ -26,6 +29,7 @@ _REMEDIES = {
     "InvalidAccessKeyId": _CHECK_KEYS,
     "SignatureDoesNotMatch": _CHECK_KEYS,
     "AccessDenied": f"{_CHECK_KEYS}, and what they are allowed",
+    "NotImplemented": "The service must support If-None-Match on writes",
     "ExpiredToken": "Renew AWS_SESSION_TOKEN",
     "AuthorizationHeaderMalformed": "Check AWS_REGION",
     "RequestTimeTooSkewed": "Set this machine's clock",
@@ -45,14 +49,17 @@ def _client(
 ) -> S3Store:
     variables = dict(environment)
     _check(variables)
+    settings = _from_profile(variables) if has_profile(variables) else {}
+    if "credential_provider" not in settings:
+        _check_credentials(variables)
+    endpoints = [settings.get("endpoint", ""), *(variables.get(name, "") for name in _ENDPOINTS)]
     try:
         return S3Store(
             bucket,
             prefix=prefix or None,
+            **settings,
             client_options={
-                "allow_http": any(
-                    variables.get(name, "").startswith("http:") for name in _ENDPOINTS
-                ),
+                "allow_http": any(endpoint.startswith("http:") for endpoint in endpoints),
                 "read_timeout": timedelta(seconds=max(patience_s, 10)),
                 "timeout": timedelta(minutes=30),
             },
@@ -66,6 +73,17 @@ def _client(
         raise OSError("An AWS_ variable has a value that is not valid. Correct it") from None
 
 
+def _from_profile(variables: dict[str, str]) -> dict[str, Any]:
+    """Read what ~/.aws adds. As in other tools, the environment's own variables come first."""
+    aws = Aws(variables)
+    if aws.endpoint and not _PLAIN_URL.fullmatch(aws.endpoint):
+        raise OSError("The profile's endpoint_url must look like https://host:port")
+    settings = {"region": aws.region, "endpoint": aws.endpoint}
+    if not all(map(variables.get, _KEYS)) and variables.get("AWS_SKIP_SIGNATURE") != "true":
+        settings["credential_provider"] = aws.credential_provider()
+    return {name: value for name, value in settings.items() if value}
+
+
 def _check(variables: dict[str, str]) -> None:
     """The storage library crashes on these, or prints them."""
     for name in _ENDPOINTS:
@@ -74,14 +92,17 @@ def _check(variables: dict[str, str]) -> None:
     for name in (*_KEYS, "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
         if not re.fullmatch(r"[!-~]*", variables.get(name, "")):
             raise OSError(f"{name} holds a space, a line break or an accent. Set it again")
+
+
+def _check_credentials(variables: dict[str, str]) -> None:
     if not (
         any(all(variables.get(name) for name in names) for names in _CREDENTIALS)
         or variables.get("AWS_SKIP_SIGNATURE") == "true"
-        or variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+        or allows_instance_role(variables)
     ):
         raise OSError(
-            f"There are no credentials for S3. Set {' and '.join(_KEYS)} or, to use an EC2 "
-            "instance's role, AWS_EC2_METADATA_DISABLED=false"
+            f"There are no credentials for S3. Set {' and '.join(_KEYS)}, or AWS_PROFILE, or, to "
+            "use an EC2 instance's role, AWS_EC2_METADATA_DISABLED=false"
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sperm_core.base.sperm import Part, Shape, Sperm
+from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields
 from tasks.storage.names import slide_folder
@@ -23,8 +24,11 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for field, sperm, shape in published_fields(store, slide):
+        placement = placement_of(field, target)
+        # Pillow and OpenCV both turn a TIFF upright by themselves.
+        sperm, shape = as_stored(sperm, shape, 1 if placement.is_tiff else placement.orientation)
         names = {"id": len(images) + 1, "file_name": field.file_name, "field_id": field.field_id}
-        images.append(names | {"height": shape[0], "width": shape[1]})
+        images.append(names | {"plane": field.plane, "height": shape[0], "width": shape[1]})
         for sperm_id, cell in enumerate(sperm, 1):
             for category, (_, parts) in _CATEGORIES.items():
                 if (mask := cell.mask(*parts)).any():

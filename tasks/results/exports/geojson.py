@@ -7,6 +7,7 @@ import numpy as np
 import shapely
 
 from sperm_core.base.sperm import Part, Sperm
+from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, published_rows
 from tasks.storage.names import slide_folder
@@ -19,12 +20,17 @@ def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
     rows = {
         (row["field_id"], row["sperm_id"]): row for row in published_rows(store, slide)["sperm"]
     }
-    for field, sperm, _ in published_fields(store, slide):
+    for field, sperm, shape in published_fields(store, slide):
+        placement = placement_of(field, target)
+        sperm, _ = as_stored(sperm, shape, placement.orientation)
         features = [
             feature
             for sperm_id, cell in enumerate(sperm, 1)
             for feature in _features(cell, rows[field.field_id, sperm_id])
         ]
+        if placement.z or placement.t:
+            for feature in features:
+                feature["geometry"]["plane"] = {"c": -1, "z": placement.z, "t": placement.t}
         folder = slide_folder(target.root, slide.slide_id)
         with target.new_file(folder / f"{field.field_id}.geojson") as file:
             file.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
@@ -32,7 +38,8 @@ def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
 
 def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:
     name = f"sperm {row['sperm_id']}"
-    verdict = {True: "Normal", False: "Abnormal", None: "Not graded"}[row["is_normal"]]
+    no_verdict = "Not graded" if row["ungraded_reason"] else "Undecided"
+    verdict = {True: "Normal", False: "Abnormal", None: no_verdict}[row["is_normal"]]
     whole = {
         "objectType": "annotation",
         "name": name,

@@ -1,19 +1,25 @@
 """Exporting masks as label files, without ever overwriting a person's work."""
 
+import io
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from PIL import Image
+
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats import parsing
+from sperm_core.formats.images import decode_image
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.labels import PackedSperm, Receipt, fingerprint
+from tasks.inputs.file_kinds import is_image
+from tasks.inputs.folders import COPIES_MARKER
 from tasks.inputs.label_files import read_labels
 from tasks.results.exports.target import Target, replace_file
-from tasks.results.published import published_fields, source_image
+from tasks.results.published import published_fields, source_file, source_image
 from tasks.storage.locations import stored_location
 from tasks.storage.names import slide_folder
 from tasks.store.slides import FieldRecord, SlideRecord
@@ -25,12 +31,14 @@ _LABELME_OPENS = (".jpg", ".jpeg", ".png", ".bmp")
 
 def export_label_files(form: MaskFormat, store: Store, slide: SlideRecord, target: Target) -> None:
     folder = slide_folder(target.root, slide.slide_id)
-    files = _ParsingFolder(folder, slide) if form == "parsing" else _LabelMeFolder(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    files = _ParsingFolder(folder, slide) if form == "parsing" else _LabelMeFolder(folder, target)
     for record, sperm, shape in published_fields(store, slide):
         state = _state(files.files_of(record), record, sperm, shape)
         if state == "free":
             files.write(record, sperm, shape)
+        elif isinstance(files, _LabelMeFolder):
+            files.restore_picture(record)
         if state == "edited":
             target.skipped.append(
                 f"{slide.slide_id}, field {record.field_id}: its files in {folder} were edited, so "
@@ -50,31 +58,61 @@ def _state(
         labels = read_labels(files, record.field_id, shape)
     except InputError:
         return "edited"
-    if not labels.by_person and not labels.has_remarks:
+    if not labels.by_person and not labels.remarks:
         return "free"
     if list(map(fingerprint, labels.sperm)) == list(map(fingerprint, sperm)):
         return "same"
     # An untouched export of a correction gives way to a newer correction, but not to the engine.
-    return "free" if record.corrected and not (labels.edited or labels.has_remarks) else "edited"
+    return "free" if record.corrected and not (labels.edited or labels.remarks) else "edited"
 
 
 class _LabelMeFolder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """LabelMe lists a folder's images, and opens the label file beside each."""
+
+    def __init__(self, folder: Path, target: Target) -> None:
+        self._folder, self._target = folder, target
+        # Among someone's own images, copies would become fields.
+        is_ours = any((folder / name).exists() for name in (COPIES_MARKER, parsing.RECEIPTS_FILE))
+        self._takes_copies = is_ours or not any(map(is_image, folder.glob("[!.]*")))
 
     def files_of(self, record: FieldRecord) -> list[Path]:
         file = self._folder / f"{record.field_id}.json"
         return [file] if file.exists() else []
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
-        file = stored_location(record.file)
-        is_local = isinstance(file, Path)
-        image = os.path.relpath(record.file, self._folder.resolve()) if is_local else file.name
-        # LabelMe would open a file's first page, and cannot show every kind of TIFF.
-        is_plain = is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS
-        picture = None if is_plain else source_image(record)
+        image, picture = self._copy_picture(record), None
+        if image is None:
+            file = stored_location(record.file)
+            is_local = isinstance(file, Path)
+            image = os.path.relpath(record.file, self._folder.resolve()) if is_local else file.name
+            # LabelMe would open a file's first page, and cannot show every kind of TIFF.
+            if not (is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS):
+                picture = source_image(record)
         data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
         replace_file(self._folder / f"{record.field_id}.json", data)
+
+    def restore_picture(self, record: FieldRecord) -> None:
+        if not any((self._folder / f"{record.field_id}{end}").exists() for end in (".jpg", ".png")):
+            self._copy_picture(record)
+
+    def _copy_picture(self, record: FieldRecord) -> str | None:
+        """Give the name of the copy: a JPEG as it is, and anything else as an 8-bit PNG."""
+        if not self._takes_copies:
+            return None
+        try:
+            data = source_file(record)
+        except InputError:
+            self._target.missing_images.add(record.file)
+            return None
+        is_jpeg = data.startswith(b"\xff\xd8")
+        if not is_jpeg:
+            png = io.BytesIO()
+            Image.fromarray(decode_image(data, record.plane)).save(png, "PNG", compress_level=1)
+            data = png.getvalue()
+        name = f"{record.field_id}.{'jpg' if is_jpeg else 'png'}"
+        (self._folder / COPIES_MARKER).touch()
+        replace_file(self._folder / name, data)
+        return name
 
 
 class _ParsingFolder:

@@ -18,6 +18,8 @@ class Target:
     n_written: int = 0
     skipped: list[str] = field(default_factory=list)
     """A message for each file, field or slide that was not written."""
+    missing_images: set[str] = field(default_factory=set)
+    """Those that the export would have looked at. It went on without them."""
 
     def __post_init__(self) -> None:
         self._ours: set[tuple[str, ...]] = set()

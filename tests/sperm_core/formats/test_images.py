@@ -45,6 +45,35 @@ def turned(form, orientation):
     return saved(PICTURE.transpose(how[orientation]), form, exif=exif)
 
 
+def blue_first(channels):
+    metadata = {"axes": "CYX", "Channel": channels}
+    return tiff(PLANAR[::-1], ome=True, photometric="minisblack", metadata=metadata)
+
+
+def lut(colour):
+    return np.outer(np.eye(3)[colour], np.arange(256)).astype(np.uint8)
+
+
+def thumbnail_first(**options):
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        writer.write(RGB[::2, ::2], metadata=None, subfiletype=1, **options)
+        writer.write(RGB, metadata=None)
+    return file.getvalue()
+
+
+def part_of_set(channels):
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="{z}.tif">urn:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    xml = (
+        '<?xml version="1.0"?><OME UUID="urn:1"><Image><Pixels DimensionOrder="XYCZT" SizeC="3" '
+        f'SizeZ="2" SizeT="1" SizeX="384" SizeY="288">{channels}{planes}</Pixels></Image></OME>'
+    )
+    return tiff(RGB, metadata=None, description=xml)
+
+
 LOSSLESS = {
     "png": lambda: saved(PICTURE, "PNG"),
     "rgba png": lambda: saved(PICTURE.convert("RGBA"), "PNG"),
@@ -62,6 +91,26 @@ LOSSLESS = {
     ),
     "imagej": lambda: tiff(RGB, imagej=True),
     "imagej composite": lambda: tiff(PLANAR, imagej=True, metadata={"axes": "CYX"}),
+    "webp": lambda: saved(PICTURE, "WEBP", lossless=True),
+    "jpeg 2000": lambda: saved(PICTURE, "JPEG2000"),
+    "ppm": lambda: saved(PICTURE, "PPM"),
+    "channels named": lambda: blue_first({"Name": ["Blue", "TL green", "Red"]}),
+    "channels coloured": lambda: blue_first({"Color": [65535, 16711935, -16776961]}),
+    "channels named, in default colours": lambda: blue_first(
+        {"Name": ["B", "G", "R"], "Color": [-16776961, 16711935, 65535]}
+    ),
+    "imagej luts": lambda: tiff(
+        PLANAR[[1, 2, 0]],
+        imagej=True,
+        metadata={"axes": "CYX", "LUTs": [lut(1), lut(2), lut(0)]},
+    ),
+    "thumbnail first": lambda: thumbnail_first(subifds=1),
+    "thumbnail on the first page": lambda: thumbnail_first(),
+    "crop of a scan": lambda: tiff(RGB, metadata=None, description="Aperio Image Library v12"),
+    "page of an imagej stack": lambda: tiff(
+        RGB, metadata=None, description="ImageJ=1.54f\nimages=3\nslices=3\n"
+    ),
+    "part of an ome set": lambda: part_of_set('<Channel SamplesPerPixel="3"/>'),
     "turned png": lambda: turned("PNG", 6),
     **{f"turned tiff {n}": lambda n=n: turned("TIFF", n) for n in range(2, 9)},
 }
@@ -103,6 +152,97 @@ def test_a_truncated_file_is_not_half_read(form):
         decode_image(whole[: len(whole) * 2 // 3])
 
 
+INVERTED = 255 - GREY
+GREY_FORMS = {
+    "signed 16": lambda: tiff((GREY.astype("i4") * 257 - 32768).astype("i2")),
+    "signed 12": lambda: tiff(GREY.astype("i2") * 16 - 2048),
+    "signed 8": lambda: tiff((GREY.astype("i2") - 128).astype("i1")),
+    "signed, from 0": lambda: tiff(GREY.astype("i2") * 16),
+    "inverted 12": lambda: tiff(deep(INVERTED, 12), photometric="miniswhite"),
+    "inverted 14": lambda: tiff(deep(INVERTED, 14), photometric="miniswhite"),
+    "inverted 16": lambda: tiff(deep(INVERTED, 16), photometric="miniswhite"),
+    "inverted float": lambda: tiff(INVERTED.astype("f4"), photometric="miniswhite"),
+    "inverting lut": lambda: tiff(
+        deep(INVERTED, 12), imagej=True, metadata={"LUTs": [255 - lut(0) - lut(1) - lut(2)]}
+    ),
+    "12-bit pgm": lambda: saved(Image.fromarray(deep(GREY, 12)), "PPM"),
+    "12-bit jpeg 2000": lambda: saved(Image.fromarray(deep(GREY, 12)), "JPEG2000"),
+}
+
+
+@pytest.mark.parametrize("form", GREY_FORMS)
+def test_any_coding_of_grey_keeps_its_contrast(form):
+    grey = decode_image(GREY_FORMS[form]())[..., 0]
+    assert np.abs(grey * (GREY.mean() / grey.mean()) - GREY).mean() < 0.5
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.95])
+def test_a_half_copied_file_of_full_size_is_not_read(share):
+    forms = LOSSLESS | NEARLY
+    names = [
+        "bmp",
+        "png",
+        "webp",
+        "ppm",
+        "jpeg",
+        "bigtiff",
+        "tiled",
+        "planar",
+        "lzw",
+        "deflate",
+        "ome",
+        "imagej",
+    ]
+    names += ["jpeg 2000", "palette png", "jpeg tiff", "12-bit tiff", "grey tiff", "ome channels"]
+    stacks = [pages(*FIELDS), tiff(np.stack(FIELDS)), one_header(FIELDS)]
+    for whole in [*(forms[name]() for name in names), *stacks]:
+        half = whole[: int(len(whole) * share)].ljust(len(whole), b"\0")
+        with pytest.raises(InputError, match="damaged"):
+            decode_image(half, inspect_image(half).planes[0])
+
+
+def test_black_that_belongs_to_the_picture_is_no_damage():
+    y, x = np.ogrid[:288, :384]
+    bars, disc = (y >= 20) & (y < 268), np.hypot(y - 144, x - 192) < 130
+    for picture in (RGB * bars[..., None], RGB * disc[..., None]):
+        for file in (tiff(picture), tiff(picture, tile=(80, 80)), pages(picture)):
+            assert np.array_equal(decode_image(file), picture)
+        assert np.array_equal(decode_image(saved(Image.fromarray(picture), "BMP")), picture)
+    assert decode_image(NEARLY["jpeg"]() + bytes(5000)).shape == RGB.shape
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (lambda: part_of_set("<Channel/>" * 3), "multi-file OME-TIFF"),
+        (lambda: tiff(np.stack(FIELDS)[..., 1], imagej=True), "different scenes"),
+        (lambda: tiff(GREY / np.float32(128) - 1), "black is unknown"),
+        (lambda: saved(PICTURE, "GIF", append_images=[PICTURE.rotate(180)]), "animation"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused_with_its_cause(file, cause):
+    with pytest.raises(InputError, match=cause):
+        decode_image(file(), inspect_image(file()).planes[0])
+
+
+@pytest.mark.parametrize(
+    ("unit", "um"),
+    {
+        "nanometre": 1e-3,
+        "Micrometres": 1,
+        "\\u00B5m": 1,
+        "cm": 1e4,
+        "m": 1e6,
+        "\\u00C5": 1e-4,
+    }.items(),
+)
+def test_any_unit_of_length_gives_the_pixel_size(unit, um):
+    imagej = tiff(RGB, imagej=True, resolution=(um / 0.05,) * 2, metadata={"unit": unit})
+    symbol = {1e-3: "nm", 1: "µm", 1e4: "cm", 1e6: "m", 1e-4: "Å"}[um]
+    ome = tiff(RGB, ome=True, metadata={"PhysicalSizeX": 0.05 / um, "PhysicalSizeXUnit": symbol})
+    assert inspect_image(imagej).um_per_px == inspect_image(ome).um_per_px == 0.05
+
+
 def test_a_cut_jpeg_that_was_closed_again_is_not_half_grey():
     whole = NEARLY["jpeg"]()
     with pytest.raises(InputError, match="truncated"):
@@ -130,6 +270,7 @@ def test_a_huge_image_is_refused_from_its_header():
         ({"ome": True, "metadata": {"PhysicalSizeX": 0.65}}, 0.65),
         ({"ome": True, "metadata": {"PhysicalSizeX": 352.78}}, None),
         ({"imagej": True, "resolution": (254_000, 254_000), "metadata": {"unit": "inch"}}, None),
+        ({"imagej": True, "resolution": (945, 945), "metadata": {"unit": "cm"}}, None),
         ({"resolution": (254_000, 254_000), "resolutionunit": "inch"}, None),
     ],
 )
@@ -145,6 +286,14 @@ def test_pixels_that_are_not_square_are_refused():
 def pages(*images):
     first, *others = map(Image.fromarray, images)
     return saved(first, "TIFF", save_all=True, append_images=others)
+
+
+def one_header(images):
+    return tiff(np.stack(images), imagej=True, truncate=True, metadata={"axes": "ZYXS"})
+
+
+def ome_z(images):
+    return tiff(np.stack(images), ome=True, metadata={"axes": "ZYXS"})
 
 
 def blurred(image, sigma):
@@ -163,14 +312,21 @@ FIELDS = [small_smear(seed).image for seed in (0, 1, 2)]
         (lambda: pages(*STACK), (2,), False),
         (lambda: pages(*STACK, FIELDS[1]), (2, 4), False),
         (lambda: pages(RGB, RGB[::4, ::4]), (0,), False),
-        (lambda: tiff(np.stack(STACK), ome=True, metadata={"axes": "ZYXS"}), (2,), True),
+        (lambda: ome_z(STACK), (2,), True),
+        (lambda: ome_z([np.full_like(RGB, 220), *STACK]), (3,), True),
+        (lambda: ome_z(FIELDS), (0, 1, 2), False),
+        (lambda: one_header(FIELDS), (0, 1, 2), False),
+        (lambda: one_header(STACK), (2,), False),
     ],
-    ids=["fields", "imagej fields", "stack", "stack and field", "preview", "ome stack"],
 )
 def test_pages_are_fields_unless_they_show_one_scene(file, planes, is_stated):
     contents = inspect_image(file())
     assert contents.planes == planes
     assert contents.note is None if is_stated else "preprocess.tiff_pages" in contents.note
+
+
+def test_each_picture_behind_one_header_is_its_own():
+    assert np.array_equal([decode_image(one_header(FIELDS), plane) for plane in range(3)], FIELDS)
 
 
 def test_the_setting_decides_what_pages_are():
@@ -183,6 +339,6 @@ def test_the_setting_decides_what_pages_are():
 
 @pytest.mark.parametrize("share", [0.34, 0.5, 0.99])
 def test_a_truncated_stack_does_not_pass_for_a_shorter_one(share):
-    for whole in (pages(*FIELDS), tiff(np.stack(FIELDS))):
+    for whole in (pages(*FIELDS), tiff(np.stack(FIELDS)), one_header(FIELDS)):
         with pytest.raises(InputError, match="damaged"):
             inspect_image(whole[: int(len(whole) * share)])

@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 
@@ -33,6 +34,29 @@ def test_case_and_order_do_not_matter():
     labels = decode(box(" VACUOLE", 2, 2, 3, 3, 0), box("nucleus", 0, 0, 9, 9, 0))
     assert areas(labels) == [{"VACUOLE": 4, "NUCLEUS": 96}]
     assert labels.sperm[0].source == "labels"
+
+
+@pytest.mark.parametrize("kind", ["rectangle", "oriented_rectangle", "rotation"])
+def test_a_rectangle_may_have_four_points(kind):
+    assert areas(decode(box("nucleus", 0, 0, 9, 4, 1) | {"shape_type": kind})) == [{"NUCLEUS": 50}]
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_a_mask_shape_is_its_bitmap(white):
+    ring, png = np.pad(np.zeros((2, 4), np.uint8), 2, constant_values=white), io.BytesIO()
+    Image.fromarray(ring).save(png, "PNG")
+    shape = {"label": "nucleus", "group_id": 1, "shape_type": "mask"}
+    shape |= {"points": [[10.4, 20], [17.4, 25]], "mask": base64.b64encode(png.getvalue()).decode()}
+    (sperm,) = decode(shape).sperm
+    assert (sperm.left, sperm.top) == (10, 20)
+    assert np.array_equal(sperm.mask(Part.NUCLEUS), ring > 0)
+    with pytest.raises(InputError, match="mask of a 'nucleus' is damaged"):
+        decode(shape | {"mask": None})
+
+
+def test_remarks_are_kept_for_a_note():
+    remarks = {"flags": {"abnormal": True, "normal": False}, "description": "two heads?"}
+    assert decode(box("nucleus", 0, 0, 9, 9, 1) | remarks).remarks == ("two heads?", "abnormal")
 
 
 def test_ungrouped_polygons_join_the_sperm_that_they_touch():

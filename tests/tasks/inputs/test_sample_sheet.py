@@ -102,12 +102,52 @@ c,scans/Müller,0,053,x
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [
-        *product(["Hélène", "Öztürk", "Åsa"], ["cp1252", "utf-8"]),
-        *product(["王伟", "李"], ["gbk", "utf-8"]),
+        *product(["Hélène", "Öztürk", "Åsa", "créé", "Müller", "Peña"], ["cp1252", "utf-8"]),
+        *product(["王伟", "王芳", "李四"], ["gbk", "utf-8"]),
+        *product(["Проба-1", "Иванов"], ["cp1251", "utf-16", "utf-16-le"]),
     ],
 )
 def test_a_short_sheets_names_are_not_garbled(folder, name, encoding):
     assert read(folder / "sheet.csv", f"slide_id,path\n{name},all\n".encode(encoding))[0][0] == name
+    rows = "".join(f"S{n};all/p8_{n}.jpg;0,053;diff-quik;{name * (n - 1)}\r\n" for n in (1, 2))
+    sheet = f"slide_id;path;um_per_px;stain;note\r\n{rows}".encode(encoding)
+    assert read(folder / "sheet.csv", sheet)[1][4] == {"note": name}
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Wałęsa", "cp1250"), ("Müller", "mac_roman"), ("Δείγμα", "cp1253"), ("李", "gbk")],
+)
+def test_a_doubtful_encoding_is_refused(folder, name, encoding):
+    with pytest.raises(InputError, match="CSV UTF-8, or as xlsx"):
+        read(folder / "sheet.csv", f"slide_id,path\n{name},all\n".encode(encoding))
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(folder):
+    book = openpyxl.Workbook()
+    for row in (
+        ["Slides of May"],
+        ["slide_id", "path", "um_per_px", "stain", "group"],
+        [],
+        ["s1", "all/p8_1.jpg", 0.053, "Shorr", "treated"],
+        [None, "all/p8_2.jpg"],
+        ["s2", "all/p9_1.jpg"],
+    ):
+        book.active.append(row)
+    for cells in ("A1:E1", "A4:A5", "C4:C6", "D4:D6", "E4:E6", *(f"{c}2:{c}3" for c in "ABCDE")):
+        book.active.merge_cells(cells)
+    book.save(folder / "sheet.xlsx")
+    shared = (0.053, "shorr", {"group": "treated"})
+    assert read(folder / "sheet.xlsx") == [
+        ("s1", ["p8_1", "p8_2"], *shared),
+        ("s2", ["p9_1"], *shared),
+    ]
+
+
+def test_a_pattern_does_not_reach_into_a_recycle_bin(folder):
+    (folder / "all" / "#recycle").mkdir()
+    (folder / "all" / "#recycle" / "p9_2.jpg").touch()
+    assert read(folder / "sheet.csv", b"slide_id,path\nx,all/**/p9*\n")[0][1] == ["p9_1"]
 
 
 def test_an_unclosed_quote_does_not_swallow_the_other_slides(folder):

@@ -1,6 +1,7 @@
 import pytest
 
 from tasks.inputs.sources import find_slides
+from tests.support import write_field
 
 
 @pytest.fixture
@@ -33,6 +34,9 @@ def test_the_current_folder_has_its_real_name(root, monkeypatch):
 
 def test_clutter_and_our_own_output_are_passed_over(root):
     touch(root, "p/a.png", "p/._a.png", "p/Thumbs.db", ".trash/a.png")
+    touch(root, "p/@eaDir/a.png/SYNOPHOTO_THUMB_XL.jpg", "#recycle/p/b.png", "__MACOSX/p/a.png")
+    touch(root, "$RECYCLE.BIN/S-1-5/$R1.jpg", "@Recycle/a.png", "p/Thumbs/a.png", "p/README")
+    touch(root, "fixes/p/.spermflow-copies", "fixes/p/a.json", "fixes/p/a.png")
     touch(root, "store/spermflow-store.json", "store/report/a.png")
     touch(root, "masks/p/spermflow-export.json", "masks/p/a-1.png", "own/p/a-1.png")
     assert found(root, labels=root / "own") == {"p": ["a"]}
@@ -51,9 +55,13 @@ def test_links_are_followed_but_no_folder_counts_twice(root, tmp_path):
     assert found(root) == {"p": ["a"], "linked": ["b"]}
 
 
-def test_formats_that_are_not_read_are_named(root):
-    touch(root, "p/a.png", "q/scan.czi")
-    assert "scan.czi" in find_slides(root).notes[0]
+def test_formats_that_are_not_read_are_fields_that_will_fail(root):
+    touch(root, "p/a.jfif", "p/a.dng", "p/b.HEIF", "q/scan.czi", "r/s.ome.zarr/0/0", "s/all.zip")
+    write_field(root / "p" / "c.png", 0).rename(root / "p" / "c.001")
+    assert found(root) == {"p": ["a", "b.HEIF", "c.001"], "q": ["scan.czi"], "r": ["s.ome.zarr"]}
+    sources = find_slides(root)
+    assert "a.dng" in sources.slides[0].notes[0]
+    assert "all.zip" in sources.notes[0]
 
 
 def test_a_subfolder_named_like_its_parent_is_not_mixed_with_it(root):

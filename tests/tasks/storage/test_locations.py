@@ -45,7 +45,7 @@ KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "hunter2"}
     ("environment", "words"),
     [
         ({}, "no credentials"),
-        ({"AWS_PROFILE": "lab", "AWS_EC2_METADATA_DISABLED": "true"}, "no credentials"),
+        ({"AWS_PROFILE": "lab", "AWS_EC2_METADATA_DISABLED": "true"}, "names a profile"),
         (KEYS | {"AWS_ACCESS_KEY_ID": ""}, "no credentials"),
         ({"AWS_CONTAINER_CREDENTIALS_FULL_URI": "http://127.0.0.1:1"}, "no credentials"),
         (KEYS | {"AWS_SECRET_ACCESS_KEY": "hunter2\r"}, "line break"),
@@ -53,7 +53,8 @@ KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "hunter2"}
         (KEYS | {"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:1"}, "no password"),
     ],
 )
-def test_no_client_is_made_from_a_faulty_environment(monkeypatch, environment, words):
+def test_no_client_is_made_from_a_faulty_environment(monkeypatch, tmp_path, environment, words):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("tasks.storage.s3.S3Store", lambda *_, **__: pytest.fail("made a client"))
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)

@@ -1,0 +1,115 @@
+"""What OME and ImageJ metadata say about a TIFF's pixel size, colours and other files."""
+
+import re
+from typing import Any
+from unicodedata import normalize
+from xml.etree import ElementTree
+
+import numpy as np
+from tifffile import TiffFile
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import MAX_UM_PER_PX, same_pixel_size
+
+_UM_PER_UNIT = {
+    name: um
+    for um, names in {
+        1e-6: "pm picometer",
+        1e-4: "å angstrom ångström",
+        1e-3: "nm nanometer",
+        1.0: "μm um μ micron micrometer",
+        1e3: "mm millimeter",
+        1e4: "cm centimeter",
+        1e6: "m meter",
+        25_400.0: "in",
+    }.items()
+    for name in names.split()
+}
+_RGB = (0, 1, 2)
+_COLOUR_NAMES = {"red": 0, "r": 0, "green": 1, "g": 1, "blue": 2, "b": 2}
+
+Order = tuple[int, ...]
+"""For each channel of a file, which of red, green and blue it is."""
+
+
+class TiffMetadata:
+    def __init__(self, tiff: TiffFile) -> None:
+        self._ome = ElementTree.fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
+        self._images = [] if self._ome is None else self._ome.findall(".//{*}Pixels")
+        self._imagej: dict[str, Any] = tiff.imagej_metadata or {}
+        self._tags = tiff.pages.first.tags
+
+    @property
+    def n_imagej_pictures(self) -> int:
+        return int(self._imagej.get("images", 0))
+
+    def is_part_of_set(self) -> bool:
+        """Tell whether OME metadata describes planes that lie in other files."""
+        if self._ome is None:
+            return False
+        files = {uuid.text for uuid in self._ome.iterfind(".//{*}TiffData/{*}UUID")}
+        return len(files | ({self._ome.get("UUID")} - {None})) > 1
+
+    def has_separate_channels(self) -> bool:
+        return any(len(image.findall("{*}Channel")) > 1 for image in self._images)
+
+    def um_per_px(self) -> float | None:
+        """Give the pixel size. 1 µm is a placeholder, and over 20 µm comes from DPI."""
+        sizes = [size for size in self._stated_sizes() if 0 < size < 20 and size != 1]
+        if not all(same_pixel_size(size, sizes[0]) for size in sizes):
+            raise InputError(
+                f"Its metadata gives pixel sizes from {min(sizes):g} to {max(sizes):g} µm. Pixels "
+                "must be square, and the same on every page. Export the fields again, unscaled."
+            )
+        return float(f"{sizes[0]:.6g}") if sizes else None
+
+    def brightest_value(self) -> float:
+        """Give the top of the display range, or 0."""
+        bits = (int(image.get("SignificantBits", 0)) for image in self._images)
+        return max([float(self._imagej.get("max", 0)), *(2**count - 1 for count in bits)])
+
+    def has_inverting_lut(self) -> bool:
+        luts = self._luts()
+        return len(luts) == 1 and bool(luts[0][:, 0].min() > luts[0][:, -1].max())
+
+    def channel_order(self, series: int) -> Order:
+        """Go by the channels' names and colours. Writers fill in red, green, blue by default."""
+        channels = self._images[series].findall("{*}Channel") if series < len(self._images) else []
+        colours = [int(channel.get("Color", -1)) % 2**32 for channel in channels]
+        stated = [
+            tuple(_colour_in(channel.get("Name", "")) for channel in channels),
+            tuple(int(np.argmax(list(colour.to_bytes(4)[:3]))) for colour in colours),
+            tuple(int(np.argmax(lut[:, -1])) for lut in self._luts()),
+        ]
+        orders = {order for order in stated if sorted(order) == [*_RGB]} - {_RGB}
+        if len(orders) > 1:
+            raise InputError("The names and the colours of its channels disagree. Save it as RGB.")
+        return orders.pop() if orders else _RGB
+
+    def _luts(self) -> np.ndarray:
+        return np.reshape(self._imagej.get("LUTs", []), (-1, 3, 256))
+
+    def _stated_sizes(self) -> list[float]:
+        if self._ome is not None:
+            return [
+                float(image.get(name, 0)) * _um_per(image.get(f"{name}Unit", "µm"))
+                for image in self._images
+                for name in ("PhysicalSizeX", "PhysicalSizeY")
+            ]
+        unit_um = _um_per(str(self._imagej.get("unit", "")))
+        resolutions = (self._tags.valueof(name, (0, 1)) for name in ("XResolution", "YResolution"))
+        sizes = [unit_um * units / pixels for pixels, units in resolutions if pixels]
+        # ImageJ turns a DPI tag into `inch` or `cm`. No such tag is as fine as a microscope.
+        return [size for size in sizes if unit_um < _UM_PER_UNIT["cm"] or size <= MAX_UM_PER_PX]
+
+
+def _um_per(unit: str) -> float:
+    """Give 0 for what is no unit of length. ImageJ writes µ as an escape."""
+    unit = re.sub(r"\\u([0-9a-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), unit)
+    name = normalize("NFKC", unit).strip().lower().replace("metre", "meter")
+    return _UM_PER_UNIT.get(name.removesuffix("s"), 0)
+
+
+def _colour_in(name: str) -> int:
+    words = re.findall("[a-z]+", name.lower())
+    return next((_COLOUR_NAMES[word] for word in words if word in _COLOUR_NAMES), -1)

@@ -1,0 +1,68 @@
+"""Which files and folders of an input are images, which only look so, and which are clutter."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import listed
+from sperm_core.formats.images import IMAGE_SUFFIXES, SAVE_AS, read_header
+from tasks.storage.locations import Location
+
+_MICROSCOPES = ".czi .zvi .lsm .nd2 .lif .lof .xlef .vsi .oib .oif .oir .ims .stk .dv .ipl .zarr"
+_SCANNERS = ".svs .ndpi .vms .vmu .mrxs .scn .bif .qptiff .svslide .isyntax .kfb .sdpc .dcm .dicom"
+_CAMERAS = ".heic .heif .hif .dng .raw .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .rw2 .raf .pef .srw"
+_EDITORS = ".psd .psb .xcf .jxl .jxr .wdp .tga .pcx .exr .pict .pct .fits .qoi"
+_UNREAD_SUFFIXES = frozenset(f"{_MICROSCOPES} {_SCANNERS} {_CAMERAS} {_EDITORS}".split())
+_ARCHIVE_SUFFIXES = frozenset({".zip", ".7z", ".rar", ".tar", ".gz", ".tgz", ".bz2", ".xz"})
+_SYSTEM_FOLDERS = frozenset(
+    {
+        # Synology, QNAP, Buffalo and NetApp
+        *("@eadir", "#recycle", "#snapshot", "@tmp", "@sharebin", "@synoresource"),
+        *("@recycle", "@recently-snapshot", "@__thumb", "@transcode", "trashbox", "~snapshot"),
+        # Windows, macOS and Linux
+        *("$recycle.bin", "recycler", "recycled", "recycle bin", "system volume information"),
+        *("dfsrprivate", "__macosx", "network trash folder", "temporary items", "lost+found"),
+        # Picture viewers
+        *("thumbs", "_thumbs", "thumbnails", "_thumbnails"),
+    }
+)
+
+
+def is_clutter(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or holds a system's thumbnails or deleted files."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def suffix_of(file: Location) -> str:
+    """Give it in lower case. What follows the dot of `field.001` or `p. 17` is no suffix."""
+    suffix = file.suffix.lower().rstrip()
+    return suffix if re.fullmatch(r"\.\d?[a-z][a-z0-9]*", suffix) else ""
+
+
+def why_unread(file: Location) -> str | None:
+    """Give cause and remedy, if the file is an image in a format that is not read."""
+    if (suffix := suffix_of(file)) not in _UNREAD_SUFFIXES:
+        return None
+    return f"{file.name} is in the {suffix[1:].upper()} format, which is not read. {SAVE_AS}"
+
+
+def is_image(file: Location) -> bool:
+    """Tell by the suffix, or else by the content, whether a file is an image that is read."""
+    if suffix := suffix_of(file):
+        return suffix in IMAGE_SUFFIXES
+    with suppress(InputError, OSError):
+        return file.is_file() and bool(read_header(file.open("rb")))
+    return False
+
+
+def images_among(files: Sequence[Location], notes: list[str]) -> list[Location]:
+    """Pick the files that become fields. One in a format that is not read will fail as such."""
+    images = [file for file in files if is_image(file)]
+    stems = {image.stem for image in images}
+    unread = [file for file in files if why_unread(file)]
+    if originals := [file.name for file in unread if file.stem in stems]:
+        notes.append(f"Not read, since an image of the same name is: {listed(originals)}.")
+    if archives := [file.name for file in files if suffix_of(file) in _ARCHIVE_SUFFIXES]:
+        notes.append(f"Archives are not opened. Unpack any images in {listed(archives)}.")
+    return images + [file for file in unread if file.stem not in stems]
