@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from unicodedata import normalize
@@ -14,9 +12,9 @@ from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
 from sperm_core.base.stains import STAIN_PROFILES
 from tasks.inputs.file_kinds import images_among, is_clutter
 from tasks.inputs.folders import files_on_disk, files_on_s3
-from tasks.inputs.sheet_cells import UNCLOSED_QUOTE, Table, possible_tables
+from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
 from tasks.inputs.sources import Sources, prefixed, slide_of
-from tasks.storage.locations import Location, S3Path, cause, check_reach, parse_location
+from tasks.storage.locations import Location, S3Path, check_reach, parse_location
 
 _OURS = {
     "slideid": "slide_id",
@@ -27,9 +25,7 @@ _OURS = {
 }
 _STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES}
 _STAINS |= {"pap": "papanicolaou", "diffquick": "diff-quik"}
-_MOST_ERRORS = 200
-
-Row = dict[str, str]
+_SAMPLE_SHEET = SheetKind("sample sheet", "slides", _OURS, required=("slide_id", "path"))
 
 
 @dataclass
@@ -48,7 +44,7 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
     drafts: dict[str, _Draft] = {}
     claimed: dict[str, int] = {}
     finder = _Finder(sheet)
-    for number, row in _rows(sheet):
+    for number, row in sheet_rows(sheet, _SAMPLE_SHEET):
         slide_id, path = row.pop("slide_id", ""), row.pop("path", "")
         faults = _normalise(row)
         if not slide_id:
@@ -73,11 +69,8 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
             for name, value in row.items()
             if slide_id and draft.values.setdefault(name, value) != value
         ]
-        errors += [f"  row {number}: {fault}." for fault in faults]
-    if errors:
-        if len(errors) > _MOST_ERRORS:
-            errors[_MOST_ERRORS:] = [f"  and {len(errors) - _MOST_ERRORS} more."]
-        raise InputError("\n".join([f"Correct {sheet}:", *errors]))
+        errors += [(number, fault) for fault in faults]
+    refuse_faults(sheet, errors)
     if not drafts:
         raise InputError(f"{sheet} lists no slides. Add a row for each below the header.")
 
@@ -106,66 +99,9 @@ def _note_gaps(drafts: list[_Draft]) -> None:
                 draft.notes.append(f"Its {column} is empty in the sheet, so the run's is used.")
 
 
-def _rows(sheet: Location) -> list[tuple[int, Row]]:
-    """Numbered as a spreadsheet shows them, and without their empty cells."""
-    try:
-        found = [
-            rows
-            for table in possible_tables(sheet)
-            if (rows := _below_header(table, sheet)) is not None
-        ]
-    except OSError as error:
-        raise InputError(f"Cannot read {sheet}: {cause(error)}. Check its permissions.") from error
-    if not found:
-        raise InputError(
-            f"{sheet} has no header row with the columns slide_id and path. A sample sheet needs "
-            "both."
-        )
-    if sum(map(bool, found)) > 1:
-        raise InputError(f"Several worksheets of {sheet} list slides. Put them all on one.")
-    return max(found, key=len)
-
-
-def _below_header(table: Table, sheet: Location) -> list[tuple[int, Row]] | None:
-    for number, cells in enumerate(table, 1):
-        header = [_OURS.get(_squeezed(cell), cell.strip()) for cell in cells]
-        if {"slide_id", "path"} <= set(header):
-            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-                raise InputError(f"Row {number} of {sheet} has '{twice[0]}' twice. Rename one.")
-            if table[-1] == [UNCLOSED_QUOTE]:
-                raise InputError(f'Row {len(table)} of {sheet} opens a " and never closes it.')
-            _refuse_misspelt(header, sheet)
-            # A heading may be merged over two rows, or be repeated further down.
-            below = (row for row in enumerate(table[number:], number + 1) if row[1] != cells)
-            return [(at, row) for at, values in below if (row := _named(header, values))]
-    return None
-
-
-def _refuse_misspelt(header: list[str], sheet: Location) -> None:
-    """It would pass for metadata, and its slides would get another pixel size or stain."""
-    missing = [key for key, name in _OURS.items() if name not in header]
-    for name in header:
-        if near := get_close_matches(_squeezed(name), missing, 1, cutoff=0.75):
-            raise InputError(
-                f"The column '{name}' of {sheet} looks like {_OURS[near[0]]}. Give it that name, "
-                "or one less like it."
-            )
-
-
-def _named(header: list[str], cells: list[str]) -> Row:
-    """Cells under no heading go under the empty name."""
-    names = header + [""] * (len(cells) - len(header))
-    plain = (normalize("NFC", cell).replace("\xa0", " ").strip() for cell in cells)
-    return {name: cell for name, cell in zip(names, plain, strict=False) if cell}
-
-
 def _normalise(row: Row) -> list[str]:
     """Rewrite the pixel size and the stain in their plain form, and say what is wrong."""
-    faults = []
-    if stray := row.pop("", None):
-        faults.append(
-            f"'{stray}' is under no heading. Name its column, or quote a cell with commas"
-        )
+    faults = stray_cells(row)
     if typed := row.pop("um_per_px", None):
         try:
             size = float(re.sub(r"\s*[uµμ]m(/px)?$", "", typed).replace(",", "."))
@@ -178,15 +114,11 @@ def _normalise(row: Row) -> list[str]:
                 f"um_per_px is '{typed}', not a number from {MIN_UM_PER_PX} to {MAX_UM_PER_PX}"
             )
     if typed := row.pop("stain", None):
-        if _squeezed(typed) in _STAINS:
-            row["stain"] = _STAINS[_squeezed(typed)]
+        if squeezed(typed) in _STAINS:
+            row["stain"] = _STAINS[squeezed(typed)]
         else:
             faults.append(f"stain is '{typed}', not one of {', '.join(STAIN_PROFILES)}")
     return faults
-
-
-def _squeezed(text: str) -> str:
-    return re.sub(r"[\W_]", "", text.casefold().replace("μ", "u"))
 
 
 class _Finder:

@@ -1,4 +1,4 @@
-"""A sample sheet's cells as the text that Excel shows, whatever the file's form."""
+"""A sheet's cells as the text that Excel shows, whatever the file's form."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ def possible_tables(sheet: Location) -> Iterator[Table]:
     """Each worksheet, or the text split by each delimiter. The header shows which is meant."""
     with sheet.open("rb") as file:
         if file.seek(0, io.SEEK_END) > MAX_SHEET_MB * 1e6:
-            raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sample sheet.")
+            raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sheet.")
         file.seek(0)
         data = file.read()
     if sheet.suffix.lower() == ".xlsx":
