@@ -2,7 +2,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from spermflow.console.terminal import say
 
@@ -23,12 +23,10 @@ def run(
     prefix: str = "",
     replace: bool = False,
     direct: bool = False,
-    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
+    workers: int | None = None,
     device: Device = "auto",
     scheduler: str | None = None,
-    field_timeout: Annotated[
-        float | None, Parameter(validator=validators.Number(gte=1, lte=86400))
-    ] = None,
+    field_timeout: float | None = None,
 ) -> int:
     """Analyse slides into a store. Only what is new or has changed is computed.
 
@@ -68,12 +66,10 @@ def run(
     field_timeout
         Seconds after which a field of the usual size counts as hung. By default set by the engine.
     """
-    from flows.run import run_on_servers
     from sperm_core.settings import read_given
-    from spermflow.console.progress import ProgressBar
+    from spermflow.console.progress import run_with_bar
     from spermflow.console.summary import print_summary
     from tasks.runner.request import Request
-    from tasks.runner.run import run_directly
     from tasks.storage.locations import parse_location
 
     request = Request(
@@ -91,8 +87,7 @@ def run(
         scheduler=scheduler,
         field_timeout_s=field_timeout,
     )
-    with ProgressBar() as bar:
-        recorder = run_directly(request, bar) if direct else run_on_servers(request, bar)
+    recorder = run_with_bar(request, direct)
     print_summary(recorder.store, recorder.record, recorder.published)
     if recorder.published:
         say(f"To check the results by eye: spermflow report {shlex.quote(out)}")

@@ -7,10 +7,9 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from flows.run import run_on_servers
 from sperm_core.base.errors import InputError
 from sperm_core.synthetic import Smear, random_smear
-from spermflow.console.progress import ProgressBar
+from spermflow.console.progress import run_with_bar
 from spermflow.console.summary import print_summary
 from spermflow.console.terminal import say
 from spermflow.report.report import write_report
@@ -47,8 +46,7 @@ def run_demo(out: Path) -> int:
         raise unwritable(out, error) from error
 
     request = Request(input=store.root / "demo-input", out=out, um_per_px=_UM_PER_PX, replace=True)
-    with ProgressBar() as bar:
-        recorder = run_on_servers(request, bar)
+    recorder = run_with_bar(request)
     print_summary(store, recorder.record, recorder.published)
     if recorder.exit_status == DONE:
         _compare(store, smears)

@@ -1,11 +1,15 @@
-"""The progress bar of a run."""
+"""Running with a progress bar."""
 
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from flows.run import run_on_servers
 from spermflow.console.terminal import messages, warn
 from tasks.runner.progress import Watcher
+from tasks.runner.recorder import Recorder
+from tasks.runner.request import Request
+from tasks.runner.run import run_directly
 
 
 class ProgressBar(Watcher):
@@ -33,3 +37,8 @@ class ProgressBar(Watcher):
     def working(self, what: str, percent: float) -> None:
         self._shown.update(self._bar, description=what, completed=percent)
         self._shown.start()
+
+
+def run_with_bar(request: Request, direct: bool = False) -> Recorder:
+    with ProgressBar() as bar:
+        return run_directly(request, bar) if direct else run_on_servers(request, bar)

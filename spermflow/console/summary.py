@@ -52,10 +52,8 @@ def print_notes(record: RunRecord, show: Callable[[str], None]) -> None:
 
 def _print_problems(record: RunRecord) -> None:
     for problem in record.problems[:_MOST_PROBLEMS]:
-        field = f", field {problem.field_id}" if problem.field_id else ""
-        retry = " Running again may help." if problem.retry_helps else ""
         lead = "Not done" if problem.is_new else "Still not done"
-        warn(f"{lead}: {problem.slide_id}{field}: {problem.message}{retry}")
+        warn(f"{lead}: {problem.describe()}")
     if len(record.problems) > _MOST_PROBLEMS:
         warn(f"`spermflow status` lists {len(record.problems) - _MOST_PROBLEMS} more.")
 

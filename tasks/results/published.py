@@ -16,8 +16,9 @@ from tasks.stages import untangle
 from tasks.stages.ingest import image_digest
 from tasks.stages.untangle import read_masks
 from tasks.storage.locations import cause, stored_location
-from tasks.storage.parquet import Row, decode_table, rows_of
+from tasks.storage.parquet import Row, decode_table, rows_of, schema_of
 from tasks.storage.threads import overlapped
+from tasks.store import layout
 from tasks.store.artifacts import is_whole
 from tasks.store.layout import table_path
 from tasks.store.slides import FieldRecord, SlideRecord, all_slides, is_published, read_slide
@@ -65,6 +66,17 @@ def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
                 return tables
         time.sleep(0.01 * 2**attempt)
     raise _incomplete(slide)
+
+
+def whole_table(store: Store, name: str) -> pa.Table:
+    """Read one table of all slides. Rows from before an upgrade get null in the newer columns."""
+    if name not in TABLES:
+        raise InputError(f"'{name}' is not a table. Use one of {', '.join(TABLES)}.")
+    files = store.sizes(f"{layout.TABLES}/{name}")
+    paths = [path for path in files if path.endswith(".parquet") and "/." not in path]
+    parts = map(decode_table, overlapped(store.root, store.read, paths))
+    empty = schema_of(*TABLES[name]).empty_table()
+    return pa.concat_tables([empty, *parts], promote_options="default")
 
 
 def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import checked_um_per_px
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.engines.settings import SegmentSettings
@@ -50,6 +51,14 @@ class Request:
     """For the slides that no sample sheet gives one."""
     settle_s: float = 0
     """A slide with a file that changed more recently may still be arriving, and waits."""
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"'{self.device}' is not a device. Use auto, cpu or cuda.")
+        if self.workers is not None and self.workers not in range(1, 257):
+            raise InputError("Give --workers a whole number from 1 to 256.")
+        if self.field_timeout_s is not None and not 1 <= self.field_timeout_s <= 86400:
+            raise InputError("Give --field-timeout a number of seconds from 1 to 86400.")
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,7 +14,7 @@ from tasks.runner.request import Request, Run, check_model, is_usual_model, prep
 from tasks.runner.slides import SLIDES_PER_GROUP, Runner
 from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
-from tasks.store.runs import REMOVED, RunRecord
+from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
 from tasks.store.slides import all_slides
 
 
@@ -40,7 +40,7 @@ def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> No
             checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
             analyse(run, [check.source for check in checks if _needs_work(check, recorder)])
         except KeyboardInterrupt:
-            recorder.cut_short("Interrupted.")
+            recorder.cut_short(INTERRUPTED)
         except ServiceError as error:
             recorder.cut_short(str(error))
         finally:

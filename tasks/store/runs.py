@@ -20,6 +20,7 @@ from tasks.store.analysis import Analysis
 from tasks.store.layout import record_key, record_path, run_path
 from tasks.store.store import DamagedRecordError, Store
 
+INTERRUPTED = "Interrupted."
 REMOVED = "(a removed slide)"
 
 LEASE_S = 60
@@ -44,6 +45,11 @@ class Problem(BaseModel):
     retry_helps: bool = False
     is_new: bool = True
     """No earlier run has finished with this failure, of these same files."""
+
+    def describe(self) -> str:
+        field = f", field {self.field_id}" if self.field_id else ""
+        retry = " Running again may help." if self.retry_helps else ""
+        return f"{self.slide_id}{field}: {self.message}{retry}"
 
 
 def _new_id() -> str:
@@ -92,6 +98,10 @@ class RunRecord(BaseModel):
     """The slides that were still being copied."""
     n_removed: int = 0
     """Slides passed over, because `prune --slide` had removed them."""
+
+    @property
+    def was_interrupted(self) -> bool:
+        return INTERRUPTED in self.notes
 
     @property
     def n_written(self) -> int:

@@ -1,6 +1,9 @@
 """One real Prefect server and one real Dask cluster, shared by the tests that only need some."""
 
 import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -67,3 +70,17 @@ def on_workers(servers):
     yield install
     servers.wait_for_workers(2, timeout=120)
     servers.unregister_worker_plugin("fault")
+
+
+@pytest.fixture
+def home(servers, tmp_path):
+    """A workspace's Prefect home. Copying a database is quicker than making one."""
+    home = tmp_path / "cache" / "spermflow" / "workspace-1" / "prefect"
+    home.mkdir(parents=True)
+    with (
+        closing(sqlite3.connect(Path(os.environ["PREFECT_HOME"], "prefect.db"))) as made,
+        closing(sqlite3.connect(home / "prefect.db")) as copy,
+    ):
+        made.backup(copy)
+    (home / "has-started").touch()
+    return home

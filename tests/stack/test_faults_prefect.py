@@ -32,20 +32,6 @@ def wait_until(is_true):
 
 
 @pytest.fixture
-def home(servers, tmp_path):
-    """A workspace's Prefect home. Copying a database is quicker than making one."""
-    home = tmp_path / "cache" / "spermflow" / "workspace-1" / "prefect"
-    home.mkdir(parents=True)
-    with (
-        closing(sqlite3.connect(Path(os.environ["PREFECT_HOME"], "prefect.db"))) as made,
-        closing(sqlite3.connect(home / "prefect.db")) as copy,
-    ):
-        made.backup(copy)
-    (home / "has-started").touch()
-    return home
-
-
-@pytest.fixture
 def start(tmp_path):
     started = []
 

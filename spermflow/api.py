@@ -1,0 +1,206 @@
+"""The Python interface. It imports the rest only when it is called."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from inspect import signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import counted, listed
+from tasks.errors import ABORTED, ServiceError
+
+if TYPE_CHECKING:
+    from spermflow.results import Results
+    from tasks.runner.request import Request
+    from tasks.store.runs import RunRecord
+
+Place = str | os.PathLike[str]
+
+
+class UnfinishedError(RuntimeError):
+    """A run stopped with work left. What it published stays, and the same call does the rest."""
+
+
+class IncompleteWarning(UserWarning):
+    """A run finished, but could not do some fields or slides."""
+
+
+def run(
+    input: Place,
+    out: Place,
+    *,
+    um_per_px: float | None = None,
+    engine: str | None = None,
+    labels: Place | None = None,
+    drop_labels: bool = False,
+    config: Place | None = None,
+    set: Mapping[str, Any] | Sequence[str] = (),
+    prefix: str = "",
+    replace: bool = False,
+    direct: bool = False,
+    workers: int | None = None,
+    device: str = "auto",
+    scheduler: str | None = None,
+    field_timeout: float | None = None,
+) -> "Results":
+    """Analyse slides into a store, as `spermflow run` does. Only what is new is computed.
+
+    Parameters
+    ----------
+    input
+        An image, a folder or a sample sheet, local or on `s3://`. Each folder of images is a slide.
+    out
+        The store: a new folder or `s3://` URL, or one from an earlier run.
+    um_per_px
+        The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
+    engine
+        `parts`, `attention` or `speheatal`. By default the store's, or `parts`.
+    labels
+        A folder of LabelMe files or parsing masks, used in place of the engine's masks.
+    drop_labels
+        Stop using the labels that earlier runs imported for these slides.
+    config
+        A TOML file of settings.
+    set
+        Settings that override the file, as `{"grade.min_sperm": 100}` or `["grade.min_sperm=100"]`.
+    prefix
+        Put before each slide_id, to keep sites apart.
+    replace
+        Allow other settings, a newer spermflow or other images to replace published results.
+    direct
+        Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
+    workers
+        Worker processes, by default one per core. With `direct` they are threads, by default one.
+    device
+        Where the network runs: `auto`, `cpu` or `cuda`.
+    scheduler
+        The address of a Dask cluster to use in place of a local one.
+    field_timeout
+        Seconds after which a field of the usual size counts as hung. By default set by the engine.
+
+    Returns
+    -------
+    Results
+        The whole store, with the slides of earlier runs too.
+
+    Raises
+    ------
+    InputError
+        If something that was given is wrong. Nothing has been computed.
+    UnfinishedError
+        If the run stopped with work left.
+
+    Warns
+    -----
+    IncompleteWarning
+        If some fields or slides could not be done.
+    """
+    with _as_a_library():
+        from sperm_core.settings import read_given
+        from spermflow.results import Results
+        from tasks.runner.request import Request
+        from tasks.storage.locations import STORAGE_ERRORS, cause, parse_location
+        from tasks.store.store import open_store
+
+        if isinstance(set, Mapping):
+            set = [f"{name}={value}" for name, value in set.items()]
+        request = Request(
+            input=parse_location(os.fspath(input)),
+            out=parse_location(os.fspath(out)),
+            um_per_px=um_per_px,
+            engine=engine,
+            settings=read_given(
+                Path(config) if config else None, [set] if isinstance(set, str) else set
+            ),
+            labels=Path(labels) if labels else None,
+            drop_labels=drop_labels,
+            prefix=prefix,
+            replace=replace,
+            workers=workers,
+            device=device,
+            scheduler=scheduler,
+            field_timeout_s=field_timeout,
+        )
+        try:
+            record = _carry_out(request, direct)
+        except (ServiceError, *STORAGE_ERRORS) as error:
+            raise UnfinishedError(f"{cause(error)}. Call it again to finish.") from error
+        _tell_what_is_left(record)
+        return Results(open_store(request.out), record)
+
+
+def open(store: Place) -> "Results":
+    """Open a store for reading.
+
+    Parameters
+    ----------
+    store
+        The folder or `s3://` URL that `out` named in a run.
+
+    Raises
+    ------
+    InputError
+        If there is no store there, or it needs a newer spermflow.
+    """
+    with _as_a_library():
+        from spermflow.results import Results
+        from tasks.store.store import open_store
+
+        return Results(open_store(os.fspath(store)))
+
+
+def _carry_out(request: "Request", direct: bool) -> "RunRecord":
+    from flows.run import is_in_flow_run
+    from flows.servers.processes import call_in_child
+
+    if not direct and not is_in_flow_run():
+        # Prefect reads its settings once for a process, and the caller's may not be ours.
+        return call_in_child(_record_of, request, direct)
+    record = _record_of(request, direct)
+    if record.was_interrupted:
+        raise KeyboardInterrupt
+    return record
+
+
+def _record_of(request: "Request", direct: bool) -> "RunRecord":
+    from spermflow.console.progress import run_with_bar
+
+    return run_with_bar(request, direct).record
+
+
+def _tell_what_is_left(record: "RunRecord") -> None:
+    problems = [problem.describe() for problem in record.problems]
+    if record.exit_code == ABORTED:
+        causes = " ".join([*record.notes[-1:], *problems[:1]])
+        raise UnfinishedError(f"{causes} Call it again to finish.")
+    if problems:
+        text = (
+            f"{counted(len(problems), 'problem')}, all in `record.problems`: {listed(problems, 3)}"
+        )
+        warnings.warn(text, IncompleteWarning, stacklevel=3)
+
+
+@contextmanager
+def _as_a_library() -> Iterator[None]:
+    """Name options as keywords in errors, and undo what importing libraries sets in `environ`."""
+    before = dict(os.environ)
+    try:
+        yield
+    except InputError as error:
+        error.args = (re.sub(r"(?<= )--([a-z-]+)", _as_keyword, str(error)),)
+        raise
+    finally:
+        for name in os.environ.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update({name: old for name, old in before.items() if os.getenv(name) != old})
+
+
+def _as_keyword(option: re.Match[str]) -> str:
+    keyword = signature(run).parameters.get(option[1].replace("-", "_"))
+    if keyword is None:
+        return option[0]
+    return f"`{keyword.name}=True`" if keyword.default is False else f"`{keyword.name}`"
