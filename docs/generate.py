@@ -10,6 +10,7 @@ from deployments.cli import app as deploy_app
 from sperm_core.base.columns import columns_of
 from sperm_core.settings import Settings
 from spermflow.cli.main import app as main_app
+from spermflow.report.words import TERMS, term
 from tasks.store.tables import TABLES
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the code, then run `make docs`. -->"
@@ -31,6 +32,23 @@ _TYPES = {
     dict[str, str]: "map of text to text",
     dict[str, int]: "map of text to integer",
 }
+_KINDS_OF_TERM = {
+    "figure": ("Figures", "[Grading](../grading.md) says how each is counted."),
+    "basis": (
+        "What stands behind a figure",
+        "The report compares only a calibrated or reviewed figure with the WHO's reference limit.",
+    ),
+    "standing": ("Notes in the report", "The report works these out. They are in no table."),
+    "slide": ("Slide flags", "Read these before you use a slide's figures."),
+    "field": ("Field flags", "These are about one image."),
+    "sperm": ("Sperm flags", "These say why a measurement is missing, or why it is in doubt."),
+    "ungraded": (
+        "Ungraded reasons",
+        "A sperm that was not graded has one of these as its `ungraded_reason`. A slide's\n"
+        "`ungraded_counts` counts them, except for `duplicate`.",
+    ),
+    "defect": ("Defects", "[Grading](../grading.md) has the rule for each."),
+}
 
 
 def columns_page() -> str:
@@ -50,6 +68,27 @@ def columns_page() -> str:
             unit = "%" if column.name.startswith("percent_") else unit
             cells = _TYPES[column.type], unit, column.definition, column.null_when or "never"
             lines.append(_row(f"`{column.name}`", *cells))
+    return "\n".join(lines) + "\n"
+
+
+def flags_page() -> str:
+    lines = [
+        _NOTICE,
+        "# Figures, flags and defects",
+        "",
+        "The report uses these same words. A flag is a warning about a slide, a field or a sperm.",
+        "The [tables](columns.md) hold the names in their `flags` columns.",
+    ]
+    for kind, (heading, introduction) in _KINDS_OF_TERM.items():
+        has_action = any(entry.action for entry in TERMS[kind].values())
+        titles = ["Name", "In the report", "Meaning", *(["What to do"] if has_action else [])]
+        lines += ["", f"## {heading}", "", introduction, ""]
+        lines += [_row(*titles), "|---" * len(titles) + "|"]
+        for name in TERMS[kind]:
+            entry = term(kind, name)
+            lines.append(
+                _row(*(f"`{name}`", entry.title, entry.meaning, entry.action)[: len(titles)])
+            )
     return "\n".join(lines) + "\n"
 
 
@@ -125,6 +164,7 @@ def _row(*cells: str) -> str:
 PAGES = {
     "reference/columns.md": columns_page,
     "reference/commands.md": commands_page,
+    "reference/flags.md": flags_page,
     "reference/settings.md": settings_page,
 }
 

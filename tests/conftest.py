@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from spermflow.cli.main import execute
+from tests.browser import browser, device, page  # noqa: F401 (fixtures)
 from tests.support import UM_PER_PX, write_slide
 
 ROOT = Path(__file__).parent.parent

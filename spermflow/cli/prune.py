@@ -53,6 +53,7 @@ def prune(
 def _remove(store: "Store", slide_id: str, yes: bool) -> None:
     from sperm_core.base.wording import listed
     from tasks.maintenance.remove import erase, plan_erasure
+    from tasks.store.layout import REPORT
 
     erasure = erase(store, slide_id, on_wait=warn) if yes else plan_erasure(store, slide_id)
     what = (
@@ -60,8 +61,10 @@ def _remove(store: "Store", slide_id: str, yes: bool) -> None:
     )
     if yes:
         say(f"Removed {slide_id}: {what}. Runs will pass over it.")
-        if erasure.amount.files["report"]:
-            say("`spermflow report` writes the report's list of slides again.")
+        if erasure.amount.files[REPORT] or next(store.walk(REPORT), None):
+            from spermflow.report.report import write_report
+
+            say(f"The report was written again without it: {write_report(store)[0]}")
     else:
         say(f"Removing {slide_id} deletes {what}. Pass --yes to do it.")
     if erasure.record is None:

@@ -3,7 +3,7 @@ from tasks.errors import DONE, DONE_EXCEPT
 
 
 def report(store: str, /) -> int:
-    """Write HTML pages of the slides to `STORE/report/`. They open offline.
+    """Write HTML pages of the slides and samples to `STORE/report/`. They open offline.
 
     Example: `spermflow report results`
 

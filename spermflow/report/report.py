@@ -1,103 +1,110 @@
-"""Writing the pages. A slide's page is written again only if it would differ."""
+"""Writing the report. A page is written again only if it would differ."""
 
 import os
-from functools import cache, partial
-from pathlib import Path
+from contextlib import suppress
+from functools import partial
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.progress import track
 
 from sperm_core.base.errors import InputError
 from spermflow.console.terminal import messages
-from spermflow.report.charts import histograms
-from spermflow.report.pictures import FieldPicture, draw_field
-from spermflow.report.wording import FLAG_MEANINGS, reasons, verdict
-from tasks.results.published import published_fields, published_rows, published_slides
-from tasks.storage.digests import digest_of, file_digest
+from spermflow.report.pages.fields import Pictures, write_pictures
+from spermflow.report.pages.index import index_page
+from spermflow.report.pages.sample import sample_page
+from spermflow.report.pages.slide import slide_page
+from spermflow.report.pages.standing import Slide, by_sample
+from spermflow.report.reading import read_store
+from spermflow.report.templating import look
+from tasks.results.published import published_rows
+from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location
-from tasks.storage.parquet import Row, decode_rows
-from tasks.storage.threads import in_threads
-from tasks.store.layout import table_path
-from tasks.store.slides import SlideRecord
-from tasks.store.store import Store
+from tasks.storage.parquet import Row
+from tasks.storage.threads import in_threads, overlapped
+from tasks.store import layout
+from tasks.store.slides import read_slide
+from tasks.store.store import DamagedRecordError, Store
 
-_PAGES = Environment(
-    loader=PackageLoader("spermflow.report"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_PAGES.filters["number"] = lambda value, digits=1: "–" if value is None else f"{value:.{digits}f}"
-_PAGES.filters["words"] = lambda name: name.replace("_", " ")
-_PAGES.globals |= {"reasons": reasons, "verdict": verdict, "flag_meanings": FLAG_MEANINGS}
-_LISTED = (
-    *("slide_id", "n_fields", "n_sperm", "n_assessed", "tzi", "flags"),
-    *("percent_normal", "percent_normal_low", "percent_normal_high"),
-)
+_PICTURES = "pictures.json"
 
 
 def write_report(store: Store) -> tuple[Location, list[str]]:
-    """The index page, and a message for each slide that has no page or lacks pictures."""
-    pages = in_threads(
-        min(os.cpu_count() or 1, 8), partial(_write_slide, store), published_slides(store)
-    )
-    n_slides = sum(1 for _ in store.records("slides"))
-    summaries, problems = [], []
-    for summary, problem in track(
-        pages, "Writing the report", n_slides, console=messages, transient=True
-    ):
-        summaries += [summary] if summary else []
-        problems += [problem] if problem else []
-    index = _PAGES.get_template("index.html").render(slides=summaries, problems=problems)
-    store.write("report/index.html", index.encode())
-    return store.root / "report" / "index.html", problems
-
-
-def _write_slide(store: Store, slide: SlideRecord) -> tuple[Row | None, str | None]:
-    key = store.key(slide.slide_id)
-    folder = f"report/{key}"
-    marker = f"{folder}/{digest_of(slide.result_id, _look())}.done"
-    problem = None
-    if store.size(marker) is None or store.size(f"{folder}/index.html") is None:
-        for path in store.sizes(folder):
-            store.delete(path)
-        try:
-            pictures = _write_page(store, slide, folder)
-        except InputError as error:
-            return None, str(error)
-        if n_missing := sum(not picture.has_image for picture in pictures):
-            problem = (
-                f"{slide.slide_id}: {n_missing} of its images have moved or changed, so the "
-                "page shows their masks alone."
+    """Return the index page, and a message for each slide that has no page or lacks pictures."""
+    contents = read_store(store)
+    slides, errors = contents.slides, dict(contents.unreadable)
+    outcomes = in_threads(min(os.cpu_count() or 1, 8), partial(_write_slide, store), slides)
+    progress = track(outcomes, "Writing the report", len(slides), console=messages, transient=True)
+    lacking_pictures = []
+    for slide, outcome in zip(slides, progress, strict=True):
+        if isinstance(outcome, InputError):
+            errors[slide.slide_id] = outcome
+        elif outcome:
+            lacking_pictures.append(
+                f"{slide.slide_id}: {outcome} of its images have moved or changed, so the page "
+                "shows their masks alone."
             )
-        else:
-            store.write(marker, b"")
-    (summary,) = decode_rows(store.read(table_path("slides", key)))
-    return {name: summary[name] for name in _LISTED} | {"key": key}, problem
+    _write_samples(store, contents.samples, slides)
+    problems = contents.problems + [
+        {"slide_id": slide_id, "field_id": None, "cause": str(error), "remedy": "", "since": None}
+        for slide_id, error in errors.items()
+    ]
+    shown = [slide for slide in slides if slide.slide_id not in errors]
+    store.write(layout.REPORT_INDEX, index_page(shown, problems))
+    return store.root / layout.REPORT_INDEX, [*map(str, errors.values()), *lacking_pictures]
 
 
-def _write_page(store: Store, slide: SlideRecord, folder: str) -> list[FieldPicture]:
-    tables = published_rows(store, slide)
-    pictures = {}
-    for number, (field, sperm, shape) in enumerate(published_fields(store, slide), 1):
-        rows = [row for row in tables["sperm"] if row["field_id"] == field.field_id]
-        picture, jpeg = draw_field(number, field, sperm, rows, shape, slide.um_per_px)
-        pictures[field.field_id] = picture
-        store.write(f"{folder}/{number}.jpg", jpeg)
-    page = _PAGES.get_template("slide.html").render(
-        slide=tables["slides"][0],
-        fields=tables["fields"],
-        pictures=pictures,
-        thresholds=slide.thresholds,
-        defects=sorted({defect for row in tables["sperm"] for defect in row["defects"]}),
-        histograms=histograms([row for row in tables["sperm"] if row["graded"]], slide.thresholds),
-    )
-    store.write(f"{folder}/index.html", page.encode())
-    return list(pictures.values())
+def _write_slide(store: Store, slide: Slide) -> int | InputError:
+    """Return the number of its images that are missing, or why it has no page."""
+    folder, page = layout.report_folder(slide.key), layout.slide_page_path(slide.key)
+    pictures_digest = digest_of(repr(slide.row), look())[:12]
+    page_digest = digest_of(repr(slide), look())
+    pictures = _read_pictures(store, slide)
+    if pictures and (pictures.digest != pictures_digest or pictures.missing_files):
+        pictures = None
+    if pictures and _holds(store, page, page_digest):
+        return 0
+    try:
+        if pictures is None:
+            for path in store.sizes(folder):
+                store.delete(path)
+        record = read_slide(store, slide.key)
+        tables = published_rows(store, record) if record else None
+        if not record or not tables or tables["slides"] != [slide.row]:
+            raise InputError(f"{slide.slide_id} changed meanwhile. Write the report again.")
+        if pictures is None:
+            pictures = write_pictures(store, record, tables, folder, pictures_digest)
+            store.save(f"{folder}/{_PICTURES}", pictures)
+    except InputError as error:
+        return error
+    store.write(page, slide_page(slide, tables, pictures, page_digest))
+    return len(pictures.missing_files)
 
 
-@cache
-def _look() -> list[str]:
-    here = Path(__file__).parent
-    return [file_digest(file) for file in sorted([*here.glob("*.py"), *here.glob("templates/*")])]
+def _write_samples(store: Store, samples: dict[str, Row], slides: list[Slide]) -> None:
+    """Write each sample's page, and delete those of samples that are gone or incomplete."""
+
+    def write(replicates: list[Slide]) -> str | None:
+        sample = samples.get(replicates[0].sample_id)
+        pictures = [drawn for slide in replicates if (drawn := _read_pictures(store, slide))]
+        if not sample or len(pictures) < len(replicates):
+            return None
+        path = f"{layout.SAMPLE_PAGES}/{replicates[0].sample_key}.html"
+        digest = digest_of(repr((sample, replicates, pictures)), look())
+        if not _holds(store, path, digest):
+            store.write(path, sample_page(sample, replicates, pictures, digest))
+        return path
+
+    written = set(overlapped(store.root, write, by_sample(slides).values()))
+    for path in store.sizes(layout.SAMPLE_PAGES).keys() - written:
+        store.delete(path)
+
+
+def _read_pictures(store: Store, slide: Slide) -> Pictures | None:
+    with suppress(DamagedRecordError):
+        return store.load(f"{layout.report_folder(slide.key)}/{_PICTURES}", Pictures)
+    return None
+
+
+def _holds(store: Store, page: str, digest: str) -> bool:
+    with suppress(FileNotFoundError):
+        return digest.encode() in store.read(page)
+    return False

@@ -96,6 +96,8 @@ class _Traces:
             # In the reverse order of writing, so that `slides` never has a row without the rest.
             *(table_path(table, key) for table in reversed(TABLES)),
             layout.REPORT_INDEX,
+            # A duplicate's page names it.
+            *(layout.slide_page_path(store.key(other)) for other in self.erasure.sharing),
             record_path(layout.KNOWN_FAILURES, key),
             corrections_path(key),
             *self._index(),
@@ -104,7 +106,8 @@ class _Traces:
         sized = [(path, size) for path in named if (size := store.size(path)) is not None]
         in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
         masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
-        return chain(sized, store.walk(report_folder(key)), masks, unused)
+        pages = chain(store.walk(report_folder(key)), store.walk(layout.SAMPLE_PAGES))
+        return chain(sized, pages, masks, unused)
 
     def own_digests(self) -> list[str]:
         """Without a picture that other slides have too, such as one of a stage micrometer."""

@@ -45,7 +45,7 @@ def published_fields(
     """Each field that did not fail, with its sperm in the order of their ids."""
     artifact = slide.artifacts[untangle.NAME]
     if not (is_published(store, slide) and is_whole(store, artifact)):
-        raise _incomplete(slide)
+        raise incomplete(slide)
     for field in slide.fields:
         if field.index is not None and not field.failure:
             yield field, *read_masks(store, artifact, field.index)
@@ -65,7 +65,7 @@ def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
             if len(results) == 1 and n_sperm == len(tables["sperm"]):
                 return tables
         time.sleep(0.01 * 2**attempt)
-    raise _incomplete(slide)
+    raise incomplete(slide)
 
 
 def whole_table(store: Store, name: str) -> pa.Table:
@@ -101,7 +101,7 @@ def source_file(field: FieldRecord) -> bytes:
         ) from error
 
 
-def _incomplete(slide: SlideRecord) -> InputError:
+def incomplete(slide: SlideRecord) -> InputError:
     return InputError(
         f"The store's masks or tables of {slide.slide_id} are incomplete. Run `spermflow run` on "
         "that slide again."

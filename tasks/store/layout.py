@@ -42,6 +42,7 @@ KNOWN_FAILURES = f"{INDEX}/failures"
 DELIVERIES = f"{INDEX}/deliveries"
 OPEN_FLOW_RUNS = f"{INDEX}/flow-runs"
 REPORT_INDEX = f"{REPORT}/index.html"
+SAMPLE_PAGES = f"{REPORT}/samples"
 
 
 def record_path(folder: str, key: str) -> str:
@@ -86,3 +87,7 @@ def attempt_folder(stage: str, key: str, attempt: str) -> str:
 
 def report_folder(slide_key: str) -> str:
     return f"{REPORT}/{slide_key}"
+
+
+def slide_page_path(slide_key: str) -> str:
+    return f"{report_folder(slide_key)}/index.html"

@@ -1,0 +1,1 @@
+"""The three kinds of page: the index, a slide, and a sample."""

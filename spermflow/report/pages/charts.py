@@ -1,0 +1,71 @@
+"""Histograms of a slide's measurements, with the limits that it was graded by."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tasks.storage.parquet import Row
+
+_N_BINS = 30
+_CHARTS = (
+    # The column, its title, the axis, and the settings that limit it: `{}` is min or max.
+    ("head_length_um", "Head length, µm", (2, 8), ""),
+    ("head_width_um", "Head width, µm", (1.5, 4.5), ""),
+    ("head_ellipticity", "Head length / width", (1, 2.5), ""),
+    ("head_area_um2", "Head area, µm²", (3, 21), "head_{}_area_um2"),
+    ("acrosome_fraction", "Acrosome's share of the head", (0, 0.9), "acrosome_{}_fraction"),
+    ("midpiece_length_um", "Midpiece length, µm", (0, 9), ""),
+    ("midpiece_width_um", "Midpiece width, µm", (0, 1.5), "midpiece_{}_width_um"),
+    ("tail_length_um", "Length of whole tails, µm", (0, 60), "tail_{}_length_um"),
+)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Positions and heights are in percent of the plot."""
+
+    title: str
+    bars: list[float]
+    ticks: dict[str, float]
+    band: tuple[float, float] | None
+    limits: str
+    n: int
+    median: float
+
+
+def histograms(assessed: list[Row], thresholds: dict[str, Any]) -> list[Histogram]:
+    """Chart each measurement that at least one sperm has."""
+    charts = []
+    for column, title, axis, setting in _CHARTS:
+        if values := [row[column] for row in assessed if row[column] is not None]:
+            low, high = (thresholds.get(setting.format(end)) for end in ("min", "max"))
+            charts.append(_histogram(values, title, axis, low, high))
+    return charts
+
+
+def _histogram(
+    values: list[float],
+    title: str,
+    axis: tuple[float, float],
+    low: float | None,
+    high: float | None,
+) -> Histogram:
+    """Count the values. Those beyond the axis go in its end bins."""
+    counts, _ = np.histogram(np.clip(values, *axis), _N_BINS, axis)
+    ends = [axis[0] if low is None else low, axis[1] if high is None else high]
+    left, right = np.interp(ends, axis, (0, 100)).round(1).tolist()
+    limits = " and ".join(
+        f"{word} {limit:g}"
+        for word, limit in (("at least", low), ("at most", high))
+        if limit is not None
+    )
+    return Histogram(
+        title=title,
+        bars=(100 * counts / counts.max()).round(1).tolist(),
+        ticks={f"{tick:g}": 100 * step / 3 for step, tick in enumerate(np.linspace(*axis, 4))},
+        band=(left, right) if limits else None,
+        limits=limits,
+        n=len(values),
+        median=float(np.median(values)),
+    )

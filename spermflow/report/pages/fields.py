@@ -1,0 +1,111 @@
+"""A slide's pictures: for each field a JPEG, and a script that holds its sperm.
+
+The slide's page loads a script only when it shows one of that field's sperm, so a page of
+thousands opens as quickly as a page of ten. A browser reads scripts from a disk, but not JSON.
+"""
+
+import json
+from collections import Counter, defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Shape
+from sperm_core.geometry.resample import resize, scaled_shape
+from spermflow.report.pictures import data_url, draw_sperm, encode_jpeg, scale_bar, view_jpeg
+from spermflow.report.templating import macros
+from spermflow.report.verdicts import verdict
+from tasks.results.published import published_fields, source_image
+from tasks.storage.parquet import Row
+from tasks.store.slides import SlideRecord
+from tasks.store.store import Store
+
+N_EXAMPLES = 6
+_N_NORMAL_EXAMPLES = 2
+_FINEST_UM_PER_PX = 0.05
+_JPEG_MAX_SIDE = 16_000
+_MACROS = macros("field.html")
+
+
+class Pictures(BaseModel):
+    """What was drawn for one result of a slide."""
+
+    digest: str
+    """Begins the name of each file, so that no page can show another result's pictures."""
+    examples: list[str] = []
+    """HTML, for the sample's page."""
+    missing_files: list[str] = []
+    n_corrected_fields: int
+    field_flags: dict[str, int]
+    """The number of fields that have each."""
+
+
+def write_pictures(
+    store: Store, slide: SlideRecord, tables: dict[str, list[Row]], folder: str, digest: str
+) -> Pictures:
+    """Write `<digest>-<number>.js` for each row of `fields`, and `.jpg` if it has an image."""
+    fields = {row["field_id"]: (number, row) for number, row in enumerate(tables["fields"], 1)}
+    rows_by_field = defaultdict(list)
+    for row in tables["sperm"]:
+        rows_by_field[row["field_id"]].append(row)
+    examples = {_place(row): "" for row in _choose_examples(tables["sperm"])}
+    missing_files = []
+
+    def write_script(number: int, parts: dict[str, Any]) -> None:
+        script = f"fieldLoaded({number},{json.dumps(parts)})"
+        store.write(f"{folder}/{digest}-{number}.js", script.encode())
+
+    for record, cells, shape in published_fields(store, slide):
+        number, field = fields[record.field_id]
+        image, href = None, None
+        with suppress(InputError):
+            image, href = source_image(record), f"{digest}-{number}.jpg"
+        if image is None:
+            missing_files.append(record.file_name)
+        else:
+            store.write(f"{folder}/{href}", _field_jpeg(image, shape, slide.um_per_px))
+        drawn, sperm = [], {}
+        for cell, row in zip(cells, rows_by_field[record.field_id], strict=True):
+            picture = draw_sperm(cell, row, slide.um_per_px)
+            head = None if image is None else data_url(view_jpeg(image, picture.head))
+            drawn.append((row, picture))
+            sperm[row["sperm_id"]] = _MACROS.sperm(row, picture, head, href, shape)
+            if head and _place(row) in examples:
+                examples[_place(row)] = _MACROS.example(row, picture, head)
+        bar = scale_bar(shape[1] * slide.um_per_px, shape[1])
+        view = _MACROS.field(field, drawn, href, bar, slide.um_per_px)
+        write_script(number, {"field": view, "sperm": sperm})
+    for number, field in fields.values():
+        if field["status"] != "ok":
+            write_script(number, {"field": _MACROS.failed_field(field), "sperm": {}})
+    return Pictures(
+        digest=digest,
+        examples=[str(html) for html in examples.values() if html],
+        missing_files=missing_files,
+        n_corrected_fields=sum(row["mask_source"] == "labels" for row in tables["fields"]),
+        field_flags=Counter(flag for row in tables["fields"] for flag in row["flags"]),
+    )
+
+
+def _field_jpeg(image: np.ndarray, shape: Shape, um_per_px: float) -> bytes:
+    shown_um = max(um_per_px, _FINEST_UM_PER_PX, um_per_px * max(shape) / _JPEG_MAX_SIDE)
+    return encode_jpeg(resize(image, scaled_shape(shape, um_per_px, shown_um)))
+
+
+def _choose_examples(rows: list[Row]) -> list[Row]:
+    """Take normal sperm, and for each of the commonest defects one that has little else wrong."""
+    chosen = [row for row in rows if verdict(row) == "normal"][:_N_NORMAL_EXAMPLES]
+    abnormal = [row for row in rows if verdict(row) == "abnormal"]
+    abnormal.sort(key=lambda row: len(row["defects"]))
+    for defect, _ in Counter(name for row in abnormal for name in row["defects"]).most_common():
+        fitting = (row for row in abnormal if defect in row["defects"] and row not in chosen)
+        if example := next(fitting, None):
+            chosen.append(example)
+    return chosen[:N_EXAMPLES]
+
+
+def _place(row: Row) -> tuple[str, int]:
+    return row["field_id"], row["sperm_id"]

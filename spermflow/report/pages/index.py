@@ -1,0 +1,74 @@
+"""The index: the problems, then the slides. Its script shows a page of each at a time."""
+
+from collections import Counter
+from typing import Any
+
+from spermflow.report.pages.standing import Note, Slide, natural_order, notes_on
+from spermflow.report.templating import day, percent, render, with_code
+from spermflow.report.words import BASES, STANDINGS, term
+from tasks.storage.parquet import Row
+
+
+def index_page(slides: list[Slide], problems: list[Row]) -> bytes:
+    """List slides that have a page, in the order given, and every row of `problems`."""
+    notes = [{note.name: note for note in notes_on(slide)} for slide in slides]
+    counts = Counter(name for of_slide in notes for name in of_slide)
+    kinds = {name: note for of_slide in notes for name, note in of_slide.items()}
+    names = sorted(kinds, key=lambda name: (not kinds[name].is_serious, name))
+    by_id = {slide.slide_id: slide for slide in slides}
+    problems = sorted(
+        problems,
+        key=lambda row: (row["field_id"] is not None, natural_order(row["slide_id"] or "")),
+    )
+    data = {
+        "notes": [_describe(kinds[name], counts[name]) for name in names],
+        "bases": [basis.title for basis in BASES.values()] + [""],
+        "slides": [
+            _slide_line(slide, [names.index(name) for name in of_slide])
+            for slide, of_slide in zip(slides, notes, strict=True)
+        ],
+        "problems": [_problem_line(row, by_id.get(row["slide_id"])) for row in problems],
+    }
+    return render(
+        "index.html",
+        data=data,
+        n_different=counts["other_analysis"],
+        bases=[basis for basis in BASES if any(slide.basis == basis for slide in slides)],
+        meanings=[
+            term("standing" if name in STANDINGS else "slide", name, slides[0].thresholds)
+            for name in names
+        ],
+    )
+
+
+def _describe(note: Note, count: int) -> dict[str, Any]:
+    return {"name": note.name, "title": note.title, "isSerious": note.is_serious, "n": count}
+
+
+def _slide_line(slide: Slide, notes: list[int]) -> list[Any]:
+    """List the cells in the order that index.js names. A slide that is its own sample has none."""
+    row, has_figure = slide.row, slide.row["percent_normal"] is not None
+    low, high = percent(row["percent_normal_low"]), percent(row["percent_normal_high"])
+    return [
+        slide.slide_id,
+        slide.key,
+        *(("", "") if slide.sample_id == slide.slide_id else (slide.sample_id, slide.sample_key)),
+        day(row["analysed_at"]) if row.get("analysed_at") else "",
+        row["n_assessed"],
+        percent(row["percent_normal"]),
+        f"{low}–{high}" if has_figure else "",
+        list(BASES).index(slide.basis) if has_figure else len(BASES),
+        notes,
+    ]
+
+
+def _problem_line(row: Row, slide: Slide | None) -> list[str]:
+    files = slide.failed_files if slide else {}
+    return [
+        row["slide_id"] or "",
+        slide.key if slide else "",
+        files.get(row["field_id"], row["field_id"]) or "the whole slide",
+        with_code(row["cause"]),
+        with_code(row["remedy"] or ""),
+        day(row["since"]),
+    ]

@@ -1,0 +1,90 @@
+"""A sample's page: one sheet of paper, to sign and file. It needs no other file."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+from sperm_core.base.wording import counted
+from sperm_core.grade.results import SlideFlag
+from spermflow.report.pages.fields import N_EXAMPLES, Pictures
+from spermflow.report.pages.slide import PARTS
+from spermflow.report.pages.standing import Note, Slide, method_of, notes_on
+from spermflow.report.templating import render
+from spermflow.report.words import term
+from tasks.storage.parquet import Row
+
+
+def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], digest: str) -> bytes:
+    """Make the page of a row of `samples`, from its slides and what was drawn for each."""
+    pooled = slides
+    of_slides = [
+        drawn.examples for slide, drawn in zip(slides, pictures, strict=True) if slide in pooled
+    ]
+    return render(
+        "sample.html",
+        digest,
+        sample=sample,
+        slides=slides,
+        pooled=pooled,
+        details=_details(slides),
+        notes=_notes(sample, slides, pictures),
+        parts=[
+            part
+            for part in PARTS
+            if part != "cytoplasm"
+            or any(slide.row.get("percent_cytoplasm_defects") is not None for slide in slides)
+        ],
+        examples=_examples(of_slides),
+        methods={
+            slide.slide_id: method_of(slide, drawn.n_corrected_fields)
+            for slide, drawn in zip(slides, pictures, strict=True)
+        },
+    )
+
+
+def _examples(of_slides: list[list[str]]) -> list[str]:
+    """Take the first example from one slide, the second from the next, and so on."""
+    ranks = [[html for html in rank if html] for rank in zip_longest(*of_slides)]
+    chosen = [rank.pop(number % len(rank)) for number, rank in enumerate(ranks)]
+    return [*chosen, *chain(*ranks)][:N_EXAMPLES]
+
+
+def _details(slides: list[Slide]) -> dict[str, str]:
+    """Gather the slides' other cells of the sample sheet."""
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for slide in slides:
+        for name, value in slide.row["metadata"].items():
+            if value and name != "sample_id":
+                values[name][value] = None
+    return {name: ", ".join(distinct) for name, distinct in values.items()}
+
+
+def _notes(
+    sample: Row, slides: list[Slide], pictures: list[Pictures]
+) -> list[tuple[Note, list[str]]]:
+    """List the warnings, each with the slides that it is about if those are not all.
+
+    What the lab should do about them is on the slides' pages.
+    """
+    slide_ids = defaultdict(list)
+    for slide, drawn in zip(slides, pictures, strict=True):
+        for note in notes_on(slide):
+            if note.name == SlideFlag.FLAGGED_FIELDS:
+                flags = drawn.field_flags.items()
+                text = " ".join(
+                    f"{term('field', flag).title}: {counted(n, 'field')}." for flag, n in flags
+                )
+                note = replace(note, text=text)
+            # What matters is whether the replicates have enough sperm together.
+            if note.name != SlideFlag.TOO_FEW_SPERM:
+                slide_ids[replace(note, action="")].append(slide.slide_id)
+    notes = [(note, ids if len(ids) < len(slides) else []) for note, ids in slide_ids.items()]
+    if sample["replicates_agree"] is False:
+        entry = term("standing", "replicates_differ")
+        differ = Note("replicates_differ", entry.title, entry.meaning, entry.action, True)
+        notes.append((differ, []))
+    if sample["n_more_needed"] and sample["n_assessed"]:
+        entry = term("slide", SlideFlag.TOO_FEW_SPERM, slides[0].thresholds)
+        action = f"The sample needs {sample['n_more_needed']} more."
+        notes.append((Note(SlideFlag.TOO_FEW_SPERM, entry.title, entry.meaning, action), []))
+    return sorted(notes, key=lambda pair: not pair[0].is_serious)

@@ -1,0 +1,147 @@
+"""What a reader must know of each slide: its figures, what is wrong, and how they were made."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from sperm_core.base.wording import counted, listed
+from sperm_core.grade.results import SlideFlag
+from spermflow.report.templating import day
+from spermflow.report.words import term
+from tasks.storage.parquet import Row
+
+_WITHHOLDING = (SlideFlag.IMPLAUSIBLE_SCALE,)
+"""These flags say themselves why there is no figure."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """A warning about one slide, with its particulars."""
+
+    name: str
+    title: str
+    text: str
+    action: str
+    is_serious: bool = False
+    """The figures may not be what the reader takes them for."""
+
+
+@dataclass
+class Slide:
+    key: str
+    sample_key: str
+    row: Row
+    """Of `slides`."""
+    thresholds: dict[str, Any]
+    failed_files: dict[str, str]
+    """The file's name, for each field that failed."""
+    same_images: list[str] = field(default_factory=list)
+    problems: list[Row] = field(default_factory=list)
+    differences: list[str] | None = None
+    """From the store's present analysis, as far as they are known. None if it is that one."""
+    settings: dict[str, Any] | None = None
+    """Those that a user chose. None if they are not known."""
+
+    @property
+    def slide_id(self) -> str:
+        return self.row["slide_id"]
+
+    @property
+    def sample_id(self) -> str:
+        return self.row.get("sample_id") or self.slide_id
+
+    @property
+    def basis(self) -> str:
+        if self.row.get("reviewed_at"):
+            return "reviewed"
+        return "calibrated" if self.row.get("calibration_id") else "automatic"
+
+    @property
+    def is_tied_to_a_reader(self) -> bool:
+        return self.basis != "automatic"
+
+    @property
+    def is_out_of_date(self) -> bool:
+        return any(problem["field_id"] is None for problem in self.problems)
+
+
+def natural_order(name: str) -> list[tuple[str, int]]:
+    """Sort `S2` before `S10`."""
+    pieces = re.findall(r"([^0-9]*)([0-9]{0,50})", name.casefold())
+    return [(text, int(digits or -1)) for text, digits in pieces]
+
+
+def notes_on(slide: Slide) -> list[Note]:
+    """Word each warning about a slide, the most serious first."""
+    row, notes = slide.row, []
+
+    def add(kind: str, name: str, particulars: str = "", action: str = "") -> None:
+        entry = term(kind, name, slide.thresholds)
+        is_serious = name in ("out_of_date", "other_analysis")
+        text = f"{entry.meaning} {particulars}".strip()
+        notes.append(Note(name, entry.title, text, action or entry.action, is_serious))
+
+    for problem in slide.problems:
+        if problem["field_id"] is None:
+            add("standing", "out_of_date", problem["cause"], problem["remedy"])
+    if slide.differences is not None:
+        changes = f"Changed since: {listed(slide.differences)}." if slide.differences else ""
+        add("standing", "other_analysis", changes)
+    if not row["n_sperm"] and row["n_fields"] > row["n_fields_failed"]:
+        add("standing", "no_sperm")
+    elif row["n_sperm"] and not row["n_assessed"] and set(row["flags"]).isdisjoint(_WITHHOLDING):
+        add("standing", "none_assessed")
+    for flag in row["flags"]:
+        if flag == SlideFlag.TOO_FEW_SPERM:
+            if row["n_assessed"]:
+                add("slide", flag, _shortfall(slide))
+        elif flag == SlideFlag.DUPLICATE_SLIDE:
+            if slide.same_images:
+                add("slide", flag, f"See {listed(slide.same_images)}.")
+        elif flag == SlideFlag.FAILED_FIELDS:
+            add("slide", flag, f"Files: {listed(list(slide.failed_files.values()))}.")
+        else:
+            add("slide", flag)
+    return notes
+
+
+def _shortfall(slide: Slide) -> str:
+    row = slide.row
+    n_more = slide.thresholds["min_sperm"] - row["n_assessed"]
+    n_fields = math.ceil(n_more * (row["n_fields"] - row["n_fields_failed"]) / row["n_assessed"])
+    return f"It needs {n_more} more, or about {counted(n_fields, 'more field')} like these."
+
+
+def method_of(slide: Slide, n_corrected_fields: int) -> dict[str, str]:
+    """Say how a result was made, as lines by their titles."""
+    row = slide.row
+    chosen = [f"{name} = {value}" for name, value in (slide.settings or {}).items()]
+    n_reviewed = row.get("n_reviewed") or 0
+    if row.get("reviewed_at"):
+        review = f"by {row['reviewed_by']} on {day(row['reviewed_at'])}"
+    else:
+        review = "not finished" if n_reviewed else "none"
+    return {
+        "Analysed": day(row.get("analysed_at")),
+        "Review": review + (f"; a person judged {n_reviewed} sperm" if n_reviewed else ""),
+        "Calibration": row.get("calibration_id") or "none",
+        "Masks": f"a person drew or corrected those of {counted(n_corrected_fields, 'field')}"
+        if n_corrected_fields
+        else "all drawn by the program",
+        "Images": f"{counted(row['n_fields'], 'field')}, {row['um_per_px']:g} µm per pixel",
+        "Method": f"{row['engine']} engine, {row['stain']} profile",
+        "Settings": "not recorded"
+        if slide.settings is None
+        else ", ".join(chosen) or "the defaults",
+        "Analysis": row["analysis_id"],
+        "Result": row["result_id"],
+    }
+
+
+def by_sample(slides: list[Slide]) -> dict[str, list[Slide]]:
+    samples = defaultdict(list)
+    for slide in slides:
+        samples[slide.sample_id].append(slide)
+    return samples

@@ -1,0 +1,69 @@
+const data = JSON.parse(byId("data").textContent);
+const SLIDES_ON_A_PAGE = 50, PROBLEMS_ON_A_PAGE = 5;
+// A slide is a list, since 5,000 objects would repeat every key 5,000 times.
+const [NAME, KEY, SAMPLE, SAMPLE_KEY, DAY, ASSESSED, NORMAL, INTERVAL, BASIS, NOTES] = Array(10).keys();
+const ORDERS = {
+  newest: (a, b) => b[DAY].localeCompare(a[DAY]),
+  lowest: (a, b) => (a[NORMAL] === "–") - (b[NORMAL] === "–") || a[NORMAL] - b[NORMAL] || 0,
+};
+const plain = text => text.toLowerCase().replaceAll("_", " ");
+const cell = (className, ...children) => element("td", { className }, ...children);
+const link = (text, href) => element("a", { href }, text);
+
+// The list of slides gives each note as its index in `data.notes`.
+function chip(index) {
+  const { title, isSerious } = data.notes[index];
+  return element("span", { className: isSerious ? "chip serious" : "chip" }, title);
+}
+
+function slideRow(slide) {
+  const sample = slide[SAMPLE] || slide[NAME], sampleKey = slide[SAMPLE_KEY] || slide[KEY];
+  return element("tr", {},
+    element("th", { scope: "row" }, link(slide[NAME], `${slide[KEY]}/index.html`)),
+    cell("", link(sample, `samples/${sampleKey}.html`)),
+    cell("day", slide[DAY] || "–"),
+    cell("n", grouped(slide[ASSESSED])),
+    cell("n", element("b", {}, slide[NORMAL]), element("small", {}, slide[INTERVAL])),
+    cell("word", data.bases[slide[BASIS]]),
+    cell("", ...slide[NOTES].map(chip)));
+}
+
+function problemRow([slide, key, file, causeHtml, remedyHtml, since]) {
+  return element("tr", {},
+    element("th", { scope: "row" }, key ? link(slide, `${key}/index.html`) : slide),
+    cell("", file),
+    element("td", { innerHTML: causeHtml }),
+    element("td", { innerHTML: remedyHtml }),
+    cell("day", since));
+}
+
+function show(event) {
+  const values = state(), isPrinted = event?.type === "beforeprint";
+  const fill = (id, items, size, row) => {
+    const shown = paged(items, size, id, byId(id).querySelectorAll(".pager"));
+    byId(id).querySelector("tbody").replaceChildren(...(isPrinted ? items : shown).map(row));
+  };
+  if (data.problems.length) fill("problems", data.problems, PROBLEMS_ON_A_PAGE, problemRow);
+  if (!data.slides.length) return;
+
+  const words = plain((byId("search").value = values.search ?? "")).trim();
+  const note = choose(byId("note"), values.note), order = choose(byId("order"), values.order);
+  const text = slide => [slide[NAME], slide[SAMPLE], ...slide[NOTES].map(i => data.notes[i].title)];
+  const slides = data.slides.filter(slide =>
+    (!note || slide[NOTES].some(index => data.notes[index].name === note)) &&
+    (!words || text(slide).some(part => plain(part).includes(words))));
+  if (order) slides.sort(ORDERS[order]);
+  fill("slides", slides, SLIDES_ON_A_PAGE, slideRow);
+  byId("count").textContent = `${grouped(slides.length)} of ${grouped(data.slides.length)} slides`;
+}
+
+for (const control of document.querySelectorAll("input, select"))
+  control.oninput = () => {
+    history.replaceState(null, "", address({ ...state(), [control.id]: control.value, slides: "" }));
+    show();
+  };
+byId("slides").querySelector("table + .pager")?.addEventListener("click", ({ target }) => {
+  if (target.href) byId("slides").scrollIntoView();
+});
+for (const name of ["hashchange", "beforeprint", "afterprint"]) addEventListener(name, show);
+show();

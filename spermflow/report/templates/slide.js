@@ -1,0 +1,121 @@
+const data = JSON.parse(byId("data").textContent);
+const LISTS = { sperm: data.sperm, fields: data.fields };
+const CARDS_ON_A_PAGE = { sperm: 24, fields: 12 };
+const fields = new Map();
+let lastOpened, nShown = 0;
+
+function loadField(number) {
+  if (!fields.has(number)) {
+    const entry = {};
+    entry.loaded = new Promise((resolve, reject) => {
+      entry.resolve = resolve;
+      const onerror = () => reject(fields.delete(number));
+      document.head.append(element("script", { src: `${data.digest}-${number}.js`, onerror }));
+    });
+    fields.set(number, entry);
+  }
+  return fields.get(number).loaded;
+}
+
+// Each field's script calls this.
+function fieldLoaded(number, parts) {
+  fields.get(number).resolve(parts);
+}
+
+// An item is [the index of its kinds, its field's number, and for a sperm its id].
+async function article([, field, sperm]) {
+  const parts = await loadField(field);
+  return element("template", { innerHTML: sperm ? parts.sperm[sperm] : parts.field }).content;
+}
+
+const filtered = (list, show) =>
+  LISTS[list].filter(([kinds]) => !show || data.kinds[kinds].includes(show));
+
+async function card(item, values) {
+  const [, field, sperm] = item;
+  const parts = [...(await article(item)).querySelectorAll(".on-card")];
+  for (const part of parts) part.hidden = false;
+  const href = address({ ...values, view: sperm ? "one" : "field", field, sperm });
+  return element("a", { className: "card", href, id: `card-${field}-${sperm ?? ""}` }, ...parts);
+}
+
+async function showList(section, values) {
+  const list = section.id, filter = section.querySelector("select");
+  const items = filtered(list, choose(filter, values[filter.name]));
+  const shown = paged(items, CARDS_ON_A_PAGE[list], "page", section.querySelectorAll(".pager"));
+  const { page, ...kept } = values;
+  return Promise.all(shown.map(item => card(item, kept)));
+}
+
+// Sets the links to the item's list and to its neighbours there.
+function linkNeighbours(section, list, item, values) {
+  const { field, sperm, ...kept } = values;
+  const filter = byId(list).querySelector("select").name;
+  let items = filtered(list, kept[filter]);
+  if (!items.includes(item)) [items, kept[filter]] = [LISTS[list], ""];
+  const index = items.indexOf(item);
+  const [previous, count, next] = section.querySelector(".pager").children;
+  for (const [link, other] of [[previous, items[index - 1]], [next, items[index + 1]]])
+    setLink(link, other && { ...kept, field: other[1], sperm: other[2] });
+  count.textContent = `${grouped(index + 1)} of ${grouped(items.length)}`;
+  const page = Math.floor(index / CARDS_ON_A_PAGE[list]) + 1;
+  setLink(section.querySelector(".to-list"), { ...kept, view: list, page });
+  lastOpened = `card-${item[1]}-${item[2] ?? ""}`;
+}
+
+async function showSperm(section, values, item) {
+  linkNeighbours(section, "sperm", item, values);
+  setLink(byId("to-field"), { ...values, view: "field" });
+  return [await article(item)];
+}
+
+async function showField(section, values, item) {
+  linkNeighbours(section, "fields", item, values);
+  byId("to-sperm").hidden = !values.sperm;
+  setLink(byId("to-sperm"), { ...values, view: "one" });
+  const content = await article(item);
+  for (const part of content.querySelectorAll("[data-sperm]")) {
+    const href = address({ ...values, view: "one", sperm: part.dataset.sperm });
+    part.classList.toggle("chosen", part.dataset.sperm === values.sperm);
+    if (part.matches("a")) part.href = href;
+    else part.onclick = () => (location.hash = href);
+  }
+  return [content];
+}
+
+async function show() {
+  const values = state(), turn = ++nShown;
+  const isIt = ([, field, sperm]) => field == values.field && (!sperm || sperm == values.sperm);
+  const list = { one: "sperm", field: "fields" }[values.view];
+  const item = list && LISTS[list].find(isIt);
+  const view = item || Object.hasOwn(LISTS, values.view ?? "") ? values.view : "summary";
+  const section = byId(view);
+  const fill = { sperm: showList, fields: showList, one: showSperm, field: showField }[view];
+  const content = await fill?.(section, values, item).catch(() => [byId("gone").content.cloneNode(true)]);
+  if (turn !== nShown) return;
+
+  const wasHidden = section.hidden;
+  for (const other of document.querySelectorAll("main > section")) other.hidden = other !== section;
+  section.querySelector(".content")?.replaceChildren(...content);
+  for (const link of document.querySelectorAll("nav [data-view]")) {
+    setLink(link, { view: link.dataset.view, show: values.show, flag: values.flag });
+    link.ariaCurrent = link.dataset.view === (item ? list : view) ? "page" : null;
+  }
+  byId("outlines").closest("label").hidden = view === "summary" || view === "fields";
+  scrollTo(0, 0);
+  if (wasHidden) (section.querySelector(`#${lastOpened}`) ?? section.querySelector("h2")).focus();
+}
+
+history.scrollRestoration = "manual";
+for (const filter of document.querySelectorAll("select"))
+  filter.onchange = () =>
+    (location.hash = address({ ...state(), [filter.name]: filter.value, page: "" }));
+byId("outlines").onchange = ({ target }) =>
+  document.body.classList.toggle("no-outlines", !target.checked);
+addEventListener("keydown", event => {
+  const rel = { ArrowLeft: "prev", ArrowRight: "next" }[event.key];
+  if (rel && !event.altKey && !event.metaKey && !event.target.matches("select"))
+    document.querySelector(`section:not([hidden]) a[rel=${rel}][href]`)?.click();
+});
+addEventListener("hashchange", show);
+show();

@@ -1,0 +1,84 @@
+"""The templates that the report and the review app share, with their filters."""
+
+import math
+import re
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from sperm_core.base.wording import counted, listed
+from spermflow.report import verdicts
+from spermflow.report.words import WHO_LIMIT_PERCENT, term
+from tasks.storage.digests import file_digest
+
+_TYPED = re.compile(r"`((?:spermflow |--)[^`]+|[a-z]+[._][a-z._]+)`")
+
+
+def templates(*packages: str) -> Environment:
+    """Load the `templates` folders of these packages, and then the report's own."""
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(name) for name in (*packages, "spermflow.report")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters |= {"number": number, "percent": percent, "day": day, "typed": with_code}
+    environment.filters |= {"counted": counted, "listed": listed}
+    environment.globals |= {"term": term, "verdicts": verdicts, "WHO_LIMIT": WHO_LIMIT_PERCENT}
+    return environment
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
+def percent(value: float | None) -> str:
+    """Round normal forms, but never from below the reference limit up to it."""
+    if value is not None and value < WHO_LIMIT_PERCENT <= round(value, 1):
+        return number(math.floor(100 * value) / 100, 2)
+    return number(value)
+
+
+def day(moment: datetime | str | None) -> str:
+    """Give the date in UTC."""
+    return str(moment)[:10] if moment else "not recorded"
+
+
+def with_code(text: str) -> Markup:
+    """Escape a message, and show its commands and settings as code. Other backticks stay."""
+    return Markup(_TYPED.sub(r"<code>\1</code>", str(escape(text))))
+
+
+_REPORT = templates()
+
+
+def macros(template: str) -> Any:
+    return _REPORT.get_template(template).module
+
+
+def render(template: str, digest: str = "", **values: Any) -> bytes:
+    """Make a page of the report. It holds `digest`, by which a later report knows it is current."""
+    now = day(datetime.now(UTC))
+    page = _REPORT.get_template(template).render(values, digest=digest, now=now, version=_version())
+    return page.encode()
+
+
+@cache
+def look() -> list[str]:
+    """Digest what decides how the pages look, so that a new release writes them again."""
+    here = Path(__file__).parent
+    files = sorted([*here.glob("*.py"), *here.glob("templates/*")])
+    return [_version(), *map(file_digest, files)]
+
+
+@cache
+def _version() -> str:
+    return version("spermflow")

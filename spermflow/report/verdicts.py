@@ -1,0 +1,69 @@
+"""One sperm's verdict, reasons and measurements, in words."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from spermflow.report.words import term
+from tasks.storage.parquet import Row
+
+VERDICTS = {
+    "normal": "Normal",
+    "abnormal": "Abnormal",
+    "partly_seen": "Not fully assessed",
+    "not_graded": "Not graded",
+}
+"""Each sperm is in one of these. The first two are those that the slide's figures count."""
+
+
+@dataclass(frozen=True)
+class Reason:
+    title: str
+    text: str
+
+
+def verdict(row: Row) -> str:
+    """Name the key of `VERDICTS` under which a row of `sperm` is counted."""
+    if not row["graded"]:
+        return "not_graded"
+    if not row["fully_assessed"]:
+        return "partly_seen"
+    return "normal" if row["is_normal"] else "abnormal"
+
+
+def defect_reasons(row: Row) -> list[Reason]:
+    """Say which rule each defect broke, in the order of `defects`."""
+    terms = [term("defect", name) for name in row["defects"]]
+    # A result of an earlier release has no sentence of its own.
+    sentences = row.get("defect_reasons") or [defect.meaning for defect in terms]
+    return [Reason(defect.title, text) for defect, text in zip(terms, sentences, strict=True)]
+
+
+def why_not_counted(row: Row) -> Reason | None:
+    """Say why a sperm is in none of the slide's percentages."""
+    if not row["graded"]:
+        reason = term("ungraded", row["ungraded_reason"])
+        other = f" It is counted as {row['duplicate_of']}." if row["duplicate_of"] else ""
+        return Reason(reason.title, reason.meaning + other)
+    if not row["fully_assessed"]:
+        parts = " and ".join(part for part in row["not_assessed"] if part != "cytoplasm")
+        return Reason("Not counted", f"Its {parts} could not be judged.")
+    return None
+
+
+def measurements(row: Row) -> dict[str, str]:
+    """Word the main measurements that a sperm has, by their titles."""
+    values = {name: value for name, value in row.items() if value is not None}
+    lines: dict[str, str] = {}
+    for title, text in (
+        ("Head", "{head_length_um:.2f} × {head_width_um:.2f} µm, {head_area_um2:.1f} µm²"),
+        ("Acrosome", "{acrosome_fraction:.0%} of the head"),
+        ("Vacuoles", "{vacuole_count}"),
+        ("Midpiece", "{midpiece_length_um:.1f} µm long, {midpiece_width_um:.2f} µm wide"),
+        ("Midpiece", "{midpiece_width_um:.2f} µm wide"),
+        ("Tail", "{tail_length_um:.1f} µm long, {tail_width_um:.2f} µm wide"),
+        ("Tail", "{tail_visible_length_um:.1f} µm seen, {tail_width_um:.2f} µm wide"),
+        ("Normality", "{normality:.2f} (head and neck; 1 is the most normal)"),
+    ):
+        with suppress(KeyError):
+            lines.setdefault(title, text.format_map(values))
+    return lines

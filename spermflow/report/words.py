@@ -1,0 +1,350 @@
+"""Every flag, defect and figure in plain words, for the pages and for docs/reference/flags.md.
+
+Write for a lab technician. `{name}` stands for the grade setting of that name, and backticks
+enclose what is typed. After a change, run `make docs`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from sperm_core.grade.settings import GradeSettings
+
+WHO_LIMIT_PERCENT = 4
+"""The manual's lower reference limit of normal forms, for grading by eye."""
+
+
+@dataclass(frozen=True)
+class Term:
+    title: str
+    meaning: str
+    action: str = ""
+    """What to do about a flag of a slide or a field."""
+    part: str = ""
+    """What a picture marks for a defect: head, acrosome, vacuole, midpiece or tail."""
+
+
+FIGURES = {
+    "n_sperm": Term("Found", "Every sperm in the images. One that two fields show counts once."),
+    "n_graded": Term("Graded", "The sperm whose head and midpiece are in view."),
+    "partly_seen": Term(
+        "Not fully assessed", "Graded sperm with a head, midpiece or tail that could not be judged."
+    ),
+    "n_assessed": Term(
+        "Assessed",
+        "The graded sperm whose head, midpiece and tail could all be judged. Every percentage "
+        "counts only these.",
+    ),
+    "percent_normal": Term("Normal forms", "The share of the assessed sperm that have no defect."),
+    "percent_normal_low": Term(
+        "95% interval",
+        "The range in which the figure of the whole sample probably lies. It narrows as more sperm "
+        "are counted. It does not cover errors in grading.",
+    ),
+    "tzi": Term(
+        "TZI",
+        "Teratozoospermia index: how many parts of an abnormal sperm have a defect, on average.",
+    ),
+    "sdi": Term(
+        "SDI",
+        "Sperm deformity index: defects per assessed sperm. Each head defect counts, and at most "
+        "one each of midpiece and tail.",
+    ),
+    "mai": Term(
+        "MAI", "Multiple anomalies index: how many defects an abnormal sperm has, on average."
+    ),
+    "free_heads_per_100": Term(
+        "Free heads", "Heads with no midpiece or tail, per 100 graded sperm. They are not graded."
+    ),
+    "n_whole_tails": Term(
+        "Whole tails",
+        "The graded sperm whose tail is seen to its tip. Other tails are judged on what is seen.",
+    ),
+}
+
+BASES = {
+    "automatic": Term(
+        "Automatic",
+        "The program graded these sperm, and has not been calibrated to this lab's readers. Do not "
+        "compare the figure with reference limits, which come from grading by eye.",
+    ),
+    "calibrated": Term(
+        "Calibrated",
+        "The program graded these sperm, calibrated to how this lab's readers grade by eye.",
+    ),
+    "reviewed": Term(
+        "Reviewed",
+        "A person checked the program's verdicts, and saw every sperm counted as normal.",
+    ),
+}
+"""What stands behind a figure."""
+
+STANDINGS = {
+    "out_of_date": Term(
+        "Old result",
+        "A later run failed on this slide, or held it back. These figures are from before.",
+    ),
+    "other_analysis": Term(
+        "Graded differently",
+        "The slide was graded with other settings or another release than the store uses now. Its "
+        "figures cannot be compared with those of other slides.",
+        "Run the slide again with `--replace`.",
+    ),
+    "replicates_differ": Term(
+        "The replicates do not agree",
+        "The slides of this sample differ by more than chance allows.",
+        "Check that they are of the same sample. If so, assess new smears.",
+    ),
+    "no_sperm": Term(
+        "No sperm found",
+        "No sperm was found in any field.",
+        "Look at the fields. If they show sperm, check the pixel size, the focus and the stain. If "
+        "they show none, photograph another part of the smear.",
+    ),
+    "none_assessed": Term(
+        "No sperm assessed",
+        "Sperm were found, but none could be judged in every part.",
+        "Look at the sperm in the report: each says why.",
+    ),
+}
+"""What the report says of a slide besides its flags."""
+
+SLIDE_FLAGS = {
+    "too_few_sperm": Term(
+        "Too few sperm",
+        "Fewer than {min_sperm} sperm were assessed, so the figures are less certain.",
+        "Add more fields to the slide, and run again.",
+    ),
+    "many_free_heads": Term(
+        "Many free heads",
+        "There are more than {max_free_heads_per_100:g} free heads per 100 graded sperm.",
+        "Look at them in the report, to check that they are heads and not dirt.",
+    ),
+    "implausible_scale": Term(
+        "Pixel size looks wrong",
+        "At the given pixel size, the sperm are too large or too small to be real. None is graded. "
+        "The measurements stay, at that pixel size.",
+        "Check the pixel size. Run again with the right one and `--replace`.",
+    ),
+    "pixel_size_mismatch": Term(
+        "Two pixel sizes",
+        "Your pixel size differs by more than 2% from the one saved in the images. Yours is used.",
+        "Find out which is right.",
+    ),
+    "failed_fields": Term(
+        "Failed fields",
+        "Some fields could not be analysed, and add nothing to the counts.",
+        "The report and `spermflow status` name each file, and say what to do.",
+    ),
+    "flagged_fields": Term(
+        "Fields in doubt",
+        "Some fields have a flag of their own, such as for blur or crowding.",
+        "Look at those fields in the report.",
+    ),
+    "duplicate_slide": Term(
+        "Duplicate slide",
+        "Another slide has exactly the same images.",
+        "Check which of them the images belong to, and remove the other.",
+    ),
+}
+
+FIELD_FLAGS = {
+    "out_of_focus": Term(
+        "Out of focus",
+        "Edges are blurred by more than the setting `preprocess.max_blur_um` allows.",
+        "Take the image again, in focus.",
+    ),
+    "underexposed": Term(
+        "Too dark",
+        "The glass is darker than 60 of 255, so tails are lost in noise. Only 8-bit images get "
+        "this flag.",
+        "Take the image again, with more light.",
+    ),
+    "overexposed": Term(
+        "Too bright",
+        "The glass is pure white, which hides faint tails.",
+        "Take the image again, with less light.",
+    ),
+    "crowded": Term(
+        "Crowded",
+        "There are more than 15 sperm per 3,680 µm², the area of a usual field. A tail may have "
+        "been given to the wrong head.",
+        "Check the tails in the report, or use a thinner part of the smear.",
+    ),
+    "duplicate_field": Term(
+        "Duplicate field",
+        "The file is identical to another file of this slide. Its sperm are counted once.",
+        "Nothing needs to be done.",
+    ),
+    "pixel_size_mismatch": Term(
+        "Two pixel sizes",
+        "Your pixel size differs by more than 2% from the one saved in this image. Yours is used.",
+        "Find out which is right.",
+    ),
+    "ungrouped_polygon": Term(
+        "Label left out",
+        "A polygon in the field's labels belongs to no single sperm, and was left out.",
+        "Give it the `group_id` of its sperm, and import the labels again.",
+    ),
+    "labels_outdated": Term(
+        "Labels out of date",
+        "The field had labels, but its image has changed. The engine's masks are used.",
+        "Correct the masks of the new image, or put the old image back.",
+    ),
+}
+
+SPERM_FLAGS = {
+    "no_head": Term("No head", "No head was found."),
+    "head_at_border": Term(
+        "Head at the edge",
+        "The head is within 0.15 µm of the field's edge. Only its position is given.",
+    ),
+    "head_near_border": Term(
+        "Head near the edge",
+        "The head is within 2 µm of the edge, so a missing midpiece may lie outside the field.",
+    ),
+    "degenerate_head": Term(
+        "Head cannot be measured",
+        "The head is under 4 pixels wide, or fills under 60% of the oval around it. Only its "
+        "position is given.",
+    ),
+    "head_in_pieces": Term(
+        "Head in pieces",
+        "The head's mask has several pieces. If they form one oval, they were joined. If not, the "
+        "largest was measured.",
+    ),
+    "head_parts_unclear": Term(
+        "Acrosome unclear",
+        "The acrosome cannot be told from the nucleus. Acrosome, nucleus and vacuoles are not "
+        "measured.",
+    ),
+    "no_midpiece": Term("No midpiece", "No midpiece was found."),
+    "midpiece_at_border": Term(
+        "Midpiece at the edge", "The midpiece is within 0.15 µm of the edge. It is not measured."
+    ),
+    "degenerate_midpiece": Term(
+        "Midpiece cannot be measured",
+        "The midpiece is wider than it is long, or the centreline does not run along it.",
+    ),
+    "midpiece_end_unseen": Term(
+        "End of midpiece unclear",
+        "The end of the midpiece cannot be seen, so its length is not given. Its first 4 µm were "
+        "judged.",
+    ),
+    "no_tail": Term("No tail", "No tail was found."),
+    "tail_leaves_field": Term(
+        "Tail leaves the field",
+        "The tail comes within 0.15 µm of the edge, or its tip within 0.6 µm. Its whole length is "
+        "not given.",
+    ),
+    "tail_tip_unseen": Term(
+        "Tip of tail unclear", "The tail's tip cannot be seen, so its whole length is not given."
+    ),
+    "degenerate_tail": Term(
+        "Tail cannot be measured", "Too little of the tail is seen to follow it."
+    ),
+    "tail_gap_bridged": Term(
+        "Gap in the tail", "The tail's length includes gaps of more than 0.25 µm in all."
+    ),
+    "tail_partly_traced": Term(
+        "Tail partly followed",
+        "More than 2 µm of branches or loose pieces lie off the centreline. The tail's whole "
+        "length is not given.",
+    ),
+    "tail_clumped": Term(
+        "Tail clumped",
+        "All or part of the tail is a blob with no line in it. Its whole length is not given.",
+    ),
+    "uncertain_tail": Term(
+        "Tail uncertain",
+        "This tail may belong to another head. It is measured and graded as it is outlined.",
+    ),
+}
+
+UNGRADED = {
+    "implausible_scale": Term(
+        "Pixel size looks wrong", "The slide has the flag of this name, so no sperm is graded."
+    ),
+    "no_head": Term("No head", "There is no head, or it cannot be measured."),
+    "head_out_of_view": Term("Head cut by the edge", "The field's edge cuts the head."),
+    "midpiece_out_of_view": Term(
+        "Midpiece cut by the edge",
+        "The field's edge cuts the midpiece, or a head with no midpiece lies within 2 µm of the "
+        "edge.",
+    ),
+    "free_head": Term(
+        "Free head", "The head has neither midpiece nor tail, and lies away from the edge."
+    ),
+    "duplicate": Term(
+        "Counted in another field",
+        "Another field shows the same sperm better. This view is in none of the slide's counts.",
+    ),
+}
+
+DEFECTS = {
+    "large_head": Term("Large head", "The head is larger than a normal head.", part="head"),
+    "small_head": Term("Small head", "The head is smaller than a normal head.", part="head"),
+    "tapered_head": Term("Tapered head", "The head is too long for its width.", part="head"),
+    "pyriform_head": Term(
+        "Pear-shaped head", "The head narrows towards the neck, like a pear.", part="head"
+    ),
+    "round_head": Term("Round head", "The head is round, not oval.", part="head"),
+    "amorphous_head": Term("Amorphous head", "The head is not a smooth, even oval.", part="head"),
+    "vacuolated_head": Term(
+        "Vacuoles",
+        "The head has too many pale spots, they are too large, or one lies behind the acrosome.",
+        part="vacuole",
+    ),
+    "small_acrosome": Term(
+        "Small acrosome", "The pale cap covers too little of the head.", part="acrosome"
+    ),
+    "large_acrosome": Term(
+        "Large acrosome", "The pale cap covers too much of the head.", part="acrosome"
+    ),
+    "double_head": Term("Double head", "The sperm has two heads.", part="head"),
+    "asymmetric_insertion": Term(
+        "Off-centre midpiece", "The midpiece joins the head to one side.", part="midpiece"
+    ),
+    "thick_midpiece": Term("Thick midpiece", "The midpiece is too wide.", part="midpiece"),
+    "thin_midpiece": Term("Thin midpiece", "The midpiece is too narrow.", part="midpiece"),
+    "bent_midpiece": Term(
+        "Bent midpiece",
+        "The midpiece bends sharply, at the neck or along its length.",
+        part="midpiece",
+    ),
+    "short_tail": Term("Short tail", "The tail is seen to its tip, and is too short.", part="tail"),
+    "multiple_tails": Term("Several tails", "The sperm has more than one tail.", part="tail"),
+    "bent_tail": Term("Bent tail", "The tail has a sharp kink.", part="tail"),
+    "coiled_tail": Term(
+        "Coiled tail", "The tail winds round on itself, or lies in a clump.", part="tail"
+    ),
+    "uneven_tail": Term("Uneven tail", "The tail has thick and thin stretches.", part="tail"),
+}
+
+TERMS = {
+    "figure": FIGURES,
+    "basis": BASES,
+    "standing": STANDINGS,
+    "slide": SLIDE_FLAGS,
+    "field": FIELD_FLAGS,
+    "sperm": SPERM_FLAGS,
+    "ungraded": UNGRADED,
+    "defect": DEFECTS,
+}
+
+
+def term(kind: str, name: str, settings: Mapping[str, Any] | None = None) -> Term:
+    """Look a name up in `TERMS[kind]`, and fill in the grade settings, or else their defaults.
+
+    A result of another release may hold a name that this one lacks. It is shown as it is.
+    """
+    found = TERMS[kind].get(name) or Term(name.replace("_", " ").capitalize(), "")
+    if "{" not in found.meaning:
+        return found
+    return replace(found, meaning=found.meaning.format_map({**_defaults(), **(settings or {})}))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return dict(GradeSettings())

@@ -1,0 +1,272 @@
+"""The report as lab staff use it, on a laptop and on a tablet."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from sperm_core.synthetic import SpermGeometry, draw_smear
+from spermflow.cli.main import execute
+from spermflow.report.words import FIGURES
+from tasks.store.store import open_store
+from tests.browser import accessibility_faults, cut_off, n_printed_pages
+from tests.support import SHAPE, UM_PER_PX, rows, write_field, write_slide
+
+MARKUP = "<img src=x onerror=alert(1)> & `co`"
+N_SPERM = 28
+
+
+def write_crowd(folder, labels):
+    """Write a field with labels, in which tails run over heads and every fourth head is huge."""
+    geometry = [
+        SpermGeometry(
+            6 + 9 * (number % 7),
+            6 + 9 * (number // 7),
+            0.02,
+            head_length_um=7 if number % 4 == 0 else 4.6,
+            head_width_um=4.3 if number % 4 == 0 else 2.9,
+            tail_length_um=22,
+        )
+        for number in range(N_SPERM - 1)
+    ]
+    geometry.append(SpermGeometry(30, 0.5, 0.02, tail_length_um=22))
+    smear = draw_smear(geometry, (380, 860), UM_PER_PX, seed=0)
+    for place in (folder, labels):
+        place.mkdir(parents=True)
+    Image.fromarray(smear.image).save(folder / "crowd.png")
+    for number, sperm in enumerate(smear.sperm, 1):
+        Image.fromarray(sperm.in_field((380, 860))).save(labels / f"crowd-{number}.png")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """A store with a slide of each kind that a report must explain."""
+    folder = tmp_path_factory.mktemp("lab")
+    archive, store = folder / "archive", folder / "store"
+
+    def run(source, *options):
+        arguments = [source, "--out", store, "--um-per-px", UM_PER_PX, "--direct", *options]
+        assert execute(["run", *map(str, arguments)]) in (0, 3)
+
+    run(write_slide(folder / "earlier", 5), "--set", "grade.tail_min_length_um=30")
+    write_crowd(archive / "S2", folder / "labels" / "S2")
+    write_field(archive / "S2" / "f2.png", 1)
+    (archive / "S2" / "torn.png").write_bytes((archive / "S2" / "f2.png").read_bytes()[:900])
+    write_slide(archive / "S10", 2)
+    write_slide(archive / "held", 3)
+    shutil.copytree(write_slide(archive / MARKUP, 4), archive / "twin")
+    (archive / "blank").mkdir()
+    glass = np.random.default_rng(0).normal(210, 2, (*SHAPE, 3)).astype(np.uint8)
+    Image.fromarray(glass).save(archive / "blank" / "f1.png")
+    options = "--set", "grade.tail_min_length_um=15", "--replace", "--labels", folder / "labels"
+    run(archive, *options)
+    write_slide(archive / "held", 8)
+    write_field(archive / "never" / "f1.png", 6)
+    write_field(archive / "never" / "f1.bmp", 7)
+    run(archive)
+    assert execute(["report", str(store)]) == 3, "the image of `held` has changed"
+    return store
+
+
+def visit(page, store, slide=None, view="", sample=None):
+    key = open_store(store).key
+    path = f"{key(slide)}/index.html" if slide else "index.html"
+    path = f"samples/{key(sample)}.html" if sample else path
+    page.goto("about:blank")
+    page.goto((store / "report" / path).as_uri() + view)
+    return page.locator("main")
+
+
+def row_of(store, slide_id):
+    return next(row for row in rows(store, "slides") if row["slide_id"] == slide_id)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, lab):
+    visit(page, lab)
+    problems, slides = page.locator("#problems tbody tr"), page.locator("#slides tbody tr")
+    expect(page.locator("h2").first).to_have_text("3 problems")
+    expect(problems.locator("th")).to_have_text(["held", "never", "S2"])
+    expect(problems.last).to_contain_text(re.compile(r"torn\.png.*damaged"))
+    names = [MARKUP, "blank", "earlier", "held", "S2", "S10", "twin"]
+    expect(slides.locator("th")).to_have_text(names)
+    expect(slides.filter(has_text="Old result").locator("th")).to_have_text(["held"])
+    expect(slides.filter(has_text="Graded differently").locator("th")).to_have_text(["earlier"])
+    expect(page.locator(".warning")).to_contain_text("Not all figures can be compared")
+    assert cut_off(page) == accessibility_faults(page) == []
+
+    page.get_by_label("Show").select_option(label="Too few sperm (6)")
+    page.get_by_role("searchbox").fill("s1")
+    expect(page.get_by_role("status")).to_have_text("1 of 7 slides")
+    slides.locator("th a").click()
+    expect(page.locator("h1")).to_have_text("Slide S10")
+    page.go_back()
+    expect(page.get_by_role("searchbox")).to_have_value("s1")
+    expect(page.get_by_label("Show")).to_have_value("too_few_sperm")
+    expect(slides.locator("th")).to_have_text(["S10"])
+
+
+def test_a_slide_says_what_is_wrong_with_it_and_what_to_do(page, lab):
+    for slide, text in {
+        "held": r"Old result.*--replace",
+        "earlier": r"Graded differently.*--replace",
+        "twin": rf"Duplicate slide.*See {re.escape(MARKUP)}\.",
+        "blank": r"No sperm found.*check the pixel size",
+    }.items():
+        main = visit(page, lab, slide)
+        expect(main.locator(".warning").filter(has_text=re.compile(text))).to_be_visible()
+    expect(main.locator(".headline")).to_have_text("No figure")
+    expect(main.locator("svg")).to_have_count(0)
+
+
+def test_the_summary_explains_its_figures_and_its_counts_add_up(page, lab):
+    main, slide = visit(page, lab, "S2"), row_of(lab, "S2")
+    expect(main.locator(".headline")).to_have_text(f"{slide['percent_normal']:.1f}%")
+    expect(main.locator(".basis")).to_contain_text("Automatic")
+    expect(main).not_to_contain_text("WHO")
+    expect(main).to_contain_text(f"It needs {200 - slide['n_assessed']} more")
+    expect(main).to_contain_text("torn.png could not be analysed")
+    for name in ("tzi", "sdi", "mai", "percent_normal_low", "n_graded", "n_assessed"):
+        expect(main.get_by_text(FIGURES[name].meaning)).to_be_visible()
+
+    found, *steps = main.locator("#counts td").all_inner_texts()
+    left, sums = int(found), [int(found)]
+    for sign, count in map(str.split, steps):
+        left -= int(count) if sign == "−" else 0
+        sums += [left] if sign == "=" and int(count) == left else []
+    assert sums == [slide[name] for name in ("n_sperm", "n_graded", "n_assessed", "n_normal")]
+    assert sums[0] > sums[1] > sums[3] > 0
+
+    charts = main.locator(".charts figure")
+    expect(charts.filter(has_text="whole tails")).to_contain_text("Shaded: at least 15")
+    expect(charts.filter(has_text="Head length, µm").locator(".band")).to_have_count(0)
+    assert cut_off(page) == accessibility_faults(page) == []
+
+
+def test_a_sperm_opens_large_and_leads_to_its_field_and_back(page, lab):
+    visit(page, lab, "S2")
+    n_large = row_of(lab, "S2")["defect_counts"]["large_head"]
+    link(page, "Large head").click()
+    cards, choice = page.locator("#sperm .card"), page.locator("#sperm option:checked")
+    expect(choice).to_have_text(f"Large head ({n_large})")
+    expect(cards).to_have_count(n_large)
+    assert cut_off(page) == accessibility_faults(page) == []
+
+    cards.nth(1).click()
+    view = page.locator("#one")
+    title = view.locator("h2").inner_text()
+    head = view.get_by_role("img", name="Head and midpiece")
+    assert head.bounding_box()["width"] > 340
+    expect(head.locator(".scale")).to_have_text("2 µm")
+    expect(head.locator(".mark text").first).to_contain_text("1")
+    expect(view.locator(".reasons li").first).to_contain_text("Large head.")
+    expect(view).to_contain_text("A person drew or corrected this mask")
+    assert cut_off(page) == accessibility_faults(page) == []
+    page.get_by_label("Outlines").uncheck()
+    expect(view.locator(".outline:visible")).to_have_count(0)
+
+    link(page, "Show in its field").click()
+    expect(page.locator("#field a.chosen")).to_contain_text(title.split()[1])
+    assert cut_off(page) == accessibility_faults(page) == []
+    link(page, "Back to the sperm").click()
+    expect(view.get_by_role("heading", name=title)).to_be_visible()
+    page.keyboard.press("ArrowRight")
+    expect(view.locator(".pager span")).to_have_text(f"3 of {n_large}")
+    link(page, "Back to the list").click()
+    expect(cards.nth(2)).to_be_focused()
+
+    page.locator("#sperm select").select_option("normal")
+    expect(cards.first).to_contain_text("Normal")
+    page.go_back()
+    expect(choice).to_have_text(f"Large head ({n_large})")
+    expect(cards).to_have_count(n_large)
+
+
+def test_every_head_opens_its_own_sperm_whatever_the_filter(page, lab):
+    visit(page, lab, "S2", "#view=field&field=1&show=defect.large_head")
+    field = page.locator("svg.field")
+    expect(field).to_be_visible()
+    box = field.bounding_box()
+    scale = box["width"] / 860
+    heads = {
+        str(row["sperm_id"]): [
+            box["x"] + (row["head_x_px"] + 0.5) * scale,
+            box["y"] + (row["head_y_px"] + 0.5) * scale,
+        ]
+        for row in rows(lab, "sperm")
+        if row["field_id"] == "crowd"
+    }
+    find = (
+        "at => at.map(xy => document.elementFromPoint(...xy).closest('[data-sperm]').dataset.sperm)"
+    )
+    assert page.evaluate(find, list(heads.values())) == list(heads)
+    assert len(heads) == N_SPERM
+    # A number stands on a white plate.
+    expect(field.locator(".tag rect").first).to_have_css("fill", "rgb(255, 255, 255)")
+
+    normal = next(
+        row for row in rows(lab, "sperm") if row["field_id"] == "crowd" and row["is_normal"]
+    )
+    has_touch = page.evaluate("navigator.maxTouchPoints")
+    (page.touchscreen.tap if has_touch else page.mouse.click)(*heads[str(normal["sperm_id"])])
+    expect(page.locator("#one h2")).to_have_text(f"Sperm {normal['sperm_id']} of field crowd")
+
+
+def test_lists_are_short_and_their_controls_are_at_hand(page, lab):
+    visit(page, lab, "S2", "#view=sperm")
+    expect(page.locator("#sperm .card")).to_have_count(24)
+    expect(page.locator("#sperm h2")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(page.locator("#sperm select")).to_be_focused()
+    assert page.evaluate("document.body.scrollHeight") < 2500
+    link(page, "Next").last.scroll_into_view_if_needed()
+    expect(link(page, "Fields")).to_be_in_viewport()
+    link(page, "Next").last.click()
+    expect(page.locator("#sperm .pager span").first).to_have_text("25 to 30 of 30")
+
+    link(page, "Fields").click()
+    expect(page.locator("#fields .card")).to_have_count(3)
+    assert cut_off(page) == accessibility_faults(page) == []
+    page.locator("#fields select").select_option(label="Failed (1)")
+    expect(page.locator("#fields .card")).to_have_count(1)
+    page.locator("#fields .card").click()
+    expect(page.locator("#field")).to_contain_text("torn.png could not be analysed")
+
+
+def test_a_sample_is_one_page_to_sign_and_file(page, lab):
+    main = visit(page, lab, sample="S2")
+    for text in ("grade.tail_min_length_um = 15", "corrected those of 1 field", "Signature"):
+        expect(main).to_contain_text(text)
+    expect(page.locator("footer")).to_contain_text(re.compile(r"\d{4}-\d\d-\d\d by spermflow \d"))
+    expect(main.locator(".examples .verdict").first).to_have_text("Normal")
+    expect(main.locator(".examples .verdict").last).to_have_text("Abnormal")
+    assert cut_off(page) == accessibility_faults(page) == []
+    assert n_printed_pages(page, "A4") == n_printed_pages(page, "Letter") == 1
+
+
+def test_nothing_is_cut_off_in_print(browser, lab):
+    with browser.new_page(viewport={"width": 688, "height": 1000}) as paper:
+        paper.emulate_media(media="print")
+        for place in ({}, {"slide": "S2"}, {"sample": "S2"}):
+            visit(paper, lab, **place)
+            assert cut_off(paper) == []
+
+
+def test_removing_a_slide_leaves_a_whole_report_that_does_not_name_it(page, lab, cli, store):
+    shutil.copytree(lab, store)
+    assert cli("prune", store, "--slide", MARKUP, "--yes").exit_status == 0
+    main = visit(page, store)
+    expect(page.get_by_role("status")).to_have_text("6 of 6 slides")
+    expect(main).not_to_contain_text("Duplicate")
+    link(page, "twin").first.click()
+    expect(main.locator("h1")).to_have_text("Slide twin")
+    expect(main).not_to_contain_text("Duplicate")
+    assert not [
+        file for file in store.glob("report/**/*.*") if b"onerror=alert" in file.read_bytes()
+    ]
