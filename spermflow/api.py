@@ -148,9 +148,9 @@ def open(store: Place) -> "Results":
     """
     with _as_a_library():
         from spermflow.results import Results
-        from tasks.store.store import open_store
+        from tasks.verdicts.follow import open_up_to_date
 
-        return Results(open_store(os.fspath(store)))
+        return Results(open_up_to_date(os.fspath(store), warnings.warn))
 
 
 def _carry_out(request: "Request", direct: bool) -> "RunRecord":

@@ -23,9 +23,9 @@ def export(store: str, /, *, format: Format, to: Path) -> int:
         The folder to write to.
     """
     from tasks.results.exports.export import export
-    from tasks.store.store import open_store
+    from tasks.verdicts.follow import open_up_to_date
 
-    target = export(open_store(store), format, to)
+    target = export(open_up_to_date(store, warn), format, to)
     what = "field" if format in ("parsing", "labelme") else "file"
     say(f"Exported {counted(target.n_written, what)} to {to}.")
     if target.missing_images:

@@ -13,9 +13,9 @@ def report(store: str, /) -> int:
         The folder or `s3://` URL that `--out` named.
     """
     from spermflow.report.report import write_report
-    from tasks.store.store import open_store
+    from tasks.verdicts.follow import open_up_to_date
 
-    index, problems = write_report(open_store(store))
+    index, problems = write_report(open_up_to_date(store, warn))
     say(f"Report: {index}")
     for message in problems:
         warn(f"Not done: {message}")

@@ -28,6 +28,8 @@ from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
 from tasks.store.tables import TABLES
 from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone
+from tasks.store.verdicts import files_about, short
+from tasks.verdicts.lock import slide_lock
 
 
 @dataclass
@@ -54,6 +56,9 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
         objects = traces.objects()
         check()
         add_to_tombstone(store, traces.key, traces.own_digests())
+        # A reviewer's program that is writing the slide ends first. Later ones see the tombstone.
+        with slide_lock(store, traces.key):
+            check()
         for path, data in traces.mentions.runs():
             store.write(path, data)
         traces.erasure.amount = delete_objects(store, objects, check)
@@ -81,6 +86,8 @@ class _Traces:
         self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
         self._digests = record.good_digests if record else set()
         self._common: set[str] = set()
+        digests = {record.content, *record.digests} if record else set()
+        self._verdicts = files_about(store, self.key, digests)
         if record is None and (other := self.mentions.stored_as()):
             raise InputError(f"The store keeps '{slide_id}' as '{other}'. Give that id.")
         if not (record or read_tombstone(store, self.key) or self._was_met()):
@@ -107,7 +114,7 @@ class _Traces:
         in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
         masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
         pages = chain(store.walk(report_folder(key)), store.walk(layout.SAMPLE_PAGES))
-        return chain(sized, pages, masks, unused)
+        return chain(sized, pages, masks, *self._verdicts.values(), unused)
 
     def own_digests(self) -> list[str]:
         """Without a picture that other slides have too, such as one of a stage micrometer."""
@@ -123,6 +130,8 @@ class _Traces:
     def _other_slides(self) -> Iterator[SlideRecord]:
         for slide in all_slides(self._store):
             if slide.slide_id != self._slide_id:
+                for digest in (slide.content, *slide.digests):
+                    self._verdicts.pop(short(digest), None)
                 if shared := slide.good_digests & self._digests:
                     self.erasure.sharing.append(slide.slide_id)
                     if shared != self._digests:

@@ -88,7 +88,7 @@ def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
         key = stage_key(slide, stage, key)
         if stage.name not in stored.artifacts or stored.artifacts[stage.name].key != key:
             return None
-    if stored.model_copy(update={"table_sizes": {}}) != describe_result(slide, stored.artifacts):
+    if stored.as_computed() != describe_result(slide, stored.artifacts):
         return None
     objects = [(table_path(name, slide.key), stored.table_sizes.get(name, -1)) for name in TABLES]
     objects += [sized for artifact in stored.artifacts.values() for sized in artifact.objects]

@@ -16,6 +16,7 @@ from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
 from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
 from tasks.store.slides import all_slides
+from tasks.verdicts.follow import catch_up
 
 
 def run_directly(request: Request, watcher: Watcher) -> Recorder:
@@ -35,6 +36,7 @@ def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> No
     recorder = run.recorder
     with recorder.recording():
         try:
+            catch_up(run.job.store)
             waiting = set(recorder.record.waiting)
             settled = [source for source in run.sources if source.slide_id not in waiting]
             checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)

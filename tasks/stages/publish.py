@@ -7,7 +7,6 @@ from collections import defaultdict
 from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
-from sperm_core.measure.measurements import Measurements
 from tasks.errors import HeldBackError
 from tasks.stages import grade, preprocess
 from tasks.stages.code_digest import code_digest
@@ -17,14 +16,22 @@ from tasks.stages.segment import read_precision
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import wait_for_reach
-from tasks.storage.parquet import Row, as_record, encode_rows, schema_of
+from tasks.storage.parquet import Row
 from tasks.store.analysis import read_analysis
 from tasks.store.artifacts import Artifacts
 from tasks.store.corrections import read_corrections
-from tasks.store.layout import table_path
-from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide, save_slide
+from tasks.store.slides import (
+    FieldRecord,
+    SlideRecord,
+    is_published,
+    read_slide,
+    save_slide,
+    write_tables,
+)
 from tasks.store.store import Store
-from tasks.store.tables import TABLES
+from tasks.store.verdicts import has_verdicts
+from tasks.verdicts.lock import in_turn
+from tasks.verdicts.overrule import overrule, read_said, summary_of
 
 NAME = "publish"
 _NOT_COUNTED: Row = vars(
@@ -46,37 +53,28 @@ def publish(slide: Slide, artifacts: Artifacts) -> tuple[SlideRecord, bool]:
     if any(field.failure and field.failure.transient for field in record.fields):
         wait_for_reach(slide.location)
     stored = read_slide(store, slide.key)
-    if stored and stored.result_id == record.result_id and is_published(store, stored):
-        record.table_sizes = stored.table_sizes
-        if record != stored:
+    if stored and stored.engine_result_id == record.result_id and is_published(store, stored):
+        if record == stored.as_computed():
+            return stored, False
+        # With verdicts about, even a record is written in turn, below.
+        if not has_verdicts(store):
+            record.table_sizes = stored.table_sizes
             save_slide(store, record)
-        return record, False
+            return record, False
     if stored:
         _protect_good_fields(stored, record)
         _protect_newer_analysis(store, stored, record)
 
-    files = {
-        table: encode_rows(rows, schema_of(*TABLES[table]))
-        for table, rows in _rows(slide, artifacts, record).items()
-    }
-    while not _write(store, record, files):
+    tables = _rows(slide, artifacts, record)
+
+    def write() -> bool:
+        nonlocal record
+        record, overruled = overrule(record, tables, read_said(store, record))
+        return write_tables(store, record, overruled)
+
+    while not in_turn(store, slide.key, write):
         time.sleep(random.random())
     return record, True
-
-
-def _write(store: Store, record: SlideRecord, files: dict[str, bytes]) -> bool:
-    """False if another run published another result meanwhile, so that the tables may be mixed."""
-    key = store.key(record.slide_id)
-    # Without its sizes the record says "not published", however the next lines end.
-    save_slide(store, record)
-    for table in TABLES:
-        store.publish(table_path(table, key), files[table])
-    now = read_slide(store, key)
-    if now and now.result_id != record.result_id:
-        return False
-    record.table_sizes = {table: len(data) for table, data in files.items()}
-    save_slide(store, record)
-    return True
 
 
 def _protect_newer_analysis(store: Store, stored: SlideRecord, record: SlideRecord) -> None:
@@ -133,7 +131,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         SlideFlag.FAILED_FIELDS: n_failed > 0,
         SlideFlag.FLAGGED_FIELDS: any(row["flags"] for row in fields),
     }
-    summary = _summary(slide, sperm)
+    summary = summary_of(sperm, slide.grade_settings)
     summary |= {
         "engine": slide.job.analysis.engine,
         "um_per_px": record.um_per_px,
@@ -146,16 +144,6 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
     shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
     tables = {"sperm": sperm, "fields": fields, "slides": [summary]}
     return {table: [row | shared for row in rows] for table, rows in tables.items()}
-
-
-def _summary(slide: Slide, sperm: list[Row]) -> Row:
-    """Sum up the rows as they will be published."""
-    from sperm_core.grade.grade import summarise_slide
-
-    counted = [row for row in sperm if "duplicate_of" not in row]
-    measurements = [as_record(Measurements, row) for row in counted]
-    grades = [as_record(Grade, row) for row in counted]
-    return dict(vars(summarise_slide(measurements, grades, slide.grade_settings)))
 
 
 def _describe(
@@ -198,7 +186,9 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         slide.is_duplicate,
         slide.metadata,
         artifacts[grade.NAME].key,
-        code_digest(__name__, "tasks.store.tables"),
+        code_digest(
+            __name__, "tasks.store.tables", "tasks.verdicts.overrule", "tasks.verdicts.heads"
+        ),
     )
     return SlideRecord(
         slide_id=slide.slide_id,

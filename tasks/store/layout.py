@@ -7,6 +7,7 @@ TABLES = "tables"
 SLIDES = "slides"
 ARTIFACTS = "artifacts"
 LABELS = "labels"
+VERDICTS = "verdicts"
 REMOVED = "removed"
 INDEX = "index"
 RUNS = "runs"
@@ -19,6 +20,7 @@ FOLDERS = (
     SLIDES,
     ARTIFACTS,
     LABELS,
+    VERDICTS,
     REMOVED,
     INDEX,
     RUNS,
@@ -27,11 +29,16 @@ FOLDERS = (
     STAGING,
     REPORT,
 )
-IRREPLACEABLE = (MARKER, f"{LABELS}/", f"{REMOVED}/")
+IRREPLACEABLE = (MARKER, f"{LABELS}/", f"{VERDICTS}/", f"{REMOVED}/")
 """How the paths begin of what cannot be computed again."""
 
 LABEL_MASKS = f"{LABELS}/masks"
 CORRECTIONS = f"{LABELS}/slides"
+VERDICTS_IN_USE = f"{VERDICTS}/in-use"
+"""Spares the runs of a store without verdicts a listing for each image."""
+PENDING_VERDICTS = f"{VERDICTS}/pending"
+"""A mark for each file of verdicts that the tables may not show yet."""
+SLIDE_LOCKS = f"{INDEX}/locks"
 FOLDER_INDEX = f"{INDEX}/folders"
 """Which slide has a folder."""
 CONTENT_INDEX = f"{INDEX}/contents"

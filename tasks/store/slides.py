@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from tasks.storage.digests import digest_of
 from tasks.storage.names import as_text
+from tasks.storage.parquet import Row, encode_rows, schema_of
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.artifacts import Artifact, Failure
@@ -46,11 +47,24 @@ class SlideRecord(BaseModel):
     """The grade settings that applied."""
     analysis_id: str
     result_id: str
+    """That of the engine's result, and after a hyphen a digest of the verdicts on it, if any."""
     fields: list[FieldRecord]
     artifacts: dict[str, Artifact]
     """By stage."""
     table_sizes: dict[str, int]
     """Empty while the tables are being written."""
+
+    @property
+    def engine_result_id(self) -> str:
+        return self.result_id.partition("-")[0]
+
+    def as_computed(self) -> "SlideRecord":
+        """Give the record as it was before verdicts were applied and tables written."""
+        return self.model_copy(update={"result_id": self.engine_result_id, "table_sizes": {}})
+
+    @property
+    def digests(self) -> set[str]:
+        return {field.digest for field in self.fields if field.digest}
 
     @property
     def content(self) -> str:
@@ -72,6 +86,22 @@ def read_slide(store: Store, key: str) -> SlideRecord | None:
 
 def save_slide(store: Store, record: SlideRecord) -> None:
     store.save(slide_path(store.key(record.slide_id)), record)
+
+
+def write_tables(store: Store, record: SlideRecord, tables: dict[str, list[Row]]) -> bool:
+    """Publish a slide. Give False if another did so meanwhile, so that the tables may be mixed."""
+    key = store.key(record.slide_id)
+    files = {table: encode_rows(tables[table], schema_of(*TABLES[table])) for table in TABLES}
+    # Without its sizes the record says "not published", however the next lines end.
+    save_slide(store, record)
+    for table in TABLES:
+        store.publish(table_path(table, key), files[table])
+    now = read_slide(store, key)
+    if now and now.result_id != record.result_id:
+        return False
+    record.table_sizes = {table: len(data) for table, data in files.items()}
+    save_slide(store, record)
+    return True
 
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:

@@ -64,6 +64,31 @@ class SlideRow:
     n_fields_failed: int = column("Fields that add nothing to the counts.")
 
 
+_BY_ENGINE = "the verdict is the engine's"
+_NOT_REVIEWED = "no review was finished, or since then a sperm is normal that no person has seen"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpermVerdict:
+    verdict_source: str = column("`person` if a person's verdict decides this row, else `engine`.")
+    reader: str | None = column("That person.", _BY_ENGINE)
+    engine_is_normal: bool | None = column(
+        "`is_normal` as the engine alone has it.", "`is_normal` would be"
+    )
+    engine_defects: tuple[str, ...] = column("`defects` as the engine alone has them.")
+    engine_grade: str | None = column(
+        "The engine's value of each column that the person's verdict sets, as JSON.", _BY_ENGINE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideVerdicts:
+    n_reviewed: int = column("Sperm whose verdict is a person's.")
+    n_verdicts_unmatched: int = column("Verdicts on sperm that this analysis does not find.")
+    reviewed_by: str | None = column("Who last finished a review of the slide.", _NOT_REVIEWED)
+    reviewed_at: str | None = column("When, in UTC, as ISO 8601.", _NOT_REVIEWED)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
     analysis_id: str = column("Stands for the engine, settings, weights and science code.")
@@ -72,7 +97,7 @@ class Provenance:
 
 TABLES: dict[str, tuple[type, ...]] = {
     # In the order of writing: a slide's row appears last.
-    "sperm": (OfSlide, OfField, SpermRow, Grade, Measurements, Provenance),
+    "sperm": (OfSlide, OfField, SpermRow, Grade, SpermVerdict, Measurements, Provenance),
     "fields": (OfSlide, OfField, FieldRow, Provenance),
-    "slides": (OfSlide, SlideRow, SlideSummary, Provenance),
+    "slides": (OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance),
 }

@@ -1,0 +1,1 @@
+"""People's verdicts, as they apply to the rows of a slide."""

@@ -1,0 +1,86 @@
+"""Bringing the published tables up to date with the verdicts, with no stage run again."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from tasks.storage.locations import STORAGE_ERRORS, Location, cause
+from tasks.storage.parquet import decode_rows
+from tasks.storage.threads import overlapped
+from tasks.store.layout import table_path
+from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide, write_tables
+from tasks.store.store import Store, open_store
+from tasks.store.tables import TABLES
+from tasks.store.tombstones import read_tombstone
+from tasks.store.verdicts import is_written, pending, short
+from tasks.verdicts.lock import slide_lock
+from tasks.verdicts.overrule import Tables, overrule, read_said
+
+_ABANDONED_AFTER_S = 3600
+
+
+def open_up_to_date(typed: Location | str, warn: Callable[[str], None]) -> Store:
+    """Open a store to read its tables. They lag if a reviewer's program was killed."""
+    store = open_store(typed)
+    try:
+        catch_up(store)
+    except STORAGE_ERRORS as error:
+        warn(f"The tables may lack the latest verdicts, and cannot be written: {cause(error)}.")
+    return store
+
+
+def catch_up(store: Store) -> None:
+    """Update every slide that has an image with a new verdict. Without one, this reads nothing."""
+    marks = {mark: digest for mark, digest in pending(store).items() if _is_due(store, mark)}
+    if not marks:
+        return
+    digests = set(marks.values())
+    slide_keys = {
+        store.key(record.slide_id)
+        for record in all_slides(store)
+        if not digests.isdisjoint(map(short, {record.content, *record.digests}))
+    }
+    follow(store, slide_keys)
+    list(overlapped(store.root, store.delete, marks))
+
+
+def follow(store: Store, slide_keys: Iterable[str]) -> None:
+    """Update these slides."""
+    for slide_key in slide_keys:
+        with slide_lock(store, slide_key) as renew:
+            record = read_slide(store, slide_key)
+            if record is None or read_tombstone(store, slide_key):
+                continue
+            said = read_said(store, record)
+            if said.result_id(record) == record.result_id and is_published(store, record):
+                continue
+            if tables := _tables_of_one_run(store, record):
+                followed = overrule(record, tables, said)
+                renew()
+                write_tables(store, *followed)
+
+
+def _is_due(store: Store, mark: str) -> bool:
+    """Tell whether a mark's verdicts are written, or never will be."""
+    if is_written(store, mark):
+        return True
+    with suppress(FileNotFoundError):
+        marked_at = store.objects.head(mark)["last_modified"]
+        return time.time() - marked_at.timestamp() > _ABANDONED_AFTER_S
+    return False
+
+
+def _tables_of_one_run(store: Store, record: SlideRecord) -> Tables | None:
+    """Read the rows, which a kill may have left with different verdicts.
+
+    Those of two runs are left alone: the run that mends them applies the verdicts.
+    """
+    key = store.key(record.slide_id)
+    try:
+        tables = {table: decode_rows(store.read(table_path(table, key))) for table in TABLES}
+    except (FileNotFoundError, ValueError):
+        return None
+    versions = {row["result_id"] for rows in tables.values() for row in rows[:1]}
+    is_one_run = all(version.startswith(record.engine_result_id) for version in versions)
+    n_sperm = sum(field["n_sperm"] or 0 for field in tables["fields"])
+    return tables if is_one_run and n_sperm == len(tables["sperm"]) else None

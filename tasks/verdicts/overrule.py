@@ -1,0 +1,125 @@
+"""Giving people the last word on a slide's rows. It can be done again on its own result."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+from sperm_core.grade.results import Grade, SlideFlag
+from sperm_core.grade.settings import GradeSettings
+from sperm_core.measure.measurements import Measurements
+from tasks.storage.digests import digest_of
+from tasks.storage.parquet import Row, as_record
+from tasks.store.slides import SlideRecord
+from tasks.store.store import Store
+from tasks.store.verdicts import ENGINE, Review, Verdict, in_force, last_review, read_verdicts
+from tasks.verdicts.heads import Heads
+
+PERSON = "person"
+UNSPECIFIED_DEFECT = "unspecified_defect"
+_UNMATCHED_VERDICTS = "unmatched_verdicts"
+_FLAGS_OF_COUNTS = (SlideFlag.TOO_FEW_SPERM, SlideFlag.MANY_FREE_HEADS, _UNMATCHED_VERDICTS)
+_GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
+
+Tables = dict[str, list[Row]]
+
+
+@dataclass(frozen=True)
+class Said:
+    """What people have said of one slide, and not taken back."""
+
+    verdicts: list[Verdict]
+    review: Review | None
+
+    def result_id(self, record: SlideRecord) -> str:
+        if not self.verdicts and not self.review:
+            return record.engine_result_id
+        said = [verdict.id for verdict in self.verdicts], self.review and self.review.at
+        return f"{record.engine_result_id}-{digest_of(said)[:8]}"
+
+
+def read_said(store: Store, record: SlideRecord) -> Said:
+    verdicts = in_force(read_verdicts(store, "overruling", record.digests))
+    return Said(verdicts, last_review(store, record.content))
+
+
+def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideRecord, Tables]:
+    """Give the record and the rows that follow from the engine's result and what was said."""
+    matched, lost = Heads(tables).match(said.verdicts)
+    sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
+    (slide,) = tables["slides"]
+    if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
+        summary = summary_of(sperm, grade_settings(record))
+        others = [flag for flag in slide["flags"] if flag not in _FLAGS_OF_COUNTS]
+        slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
+    # That a speck is no longer found is what its reader wanted.
+    n_unmatched = sum(verdict.verdict != "not_sperm" for verdict in lost)
+    review = None if any(map(is_unchecked_normal, sperm)) else said.review
+    slide = slide | {
+        "n_reviewed": sum(row["verdict_source"] == PERSON for row in sperm),
+        "n_verdicts_unmatched": n_unmatched,
+        "reviewed_by": review and review.reader,
+        "reviewed_at": review and f"{review.at[:19]}Z",
+        "flags": [*slide["flags"], *([_UNMATCHED_VERDICTS] if n_unmatched else [])],
+    }
+    version = {"result_id": said.result_id(record)}
+    changed = tables | {"sperm": sperm, "slides": [slide]}
+    return (
+        record.model_copy(update=version | {"table_sizes": {}}),
+        {table: [row | version for row in rows] for table, rows in changed.items()},
+    )
+
+
+def overruled(row: Row, verdict: Verdict | None) -> Row:
+    """Give a row of `sperm` with a person's verdict in place of the engine's, or with none."""
+    row = row | json.loads(row.get("engine_grade") or "{}")
+    row |= {"engine_is_normal": row["is_normal"], "engine_defects": row["defects"]}
+    row |= {"verdict_source": ENGINE, "reader": None, "engine_grade": None}
+    if verdict is None or not counts(verdict, row):
+        return row
+    changes = {
+        name: value for name, value in _grade_by(verdict, row).items() if name in _GRADE_COLUMNS
+    }
+    engine_grade = json.dumps({name: row.get(name) for name in changes})
+    by_person = {"verdict_source": PERSON, "reader": verdict.reader, "engine_grade": engine_grade}
+    return row | changes | by_person
+
+
+def counts(verdict: Verdict, engine_row: Row) -> bool:
+    """Tell whether a verdict changes its row. No opinion brings a free or cut head into a count."""
+    return engine_row["graded"] or verdict.verdict == "not_sperm"
+
+
+def is_unchecked_normal(row: Row) -> bool:
+    return bool(row["is_normal"]) and row["verdict_source"] == ENGINE
+
+
+def summary_of(sperm: Iterable[Row], settings: GradeSettings) -> Row:
+    """Sum up the rows as they will be published."""
+    from sperm_core.grade.grade import summarise_slide
+
+    # The rows of an earlier release lack the newer columns.
+    counted = [defaultdict(lambda: None, row) for row in sperm if not row.get("duplicate_of")]
+    measurements = [as_record(Measurements, row) for row in counted]
+    grades = [as_record(Grade, row) for row in counted]
+    return dict(vars(summarise_slide(measurements, grades, settings)))
+
+
+def grade_settings(record: SlideRecord) -> GradeSettings:
+    """Give the settings that a slide was graded by, unchecked: they may be an older release's."""
+    return GradeSettings.model_construct(**record.thresholds)
+
+
+def _grade_by(verdict: Verdict, row: Row) -> Row:
+    no_defects: Row = {"defects": (), "defect_reasons": ()}
+    if verdict.verdict == "not_sperm":
+        left_out = {"graded": False, "fully_assessed": False, "ungraded_reason": "not_sperm"}
+        return no_defects | left_out | {"is_normal": None}
+    judged: Row = {"fully_assessed": True, "is_normal": verdict.verdict == "normal"}
+    if verdict.verdict == "normal":
+        return judged | no_defects
+    if row["defects"] and not verdict.defects:
+        return judged
+    defects = verdict.defects or (UNSPECIFIED_DEFECT,)
+    reasons = (f"Judged so by {verdict.reader}.",) * len(defects)
+    return judged | {"defects": defects, "defect_reasons": reasons}
