@@ -19,7 +19,8 @@ from cyclopts import App, Parameter, validators
 
 from infra.from_compose import CONTAINER_PORTS, Compose
 from infra.s3 import S3
-from infra.service import HERE, LOOPBACK, Service, StackError, free_ports, make_secrets
+from infra.service import HERE, LOOPBACK, Service, free_ports, make_secrets
+from tasks.errors import ServiceError
 
 _N_PORTS = len(CONTAINER_PORTS) - 1 + S3.N_PORTS
 _RESTART_AFTER_S = 2
@@ -67,23 +68,23 @@ def _claimed(folder: Path) -> Iterator[None]:
     is_root = os.geteuid() == 0
     for parent in folder.parents if is_root else ():
         if parent.exists() and not parent.stat().st_mode & 0o001:
-            raise StackError(
+            raise ServiceError(
                 f"PostgreSQL runs as the user postgres, who may not enter {parent}. Give a folder "
                 "elsewhere, such as /var/lib/spermflow."
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / "lock").exists() and any(folder.iterdir()):
-            raise StackError(f"{folder} holds other files. Give a new or empty folder.")
+            raise ServiceError(f"{folder} holds other files. Give a new or empty folder.")
         lock = (folder / "lock").open("w")
         folder.chmod(0o711 if is_root else 0o700)
     except OSError as error:
-        raise StackError(f"Cannot write {folder}: {error.strerror}.") from error
+        raise ServiceError(f"Cannot write {folder}: {error.strerror}.") from error
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise StackError(f"A stack is already running in {folder}.") from error
+            raise ServiceError(f"A stack is already running in {folder}.") from error
         yield
 
 
@@ -92,7 +93,7 @@ def _check_free(ports: range) -> None:
         try:
             socket.create_server((LOOPBACK, port)).close()
         except OSError as error:
-            raise StackError(f"Cannot listen on port {port}. Give another --port.") from error
+            raise ServiceError(f"Cannot listen on port {port}. Give another --port.") from error
 
 
 def _services(compose: Compose, gpus: int) -> list[Service]:
@@ -189,7 +190,7 @@ def main() -> None:
         app()
     except KeyboardInterrupt:
         print("Stopped.")
-    except StackError as error:
+    except ServiceError as error:
         sys.exit(str(error))
 
 

@@ -1,26 +1,21 @@
 """One server of the stack as a plain process, which never outlives whoever started it."""
 
-import os
 import random
-import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flows.servers.processes import OwnedProcess
+
 HERE = Path(__file__).parent
 LOOPBACK = "127.0.0.1"
-_START_S = 300
+_STOP_S = 60
 # Below the ports that systems lend to outgoing connections, so that a restart finds its own free.
 _PORTS = (20_000, 32_000)
-
-
-class StackError(RuntimeError):
-    """Its message is written for the user."""
 
 
 @dataclass
@@ -31,7 +26,7 @@ class Service:
     command: list[str]
     environment: dict[str, str] = field(repr=False)
     is_ready: Callable[[], bool]
-    _process: subprocess.Popen[bytes] | None = None
+    _process: OwnedProcess | None = None
 
     @property
     def log(self) -> Path:
@@ -39,48 +34,28 @@ class Service:
 
     @property
     def is_running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+        return self._process is not None and self._process.is_running
 
-    @property
-    def process_group(self) -> int:
-        assert self._process is not None
-        return self._process.pid
-
-    def launch(self) -> None:
-        if self.is_running:
-            return
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        self.log.touch(mode=0o600)
-        with self.log.open("a") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", HERE / "tether.py", *self.command],
-                cwd=self.folder,
-                env=self.environment,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+    def launch(self) -> OwnedProcess:
+        if self._process is None or not self.is_running:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            self.log.touch(mode=0o600)
+            command = [sys.executable, "-I", str(HERE / "tether.py"), *self.command]
+            self._process = OwnedProcess(command, self.folder, self.log, self.environment)
+        return self._process
 
     def start(self) -> None:
-        """Returns once it answers."""
-        self.launch()
-        deadline = time.monotonic() + _START_S
-        while not self.is_ready():
-            if not self.is_running or time.monotonic() > deadline:
-                raise StackError(f"{self.name} did not start. Its log is {self.log}.")
-            time.sleep(0.2)
+        """Launch it, and return once it answers."""
+        self.launch().wait_until(self.is_ready, self.name)
 
     def stop(self) -> None:
-        if self._process is not None and self._process.stdin is not None:
-            self._process.stdin.close()
-            self._process.wait()
+        if self._process is not None:
+            self._process.close(_STOP_S)
 
     def kill(self) -> None:
-        """Without warning, as a crash would."""
-        if self.is_running:
-            with suppress(ProcessLookupError):
-                os.killpg(self.process_group, signal.SIGKILL)
+        """End it without warning, as a crash would."""
+        if self._process is not None and self.is_running:
+            self._process.kill()
         self.stop()
 
 

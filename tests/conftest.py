@@ -13,6 +13,14 @@ from tests.support import UM_PER_PX, write_slide
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep a file's tests in one process, and start the servers in only one."""
+    for item in items:
+        group = "servers" if "servers" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def data():
     """The real, labelled images. docs/developing.md says how to get them."""

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flows.servers.processes import OwnedProcess, Workspace, end_with_parent
+from flows.servers.processes import Workspace, end_with_parent, start_module
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import Needs
@@ -76,7 +76,9 @@ def own_cluster(
     """Yields at once, with a function that waits for the cluster and connects to it."""
     shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
     order = {_ORDER_VARIABLE: json.dumps([asdict(needs), n_workers, device])}
-    process = OwnedProcess(__name__, where, {**os.environ, **WORKER_ENVIRONMENT, **order})
+    process = start_module(
+        __name__, where, "dask_cluster", {**os.environ, **WORKER_ENVIRONMENT, **order}
+    )
 
     def wait_and_connect() -> AbstractContextManager["Client"]:
         from distributed import Security

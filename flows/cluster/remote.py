@@ -1,7 +1,6 @@
 """What runs on a worker. The scheduler imports this too, so it imports little."""
 
 import faulthandler
-import hashlib
 import pickle
 import threading
 import time
@@ -12,20 +11,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-_ROOT = Path(__file__).parents[2]
-_SOURCES = ("sperm_core/**/*.py", "sperm_core/**/*.safetensors", "tasks/**/*.py")
+from tasks.storage.digests import folder_digest
+
+_CODE = ("sperm_core/**/*.py", "sperm_core/**/weights/*", "tasks/**/*.py", "flows/cluster/*.py")
 _STDERR = 2
 
-
-def _describe_installation() -> str:
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for file in sorted(file for pattern in _SOURCES for file in _ROOT.glob(pattern)):
-        digest.update(file.read_bytes())
-    return f"spermflow {version('spermflow')} (code {digest.hexdigest()[:12]})"
-
-
 # Taken on import: an upgrade changes the files, but not what a running worker has loaded.
-_INSTALLATION = _describe_installation()
+_DIGEST = folder_digest(Path(__file__).parents[2], *_CODE)
+_INSTALLATION = f"spermflow {version('spermflow')} (code {_DIGEST[:12]})"
 _deadlines: list[float] = []
 _deadlines_lock = threading.Lock()
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from flows.servers.processes import OwnedProcess, Workspace, end_with_parent
+from flows.servers.processes import Workspace, end_with_parent, start_module
 from tasks.errors import ServiceError
 
 NO_TELEMETRY = {
@@ -101,8 +101,8 @@ def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callabl
         environment = {**os.environ, **_SERVER, **(_FOR_A_RUN if ui_port is None else _FOR_THE_UI)}
         environment["PREFECT_SERVER_API_AUTH_STRING"] = login
         environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
-        log_name = None if ui_port is None else "ui"
-        process = OwnedProcess(__name__, where, environment, listener.fileno(), log_name=log_name)
+        log_name = "prefect_server" if ui_port is None else "ui"
+        process = start_module(__name__, where, log_name, environment, listener.fileno())
 
         def wait() -> None:
             process.wait_until(lambda: _answers(url), "The Prefect server")

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +46,7 @@ def workspace_folder(number: int) -> Path:
 
 @contextmanager
 def workspace() -> Iterator[Workspace]:
-    """Reused by later runs, since making Prefect's database takes longer than a small run."""
+    """Take a free one. Runs reuse them: making Prefect's database takes longer than a small run."""
     for number in itertools.count(1):
         with locked(workspace_folder(number)) as where:
             if where:
@@ -56,7 +56,7 @@ def workspace() -> Iterator[Workspace]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Workspace | None]:
-    """None if a run is using it."""
+    """Lock a workspace, or yield None if a run is using it."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("w")
@@ -74,31 +74,33 @@ def locked(folder: Path) -> Iterator[Workspace | None]:
 
 
 class OwnedProcess:
-    """Runs a module whose first act is `end_with_parent`."""
+    """Runs a command that ends when its standard input closes. It starts at once."""
 
     def __init__(
         self,
-        module: str,
-        where: Workspace,
+        command: Sequence[str | Path],
+        folder: Path,
+        log: Path,
         environment: Mapping[str, str],
-        *files: int,
-        log_name: str | None = None,
+        files: Sequence[int] = (),
     ) -> None:
-        self._log = where.folder / f"{log_name or module.rpartition('.')[2]}.log"
-        self._log.write_text("")
-        # -P and the other folder keep a user's own tasks.py or flows/ off the import path.
+        self._log = log
         self._popen = partial(
             subprocess.Popen,
-            [sys.executable, "-P", "-m", module, *map(str, files)],
-            cwd=where.folder,
+            command,
+            cwd=folder,
             env=environment,
             stdin=PIPE,
-            pass_fds=files if where.lock is None else (where.lock, *files),
+            pass_fds=files,
             start_new_session=True,
         )
         self._changing = threading.Lock()
         self._is_closed = False
         self._process = self._start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def _start(self) -> "subprocess.Popen[Any]":
         with self._log.open("a") as log:
@@ -107,7 +109,7 @@ class OwnedProcess:
     def wait_until(self, is_ready: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + _START_S
         while not is_ready():
-            if self._process.poll() is not None or time.monotonic() > deadline:
+            if not self.is_running or time.monotonic() > deadline:
                 raise ServiceError(f"{what} did not start. Its log is {self._log}.")
             time.sleep(0.1)
 
@@ -124,20 +126,39 @@ class OwnedProcess:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def close(self) -> None:
+    def close(self, grace_s: float = _GRACE_S + 1) -> None:
+        """Ask it to end, and kill its process group if that takes too long."""
         with self._changing:
+            if self._is_closed:
+                return
             self._is_closed = True
         assert self._process.stdin is not None
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_GRACE_S + 1)
+            self._process.wait(grace_s)
         # A moment for the rest of the group to tidy up, then no more.
         with suppress(ProcessLookupError, PermissionError):
             for _ in range(10):
                 os.killpg(self._process.pid, 0)
                 time.sleep(0.05)
-            os.killpg(self._process.pid, signal.SIGKILL)
+            self.kill()
         self._process.wait()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def start_module(
+    module: str, where: Workspace, log_name: str, environment: Mapping[str, str], *files: int
+) -> OwnedProcess:
+    """Run a module whose first act is `end_with_parent`. Its arguments are these open files."""
+    log = where.folder / f"{log_name}.log"
+    log.write_text("")
+    # -P and the other folder keep a user's own tasks.py or flows/ off the import path.
+    command = [sys.executable, "-P", "-m", module, *map(str, files)]
+    inherited = files if where.lock is None else (where.lock, *files)
+    return OwnedProcess(command, where.folder, log, environment, inherited)
 
 
 def end_with_parent() -> None:

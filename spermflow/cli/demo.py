@@ -11,6 +11,6 @@ def demo(*, out: Path = Path("spermflow-demo")) -> int:
     out
         The store to make.
     """
-    from spermflow.console.demo import run_demo
+    from spermflow.demo import run_demo
 
     return run_demo(out)

@@ -24,25 +24,25 @@ class _Module:
 
 
 @cache
-def code_digest(*modules: str, root: Path = ROOT) -> str:
+def code_digest(*modules: str) -> str:
     """Digest the code. Comments, docstrings, layout and the text of errors do not count."""
-    return digest_of(sorted(_read(file).digest for file in code_files(*modules, root=root)))
+    return digest_of(sorted(_read(file).digest for file in code_files(*modules)))
 
 
-def weights_digests(*modules: str, root: Path = ROOT) -> dict[str, str]:
+def weights_digests(*modules: str) -> dict[str, str]:
     """Digest each shipped weights file that the code names, by its name."""
-    named = {text for file in code_files(*modules, root=root) for text in _read(file).strings}
-    shipped = sorted(root.glob("sperm_core/**/weights/*"))
+    named = {text for file in code_files(*modules) for text in _read(file).strings}
+    shipped = sorted(ROOT.glob("sperm_core/**/weights/*"))
     return {file.name: file_digest(file) for file in shipped if file.name in named}
 
 
-def code_files(*modules: str, root: Path = ROOT) -> set[Path]:
+def code_files(*modules: str) -> set[Path]:
     """Find the files of these modules, and of the science that they import."""
     files: set[Path] = set()
     waiting = list(modules)
     while waiting:
         name = waiting.pop()
-        path = root.joinpath(*name.split("."))
+        path = ROOT.joinpath(*name.split("."))
         file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         if file not in files and (name in modules or file.exists()):
             files.add(file)

@@ -14,3 +14,9 @@ def digest_of(*values: Any) -> str:
 def file_digest(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def folder_digest(folder: Path, *patterns: str) -> str:
+    """Digest the content of the files that match, wherever the folder lies."""
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return digest_of(list(map(file_digest, files)))

@@ -9,10 +9,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-import zarr
 from numcodecs import CRC32C, Zstd
-from zarr.codecs import ZstdCodec
-from zarr.storage import MemoryStore
 
 FIELDS_PER_SHARD = 64
 _LAYERS_PER_SHARD = 8
@@ -51,6 +48,10 @@ def stack_files(
     is_labels: bool = False,
 ) -> dict[str, bytes]:
     """A field smaller than others is padded with zeros."""
+    import zarr
+    from zarr.codecs import ZstdCodec
+    from zarr.storage import MemoryStore
+
     if not fields:
         return {}
     chunk_shape = Counter(packed.chunk_shape for packed in fields.values()).most_common(1)[0][0]

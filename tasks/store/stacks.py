@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-import zarr
-from zarr.storage import ObjectStore
 
 from tasks.storage.stack import FIELDS_PER_SHARD, Details
 from tasks.store.artifacts import Artifact
@@ -51,6 +49,10 @@ def _check_whole(store: Store, artifact: Artifact, prefix: str) -> None:
 
 
 @lru_cache(maxsize=32)
-def _open(store: Store, folder: str, name: str) -> zarr.Array:
+def _open(store: Store, folder: str, name: str) -> Any:
+    # A run that finds everything cached is spared this import.
+    import zarr
+    from zarr.storage import ObjectStore
+
     objects = ObjectStore(store.objects, read_only=True)
     return zarr.open_array(objects, path=f"{folder}/{name}.zarr/0", zarr_format=3)

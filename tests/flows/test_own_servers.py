@@ -1,6 +1,7 @@
 """The installed command, with the server and cluster that it starts for itself."""
 
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -108,7 +109,7 @@ def test_prefect_has_every_task_state_by_the_end(undisturbed):
 
 def test_no_name_reaches_prefect_or_dask(undisturbed, folder):
     files = [file for file in (folder / "cache").rglob("*") if file.is_file()]
-    assert {"prefect.db", "local.log"} <= {file.name for file in files}
+    assert {"prefect.db", "dask_cluster.log"} <= {file.name for file in files}
     assert [file for file in files if PATIENT.encode() in file.read_bytes()] == []
 
 
@@ -120,6 +121,8 @@ def test_ctrl_c_and_kill_leave_no_process_and_lose_no_row(undisturbed, folder, s
     assert (process.returncode, "Traceback" in errors) == (1, False), errors
     assert_all_end(children)
 
+    # On a busy machine the signal may have come late, and left too little to be killed in.
+    shutil.rmtree(folder / "store" / "artifacts" / "untangle", ignore_errors=True)
     process = start("store")
     children = wait_for(process, folder / "store", "artifacts/untangle/*/manifest.json")
     process.kill()

@@ -15,6 +15,8 @@ from sperm_core.untangle.settings import UntangleSettings
 _SAME_HEAD_SHARE = 0.3
 _MIN_PIECE_UM2 = 0.3
 _MAX_GAP_UM = 4.0
+_MIN_LONE_HEAD_SCORE = 0.75
+_SURE = 0.9
 
 
 def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
@@ -22,7 +24,7 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
     masks = from_layers(segmentation.channels)
     for mask, about in zip(masks, segmentation.details["masks"], strict=True):
         head = _own_head(mask, about["place"], settings.min_head_area_um2 / um_per_px**2)
-        if head is not None:
+        if head is not None and not _is_speck(mask, about):
             parts = mask.parts * _attached(mask, head, um_per_px)
             doubts = raised({Flag.UNCERTAIN_TAIL: about["tail"] < settings.min_tail_certainty})
             confidence = about["box"] * about["head"] * about["tail"]
@@ -38,6 +40,12 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
             y, x = np.argwhere(head).mean(axis=0)
             places[found] = (found.top + y, found.left + x)
     return sorted(places, key=places.__getitem__)
+
+
+def _is_speck(mask: Sperm, scores: dict[str, float]) -> bool:
+    """Tell dust from a head. With no hint of a flagellum, the detector must be sure."""
+    is_bare = not mask.mask(*FLAGELLUM).any() and scores["tail"] > _SURE
+    return is_bare and scores["box"] < _MIN_LONE_HEAD_SCORE
 
 
 def _own_head(mask: Sperm, place: list[float], min_area_px: float) -> np.ndarray | None:

@@ -1,36 +1,156 @@
-import itertools
+"""A stage loses its cache when code that it runs changes, and not otherwise."""
 
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 
-from tasks.stages.code_digest import code_digest
+from sperm_core.formats.parsing import encode_mask
+from tasks.stages import code_digest
+from tasks.stages.table import CACHED_STAGES, FieldStage
+from tests.conftest import ROOT
+from tests.support import SHAPE, STAGES, small_smear, write_slide
 
-FILES = {
-    "tasks/stage.py": "def run():\n    from sperm_core import near\n",
-    "sperm_core/near/__init__.py": "from sperm_core.far import LIMIT\n",
-    "sperm_core/far.py": "LIMIT = 1\nraise OSError(f'Over {LIMIT}')\n",
-    "sperm_core/unused.py": "LIMIT = 1\n",
+FIRST_STAGE_TO_LOSE_ITS_CACHE = {
+    "base/layers.py": "untangle",
+    "geometry/resample.py": "ingest",
+    "geometry/tubes.py": "untangle",
+    "formats/images.py": "ingest",
+    "preprocess/preprocess.py": "preprocess",
+    "engines/parts/network.py": "segment",
+    "engines/parts/joins/search.py": "untangle",
+    "engines/attention/network.py": None,
+    "engines/registry.py": None,
+    "untangle/heads.py": "untangle",
+    "measure/flagellum/steger.py": "measure",
+    "overlap/verify.py": "dedupe",
+    "grade/defects.py": "grade",
+    "metrics/parsing.py": None,
+    "synthetic/smear.py": None,
+    "training/trainer.py": None,
 }
+PLUMBING = (
+    *("tasks/stages/work.py", "tasks/storage/files.py", "tasks/storage/digests.py"),
+    *("tasks/storage/locations.py", "tasks/storage/disk.py"),
+    *("tasks/store/store.py", "tasks/store/artifacts.py", "tasks/store/layout.py"),
+    "sperm_core/settings.py",
+)
+"""They fetch a stage's inputs or choose its settings, and those are in its key."""
 
 
 @pytest.fixture
-def digest(tmp_path):
-    roots = (tmp_path / str(number) for number in itertools.count())
+def edit(tmp_path, monkeypatch):
+    """Keys are made from a copy of the code, which this edits."""
+    root = tmp_path / "code"
+    for package in ("sperm_core", "tasks"):
+        shutil.copytree(ROOT / package, root / package, ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(code_digest, "ROOT", root)
+    read = code_digest._read
+    edited = {}
+    monkeypatch.setattr(code_digest, "_read", lambda file: edited.get(file) or read(file))
 
-    def call(**changes):
-        root = next(roots)
-        for name, text in FILES.items():
-            file = root / name
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(changes.get(file.stem, text))
-        return code_digest("tasks.stage", root=root)
+    def call(name, change):
+        file = root / "sperm_core" / name
+        file.write_bytes(change(file.read_bytes()))
+        if file.suffix == ".py":
+            edited[file] = read.__wrapped__(file)
+        code_digest.code_digest.cache_clear()
 
+    yield call
+    code_digest.code_digest.cache_clear()
+
+
+@pytest.fixture
+def rerun(tmp_path, run, computed):
+    def call():
+        run(tmp_path / "slide", "--replace")
+        return list(computed())
+
+    write_slide(tmp_path / "slide", 1)
+    call()
     return call
 
 
-def test_code_that_a_stage_reaches_counts_even_through_a_package(digest):
-    assert digest(far=FILES["sperm_core/far.py"].replace("1", "2")) != digest()
+def test_a_line_in_each_science_package_reaches_its_stage_and_no_earlier(edit, rerun):
+    packages = {file.parent.name for file in ROOT.glob("sperm_core/*/__init__.py")}
+    assert {name.split("/")[0] for name in FIRST_STAGE_TO_LOSE_ITS_CACHE} == packages
+    for name, first in FIRST_STAGE_TO_LOSE_ITS_CACHE.items():
+        edit(name, lambda code: code + b"CHANGED = 1\n")
+        assert rerun() == (STAGES[STAGES.index(first) :] if first else []), name
 
 
-def test_words_layout_and_other_code_do_not(digest):
-    reworded = '"""Why."""\n\nLIMIT = (1)  # so\n"""More."""\nraise OSError("Too many")\n'
-    assert digest(far=reworded, unused="x = 2") == digest()
+def test_weights_count_and_words_do_not(edit, rerun):
+    edit("engines/parts/model.py", lambda code: code.replace(b"Check the path.", b"Look again."))
+    edit("engines/parts/network.py", lambda code: b'"""Reworded."""\n# So.\n' + code)
+    assert rerun() == []
+    edit("engines/parts/weights/untangle.safetensors", lambda weights: weights + b" ")
+    assert rerun()[0] == "untangle"
+
+
+def test_code_counts_though_a_package_only_passes_it_on(edit, rerun):
+    edit("grade/defects.py", lambda code: code + b"from sperm_core.synthetic import Smear\n")
+    rerun()
+    edit("synthetic/smear.py", lambda code: code + b"CHANGED = 1\n")
+    assert rerun()[0] == "grade"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--labels", "labels"],
+        ["--set", "untangle.method=con2dis"],
+        ["--engine", "attention"],
+        ["--engine", "speheatal"],
+    ],
+    ids=" ".join,
+)
+def test_nothing_that_a_stage_runs_is_outside_its_key(tmp_path, run, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    write_slide(tmp_path / "slide", 1, 2)
+    Path("labels").mkdir()
+    Path("labels/f1-1.png").write_bytes(encode_mask(small_smear(1).sperm[0], SHAPE))
+    if "speheatal" in options:
+        # SAM's own code is not ours, and takes a quarter of a minute for each field.
+        monkeypatch.setattr("sperm_core.engines.speheatal.segment.load_sam", lambda *_: None)
+        monkeypatch.setattr("sperm_core.engines.speheatal.sam.masks._regions", drawn_heads)
+    files_run, engines = {stage: set() for stage in CACHED_STAGES}, set()
+
+    def traced(stage, function):
+        def note(frame, event, _):
+            if frame.f_code.co_name != "<module>":
+                files_run[stage].add(frame.f_code.co_filename)
+
+        def call(first, *others):
+            engines.add(first.job.engine)
+            before = sys.gettrace()
+            sys.settrace(note)
+            try:
+                return function(first, *others)
+            finally:
+                sys.settrace(before)
+
+        return call
+
+    # One stage at a time, so that each has to read what the one before has stored.
+    monkeypatch.setattr("tasks.runner.cache._stages_at_once", lambda _, stage, *__: [stage])
+    for stage in CACHED_STAGES:
+        for name in ("run_field", "files") if isinstance(stage, FieldStage) else ("run",):
+            monkeypatch.setitem(vars(stage), name, traced(stage, getattr(stage, name)))
+    run("slide", *options)
+
+    (engine,), covered = engines, {ROOT / name for name in PLUMBING}
+    covered.add(ROOT.joinpath(*engine.package.split("."), "spec.py"))
+    for stage, files in files_run.items():
+        # A key holds the keys before it.
+        covered |= code_digest.code_files(*stage.modules(engine))
+        ours = {
+            Path(file) for file in files if file.startswith((f"{ROOT}/sperm_", f"{ROOT}/tasks"))
+        }
+        assert ROOT / "tasks" / "stages" / f"{stage.name}.py" in ours
+        assert ours - covered == set(), stage.name
+
+
+def drawn_heads(_sam, tile, _prompts):
+    yield (tile.min(axis=2) < 100).view(np.uint8), 1.0

@@ -56,9 +56,9 @@ def test_a_real_field(data):
 
 
 @pytest.mark.parametrize("kind", CLUTTER)
-def test_clutter_gives_no_sperm_but_for_a_speck_that_the_border_cuts(kind):
-    found = analyse(draw_clutter(kind, 0, (256, 256))).measurements
-    assert [one for one in found if "head_at_border" not in one.flags] == []
+@pytest.mark.parametrize("seed", range(3))
+def test_clutter_gives_no_sperm(kind, seed):
+    assert analyse(draw_clutter(kind, seed, (256, 256))).sperm == []
 
 
 def test_another_engines_weights_are_refused():

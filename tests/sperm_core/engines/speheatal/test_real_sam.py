@@ -20,7 +20,7 @@ def test_sam_and_con2dis_find_the_sperm_of_a_real_field(data):
     scores = score_fields([ScoredField(truth, field.sperm, SHAPE)])
     assert scores["n_predicted"] == scores["n_truth"] == 6
     assert scores["whole_iou_all"] > 65, "the heads alone give about 35"
-    assert scores["iou_acrosome"] > 55
+    assert scores["iou_acrosome"] > 64
     assert scores["iou_nucleus"] > 85
     assert field.summary.n_assessed >= 4
 
