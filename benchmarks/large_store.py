@@ -61,7 +61,7 @@ def real_slide(job: Job, folder: Path) -> SlideProgress:
     progress = SlideProgress(slide)
     for stage in CACHED_STAGES:
         find_or_compute(progress, stage, InProcess(), True)
-    publish(slide, progress.artifacts)
+    publish(slide, progress.artifacts, run_id="")
     return progress
 
 

@@ -18,12 +18,11 @@ from pydantic import ValidationError
 from deployments import automations
 from deployments.flows import batch, sweep
 from deployments.sources_file import Schedule, SourcesFile
-from flows.pipeline import analyse_slides
+from flows.pipeline import HEARTBEAT_S, analyse_slides
 from sperm_core.base.errors import InputError
 
 NAME = "spermflow"
 """Of the work pool, and of each flow's deployment."""
-HEARTBEAT_S = 30
 _BATCHES_AT_ONCE = 2
 
 

@@ -8,7 +8,8 @@ from prefect.states import State
 from flows.operators import state_for, write_summary
 from flows.run import analyse_on_servers, prepare_for_servers
 from sperm_core.base.errors import InputError
-from tasks.errors import ABORTED, REFUSED
+from tasks.errors import ABORTED, DONE, REFUSED
+from tasks.inputs.sources import EmptyInputError
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import no_counts
 from tasks.runner.request import Request
@@ -55,6 +56,9 @@ def _record_refusal(request: Request, error: Exception) -> RunRecord:
         stages=no_counts(),
         notes=[str(error) if is_refusal else f"Stopped by {type(error).__name__}: {cause(error)}."],
     )
+    # A lab that has delivered nothing is no fault. The summary shows its last delivery.
+    if isinstance(error, EmptyInputError) and request.source:
+        record.state, record.exit_code = "finished", DONE
     # If the store is at fault, `status` says what is wrong with it.
     with suppress(Exception):
         store = find_store(request.out) or create_store(request.out)

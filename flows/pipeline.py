@@ -10,6 +10,7 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import SyncClientContext
 from prefect.runtime import flow_run, task_run
+from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
 from prefect.states import Cancelled, Completed, Failed, State
 
 from flows.cluster.mapper import DaskMapper, timeout_s
@@ -24,6 +25,9 @@ from tasks.runner.request import Run
 from tasks.runner.slides import NOT_RETRIED, RETRY_DELAYS_S, SLIDES_PER_GROUP, Runner, SlideRun
 from tasks.stages.table import INGEST, STAGES, Stage, stage_named
 from tasks.storage.locations import cause
+
+HEARTBEAT_S = 30
+"""A server may take silence for a crash. Prefect's own default is 180."""
 
 _MOST_SLIDES_AT_ONCE = 16
 _FIELDS_FAILED = "FieldsFailed"
@@ -83,6 +87,9 @@ class FlowRunner(Runner):
         with ExitStack() as stack:
             _RUNNERS[self._run_id] = self
             stack.callback(_RUNNERS.pop, self._run_id)
+            stack.enter_context(
+                temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S})
+            )
             if server_outlives_us:
                 stack.enter_context(flow_runs_open(self.run.job.store, self._run_id, flow_run.id))
             client = stack.enter_context(SyncClientContext.get_or_create()).client

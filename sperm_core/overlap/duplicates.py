@@ -9,6 +9,8 @@ from sperm_core.overlap.verify import find_overlaps
 from sperm_core.overlap.view import SAME_CUT_HEAD_UM, Place, View
 
 _SAME_HEAD_UM = 1.0
+_LEAST_SHARPNESS = 0.9
+"""Of the sharpest view's. Equally sharp views give above 0.95, and a blur of 0.16 µm gives 0.85."""
 
 
 def find_duplicates(views: Sequence[View], um_per_px: float) -> dict[Place, Place]:
@@ -21,11 +23,8 @@ def find_duplicates(views: Sequence[View], um_per_px: float) -> dict[Place, Plac
             # Two sperm of one field are never the same.
             if len({field for field, _ in merged}) == len(merged):
                 group_of |= dict.fromkeys(merged, merged)
-    best = {
-        place: max(group, key=lambda place: _merit(views[place[0]], place[1]))
-        for place, group in group_of.items()
-    }
-    return {place: kept for place, kept in best.items() if place != kept}
+    best = {group: _best(views, group) for group in set(map(tuple, group_of.values()))}
+    return {place: kept for group, kept in best.items() for place in group if place != kept}
 
 
 def _same_heads(
@@ -42,13 +41,20 @@ def _same_heads(
     return sorted(pairs, key=lambda pair: distance_um[pair])
 
 
-def _merit(view: View, number: int) -> tuple[bool, bool, bool, bool, float]:
-    """How much is in view, with a person's mask before the engine's. Defects play no part."""
-    sperm = view.sperm[number]
-    return (
-        Flag.HEAD_AT_BORDER not in sperm.flags,
-        Flag.MIDPIECE_AT_BORDER not in sperm.flags,
-        number in view.by_person,
-        sperm.tail_length_um is not None,
-        sperm.tail_visible_length_um or 0.0,
-    )
+def _best(views: Sequence[View], group: Sequence[Place]) -> Place:
+    """Choose by how much is in view and in focus, and a person's mask. Defects play no part."""
+    sharpness = {(field, number): views[field].sharpness(number) for field, number in group}
+
+    def merit(place: Place) -> tuple[bool, bool, bool, bool, bool, float]:
+        view, number = views[place[0]], place[1]
+        sperm = view.sperm[number]
+        return (
+            Flag.HEAD_AT_BORDER not in sperm.flags,
+            Flag.MIDPIECE_AT_BORDER not in sperm.flags,
+            number in view.by_person,
+            sharpness[place] >= _LEAST_SHARPNESS * max(sharpness.values()),
+            sperm.tail_length_um is not None,
+            sperm.tail_visible_length_um or 0.0,
+        )
+
+    return max(group, key=merit)

@@ -46,6 +46,11 @@ class View:
         """Thumbnail pixels per pixel of the field, in x and y."""
         return np.divide(self.thumbnail.shape[::-1], self.shape[::-1])
 
+    def sharpness(self, number: int) -> float:
+        """Measure the fine detail around a head, to compare it with other views of that head."""
+        patch, _ = self.patch(self.heads[number], 8)
+        return float(np.linalg.norm(cv2.Laplacian(patch, -1)[1:-1, 1:-1])) if patch.size else 0.0
+
     def patch(self, centre: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
         """The detail within `reach` thumbnail pixels of a place in the field, and its corner."""
         x, y = (centre * self.shrink).astype(int)

@@ -25,11 +25,12 @@ def status(
         Print the run's whole record, with its settings, versions and weights.
     """
     from spermflow.console.status import print_status
-    from tasks.store.runs import read_run
+    from tasks.store.runs import add_unsaved, read_run
     from tasks.store.store import open_store
 
     opened = open_store(store)
     record = read_run(opened, run)
+    add_unsaved(opened, record)
     if as_json:
         print(json.dumps(record.model_dump(), indent=2))
     else:

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from sperm_core.base.errors import InputError
 from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids
+from tasks.admission.identity import is_same_slide
 from tasks.admission.labels import merge_labels
+from tasks.admission.pointers import folder_pointer, follow, point, read_pointer
 from tasks.admission.removed import RemovedSlides
+from tasks.admission.renames import find_earlier_name, mark_files
 from tasks.admission.same_field import find_same_fields
 from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.sources import SlideSource
@@ -17,15 +18,10 @@ from tasks.stages.work import Job, Slide
 from tasks.storage.files import fetch
 from tasks.storage.locations import stored_location
 from tasks.store import layout
-from tasks.store.artifacts import Failure
 from tasks.store.corrections import Corrections, read_corrections, save_corrections
 from tasks.store.layout import record_path
-from tasks.store.slides import SlideRecord, content_digest, read_slide
-from tasks.store.store import DamagedRecordError, Store
-
-
-class _Pointer(BaseModel):
-    slide_key: str
+from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
+from tasks.store.store import Store
 
 
 class Admission:
@@ -48,35 +44,50 @@ class Admission:
 
     def _identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
         assert source.um_per_px is not None
-        same = find_same_fields(ingested, ())
-        fields = field_records(source, ingested, same)
-        digests = [field.digest for field in fields]
-        transient = (field.failure for field in fields if field.failure and field.failure.transient)
-        known = self._known_as(source, set(filter(None, digests)))
+        store = self._store
+        read = [field for _, file in sorted(ingested.items()) for field in file.fields]
+        digests = {field.digest for field in read if field.digest}
+        files = {str(file.image): ingested[file.field_id] for file in source.fields}
+        stamps = {name: file.stamp for name, file in files.items()}
+        known, is_same = self._known_as(source, digests)
         slide_id = known.slide_id if known else source.slide_id
-        key = self._store.key(slide_id)
+        key = store.key(slide_id)
+        renamed_from = find_earlier_name(store, source, key, stamps, digests)
+        stored = read_corrections(store, key)
+        before = stored
+        if renamed_from and not stored.current.keys() & digests:
+            before = read_corrections(store, store.key(renamed_from.slide_id))
+
+        same = find_same_fields(ingested, () if self._job.drop_labels else before.current)
+        fields = field_records(source, ingested, same)
         self.removed.check(key, fields, known)
         if clash := repeated_ids(fields):
             raise HeldBackError(clash)
         if known and known.good_digests and not self._job.replace:
-            _refuse_another(known, source, set(filter(None, digests)), next(transient, None))
+            if not is_same:
+                raise _another_patient(known, fields)
+            _refuse_other_settings(known, source)
+        if renamed_from and not self._job.replace:
+            _refuse_other_settings(renamed_from, source)
 
-        owner = self._owner(content_digest(digests), known) if any(digests) else None
-        stored = read_corrections(self._store, key)
-        read = (field for _, file in sorted(ingested.items()) for field in file.fields)
-        corrections, notes = merge_labels(
-            self._inherited(owner)
-            if owner and owner != key and stored == Corrections()
-            else stored,
-            [field.correction for field in read if field.correction],
-            self._job.drop_labels,
+        content = content_digest([field.digest for field in fields])
+        owner = self._owner(content, known) if digests else None
+        if renamed_from and owner == store.key(renamed_from.slide_id):
+            owner = None
+        notes = [f"It was {renamed_from.slide_id}, and was renamed."] if renamed_from else []
+        if owner and owner != key and not known and (first := read_slide(store, owner)):
+            notes.append(f"It has the same images as {first.slide_id}.")
+        if owner and owner != key and before == Corrections():
+            before = self._inherited(owner)
+        corrections, label_notes = merge_labels(
+            before, [field.correction for field in read if field.correction], self._job.drop_labels
         )
         for field in fields:
             field.corrected = field.digest in corrections
         # What a sheet once said stays with the slide, but not with another that takes its name.
-        is_same = known is not None and bool(known.good_digests & set(digests))
-        described = known if known and is_same and source.metadata is None else source
-        files = {str(file.image): ingested[file.field_id] for file in source.fields}
+        earlier = known if is_same else renamed_from
+        described = earlier if earlier and source.metadata is None else source
+        notes += label_notes + same.notes + notes_on(source, ingested)
         return Slide(
             job=self._job,
             slide_id=slide_id,
@@ -85,16 +96,14 @@ class Admission:
             stain=source.stain or described.stain or "",
             metadata=described.metadata or {},
             fields=fields,
-            stamps={name: file.stamp for name, file in files.items()},
+            stamps=stamps,
             n_pixels={name: file.n_pixels for name, file in files.items()},
             corrections=corrections,
             stored=known,
             has_new_labels=corrections != stored.current,
             is_duplicate=owner not in (None, key),
-            notes=notes
-            + same.notes
-            + notes_on(source, ingested)
-            + lost_fields(known if is_same else None, fields),
+            renamed_from=renamed_from,
+            notes=notes + lost_fields(earlier, source, digests),
         )
 
     def admit(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
@@ -102,11 +111,13 @@ class Admission:
         self.claim(slide)
         if slide.has_new_labels:
             save_corrections(self._store, slide.key, slide.corrections)
-        self._point(_folder_path(self._store, source), slide.key)
+        point(self._store, folder_pointer(self._store, str(source.location)), slide.key)
+        if slide.renamed_from is None:
+            mark_files(slide)
         if not slide.is_duplicate:
             content = content_digest([field.digest for field in slide.fields])
             self._owners_in_run[content] = slide.key
-            self._point(record_path(layout.CONTENT_INDEX, content), slide.key)
+            point(self._store, record_path(layout.CONTENT_INDEX, content), slide.key)
         return slide
 
     def claim(self, slide: Slide) -> None:
@@ -118,21 +129,24 @@ class Admission:
         self._claimed[slide.key] = str(slide.location)
 
     def _inherited(self, owner: str) -> Corrections:
-        """A folder that was renamed brings its corrections along."""
+        """Give the corrections of a folder that was moved by copying it, as on S3."""
         theirs = read_corrections(self._store, owner)
         if theirs != Corrections() and (before := read_slide(self._store, owner)):
             is_gone = not any(stored_location(field.file).is_file() for field in before.fields)
             return theirs if is_gone else Corrections()
         return Corrections()
 
-    def _known_as(self, source: SlideSource, digests: set[str]) -> SlideRecord | None:
-        """The stored slide that this one would replace."""
-        known = read_slide(self._store, self._store.key(source.slide_id))
-        if not (known and known.good_digests & digests):
-            alias = _follow(self._store, _folder_path(self._store, source))
-            if alias and alias.good_digests & digests and alias.slide_id not in self._ids_in_run:
-                return alias
-        return known
+    def _known_as(self, source: SlideSource, digests: set[str]) -> tuple[SlideRecord | None, bool]:
+        """Give the stored slide that this one would replace, and whether it is the same smear."""
+        store = self._store
+        known = read_slide(store, store.key(source.slide_id))
+        if known and is_same_slide(store, known, source, digests):
+            return known, True
+        alias = follow(store, folder_pointer(store, str(source.location)))
+        is_free = alias and alias.slide_id not in self._ids_in_run
+        if alias and is_free and is_same_slide(store, alias, source, digests):
+            return alias, True
+        return known, False
 
     def _owner(self, content: str, known: SlideRecord | None) -> str | None:
         """The key of the slide that had these images first, and still has them."""
@@ -144,21 +158,20 @@ class Admission:
         record = known if is_known else read_slide(self._store, key)
         return key if record and record.content == content else None
 
-    def _point(self, path: str, slide_key: str) -> None:
-        if read_pointer(self._store, path) != slide_key:
-            self._store.save(path, _Pointer(slide_key=slide_key))
+
+def _another_patient(known: SlideRecord, fields: list[FieldRecord]) -> HeldBackError:
+    for field in fields:
+        if field.failure and field.failure.transient:
+            return HeldBackError(f"An image failed: {field.failure.message}", retry_helps=True)
+    shared = known.good_digests & {field.digest for field in fields}
+    return HeldBackError(
+        f"The store has a slide of this name, with {'too few' if shared else 'none'} of these "
+        "images: it may be another patient. Pass --replace to overwrite it, or use --prefix or "
+        "another folder name."
+    )
 
 
-def _refuse_another(
-    known: SlideRecord, source: SlideSource, digests: set[str], transient: Failure | None
-) -> None:
-    if not known.good_digests & digests:
-        if transient:
-            raise HeldBackError(f"An image failed: {transient.message}", retry_helps=True)
-        raise HeldBackError(
-            "The store has a slide of this name, with none of these images: it may be another "
-            "patient. Pass --replace to overwrite it, or use --prefix or another folder name."
-        )
+def _refuse_other_settings(known: SlideRecord, source: SlideSource) -> None:
     if known.um_per_px != source.um_per_px:
         raise HeldBackError(
             f"It was analysed at {known.um_per_px:g} µm per pixel, and this run says "
@@ -175,7 +188,7 @@ def _refuse_another(
 
 def other_id(store: Store, source: SlideSource) -> str | None:
     """The id that the store will keep this folder under, if that is not its own."""
-    known = _follow(store, _folder_path(store, source))
+    known = follow(store, folder_pointer(store, str(source.location)))
     if known and known.slide_id != source.slide_id:
         files = {file.image.name: file.image for file in source.fields}
         for field in known.fields:
@@ -187,20 +200,3 @@ def other_id(store: Store, source: SlideSource) -> str | None:
                 ):
                     return known.slide_id
     return None
-
-
-def read_pointer(store: Store, path: str) -> str | None:
-    """A slide's key. The index is written again as slides are admitted, so damage is no loss."""
-    with suppress(DamagedRecordError):
-        if pointer := store.load(path, _Pointer):
-            return pointer.slide_key
-    return None
-
-
-def _folder_path(store: Store, source: SlideSource) -> str:
-    return record_path(layout.FOLDER_INDEX, store.key(str(source.location)))
-
-
-def _follow(store: Store, path: str) -> SlideRecord | None:
-    key = read_pointer(store, path)
-    return read_slide(store, key) if key else None

@@ -9,6 +9,7 @@ from sperm_core.formats.pixels import check_resampled_size
 from tasks.admission.same_field import SameFields
 from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested
+from tasks.storage.names import as_text
 from tasks.store.artifacts import Failure
 from tasks.store.slides import FieldRecord, SlideRecord
 
@@ -66,8 +67,8 @@ def repeated_ids(fields: list[FieldRecord]) -> str | None:
     return f"{' and '.join(files)} would have one field_id. Rename one." if files else None
 
 
-def lost_fields(known: SlideRecord | None, fields: list[FieldRecord]) -> list[str]:
-    names, digests = {field.file_name for field in fields}, {field.digest for field in fields}
+def lost_fields(known: SlideRecord | None, source: SlideSource, digests: set[str]) -> list[str]:
+    names = {as_text(file.image.name) for file in source.fields}
     gone = [
         old.field_id
         for old in (known.fields if known else [])

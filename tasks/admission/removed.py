@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from sperm_core.base.wording import listed
 from tasks.errors import HeldBackError, RemovedError
@@ -36,6 +37,10 @@ class RemovedSlides:
         own = self._tombstones.by_key.get(key)
         if own and (source.error or not own.marks):
             raise RemovedError(key)
+        # A fault in a folder inside it would name it too.
+        for parent in map(str, PurePosixPath(source.slide_id).parents) if source.error else ():
+            if self.has_id(parent):
+                raise RemovedError(self._store.key(parent))
         if owner := self._tombstones.owner_of(_state_of(source)):
             raise RemovedError(owner)
 

@@ -28,6 +28,11 @@ def with_pixel_sizes(slides: list[SlideSource], um_per_px: float | None) -> list
     return sized
 
 
+def check_usable(slide: SlideSource) -> None:
+    if fault := slide.error or why_too_large(slide):
+        raise InputError(fault)
+
+
 def why_too_large(slide: SlideSource) -> str | None:
     """Give the cause if each of its images is past the limit. Most slides cost one header."""
     assert slide.um_per_px is not None

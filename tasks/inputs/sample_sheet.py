@@ -13,7 +13,7 @@ from sperm_core.base.stains import STAIN_PROFILES
 from tasks.inputs.file_kinds import images_among, is_clutter
 from tasks.inputs.folders import files_on_disk, files_on_s3
 from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
-from tasks.inputs.sources import Sources, prefixed, slide_of
+from tasks.inputs.sources import EmptyInputError, Sources, prefixed, slide_of
 from tasks.storage.locations import Location, S3Path, check_reach, parse_location
 
 _OURS = {
@@ -72,7 +72,7 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
         errors += [(number, fault) for fault in faults]
     refuse_faults(sheet, errors)
     if not drafts:
-        raise InputError(f"{sheet} lists no slides. Add a row for each below the header.")
+        raise EmptyInputError(f"{sheet} lists no slides. Add a row for each below the header.")
 
     _note_gaps(list(drafts.values()))
     for slide_id, draft in drafts.items():

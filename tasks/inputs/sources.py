@@ -13,6 +13,7 @@ from typing import Any
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
+from sperm_core.formats.images import SAVE_AS
 from sperm_core.formats.parsing import group_masks
 from tasks.inputs.file_kinds import images_among, is_image, suffix_of, why_unread
 from tasks.inputs.folders import walk
@@ -104,6 +105,7 @@ class SlideSource:
 class Sources:
     slides: list[SlideSource] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_one_image: bool = False
 
 
 def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
@@ -118,12 +120,12 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
                 f"{typed} is not an image. Give a {_FORMATS} file, a folder or a sample sheet (CSV "
                 "or xlsx)."
             )
-        found.slides.append(slide_of(prefixed(prefix, root.stem), root, [root]))
-        return found
+        return Sources([slide_of(prefixed(prefix, root.stem), root, [root])], is_one_image=True)
 
     skip = labels.resolve() if labels else None
     if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
         skip = None
+    slide_folders: set[Location] = set()
     for folder, files in walk(root):
         slide_id = _id_below(root, folder, prefix)
         if isinstance(files, OSError):
@@ -134,8 +136,15 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             continue
         notes: list[str] = []
         odd = [file for file in files if isinstance(file, S3Path) and file.is_odd]
-        if images := images_among([file for file in files if file not in odd], notes):
+        images = images_among([file for file in files if file not in odd], notes)
+        if images and all(map(why_unread, images)) and folder.parent in slide_folders:
+            # A slide's folder of camera originals is a problem, but no slide of its own.
+            names = listed([file.name for file in images], 20)
+            error_text = f"It holds only formats that are not read: {names}. {SAVE_AS}"
+            found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
+        elif images:
             found.slides.append(replace(slide_of(slide_id, folder, images), notes=tuple(notes)))
+            slide_folders |= {folder} - {root}
         else:
             found.notes += [f"{slide_id}: {note}" for note in notes]
         # Whose field such a key is cannot be told, so it is a problem of its own.

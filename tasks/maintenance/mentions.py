@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cache
+from pathlib import PurePosixPath
 from posixpath import basename
 from typing import Any
 
+from tasks.storage.locations import stored_location
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import slide_path
@@ -24,22 +26,21 @@ class Mentions:
         names = {slide_id, basename(slide_id), basename(record.location) if record else ""} - {""}
         self._pattern = re.compile("|".join(map(_as_pattern, names)))
         self._folder = re.compile(_as_pattern(record.location if record else slide_id))
+        self._location = record.location if record else None
+        whole_id = rf"(?<![\w/-]){_as_pattern(slide_id)}"
+        self._in_full = re.compile(f"{whole_id}|{self._folder.pattern}" if record else whole_id)
         self._is_stored = cache(lambda other: store.size(slide_path(store.key(other))) is not None)
 
     def runs(self) -> Iterator[tuple[str, bytes]]:
         """Each record that names the slide, and what it is without."""
         for path, before in self._records(layout.RUNS):
-            after = {name: self._without(name, value) for name, value in before.items()}
+            after = self._without(before)
             if after != before:
                 yield path, json.dumps(after, indent=1).encode()
 
     def is_listed(self) -> bool:
         """Whether a run met a slide of just this id, though it may never have been published."""
-        return any(
-            self._slide_id
-            in (*run.get("waiting", ()), *(problem["slide_id"] for problem in run["problems"]))
-            for _, run in self._records(layout.RUNS)
-        )
+        return any(self._slide_id in _slides_of(run) for _, run in self._records(layout.RUNS))
 
     def stored_as(self) -> str | None:
         """The id under which the store keeps the folder that runs asked for by this one."""
@@ -64,25 +65,64 @@ class Mentions:
             except ValueError as error:
                 raise self._store.damaged(path) from error
 
-    def _without(self, name: str, value: Any) -> Any:
-        if name == "input":
-            return self._hidden(value)
-        if name == "notes":
-            return [note for note in value if not self._pattern.search(note)]
-        if name == "problems":
-            others = (problem for problem in value if not self._is_it(problem["slide_id"]))
-            return [problem | {"message": self._hidden(problem["message"])} for problem in others]
-        if name in ("published", "waiting"):
-            return [slide_id for slide_id in value if not self._is_it(slide_id)]
-        return value
+    def _without(self, run: dict[str, Any]) -> dict[str, Any]:
+        def is_it(slide_id: str) -> bool:
+            return self._is_it(slide_id, run)
 
-    def _hidden(self, text: str) -> str:
-        return REMOVED if self._pattern.search(text) else text
+        def names_it(text: str, about: str) -> bool:
+            """Tell by the whole name, in what is said about another folder of the same name."""
+            folders = [str(path) for path in (PurePosixPath(about), *PurePosixPath(about).parents)]
+            is_namesake = self._pattern.search(f"{about}: ") and not any(map(is_it, folders))
+            return bool((self._in_full if is_namesake else self._pattern).search(text))
 
-    def _is_it(self, slide_id: str) -> bool:
+        after = run | {
+            "notes": [note for note in run["notes"] if not names_it(note, _subject(note))],
+            "problems": [
+                problem | {"message": REMOVED}
+                if names_it(problem["message"], problem["slide_id"])
+                else problem
+                for problem in run["problems"]
+                if not is_it(problem["slide_id"])
+            ],
+        }
+        for name in {"published", "waiting"} & run.keys():
+            after[name] = [slide_id for slide_id in run[name] if not is_it(slide_id)]
+        met = _slides_of(run)
+        is_of_others = met and not any(map(is_it, met)) and not self._folder.search(run["input"])
+        if self._pattern.search(run["input"]) and not is_of_others:
+            after["input"] = REMOVED
+        return after
+
+    def _is_it(self, slide_id: str, run: dict[str, Any]) -> bool:
         """A run with another prefix or INPUT asked for the same folder under another id."""
-        is_alike = basename(slide_id) == basename(self._slide_id)
-        return slide_id == self._slide_id or (is_alike and not self._is_stored(slide_id))
+        if slide_id == self._slide_id:
+            return True
+        is_inside = slide_id.startswith(f"{self._slide_id}/")
+        if not (is_inside or basename(slide_id) == basename(self._slide_id)):
+            return False
+        if is_inside or self._is_stored(slide_id):
+            return not self._is_stored(slide_id)
+        if self._location is None:
+            shorter, longer = sorted((slide_id, self._slide_id), key=len)
+            return longer.endswith(f"/{shorter}")
+        said = f"The store knows {slide_id} as {self._slide_id},"
+        given, parts = stored_location(run["input"]), slide_id.split("/")
+        places = (given / "/".join(parts[n_prefix:]) for n_prefix in range(len(parts) + 1))
+        is_there = any(str(place.resolve()) == self._location for place in places)
+        return is_there or any(note.startswith(said) for note in run["notes"])
+
+
+def _slides_of(run: dict[str, Any]) -> list[str]:
+    failed = (problem["slide_id"] for problem in run["problems"])
+    return [*run.get("waiting", ()), *run.get("published", ()), *failed]
+
+
+def _subject(note: str) -> str:
+    """Give the slide that a note is about, or nothing."""
+    if alias := re.match("The store knows .+ as (.+), and keeps it", note):
+        return alias[1]
+    subject, colon, _ = note.partition(": ")
+    return subject if colon and " /" not in subject else ""
 
 
 def _as_pattern(name: str) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from sperm_core.base.errors import InputError
-from tasks.admission.admission import read_pointer
+from tasks.admission.identity import digests_with_sperm
+from tasks.admission.pointers import read_pointer
 from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
 from tasks.stages.ingest import remembered_digests
@@ -117,9 +118,11 @@ class _Traces:
         return chain(sized, pages, masks, *self._verdicts.values(), unused)
 
     def own_digests(self) -> list[str]:
-        """Without a picture that other slides have too, such as one of a stage micrometer."""
+        """Leave out pictures that other patients may have too, such as a stage micrometer's."""
         record = self.erasure.record
-        return [record.content, *self._digests - self._common] if record and self._digests else []
+        if not (record and self._digests):
+            return []
+        return [record.content, *digests_with_sperm(self._store, record) - self._common]
 
     def _was_met(self) -> bool:
         """By a run that reported it, or that was killed before it could."""

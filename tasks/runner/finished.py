@@ -1,12 +1,13 @@
 """Telling the finished slides from those that need work, in a few small reads each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
 from tasks.admission.admission import Admission
 from tasks.errors import HeldBackError, RemovedError
+from tasks.inputs.pixel_sizes import why_too_large
 from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import stage_key
 from tasks.stages.ingest import remembered
@@ -60,6 +61,8 @@ def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> Slid
     except RemovedError as error:
         return SlideCheck(source, error=error)
     ingested = {} if source.error else remembered(job, source)
+    if not (source.error or ingested) and (too_large := why_too_large(source)):
+        return SlideCheck(replace(source, error=too_large))
     if source.error or len(ingested) < len(source.fields):
         return SlideCheck(source)
     try:
@@ -81,7 +84,7 @@ def _survey(store: Store, n_slides: int) -> Has:
 
 def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
     """Give the stored record, if a run would neither compute nor write anything for this slide."""
-    if (stored := slide.stored) is None or slide.has_new_labels:
+    if (stored := slide.stored) is None or slide.has_new_labels or slide.renamed_from:
         return None
     key = None
     for stage in CACHED_STAGES:

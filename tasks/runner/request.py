@@ -14,7 +14,7 @@ from sperm_core.settings import make_settings
 from tasks.admission.admission import Admission, other_id
 from tasks.inputs.find import find_sources
 from tasks.inputs.label_files import attach_labels
-from tasks.inputs.pixel_sizes import with_pixel_sizes
+from tasks.inputs.pixel_sizes import check_usable, with_pixel_sizes
 from tasks.inputs.sources import SlideSource
 from tasks.runner.analysis import describe_analysis
 from tasks.runner.progress import Watcher
@@ -24,7 +24,7 @@ from tasks.storage.locations import STORAGE_ERRORS, Location
 from tasks.store.analysis import adopt_analysis, read_analysis
 from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.runs import RunRecord, save_run
-from tasks.store.store import create_store, find_store, unwritable
+from tasks.store.store import check_conditional_writes, create_store, find_store, unwritable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +95,8 @@ def prepare(
     changes = [source.modified_at for source in sources.slides]
     settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
+    if sources.is_one_image and settled:
+        check_usable(sources.slides[0])
     store = find_store(request.out)
     if request.labels:
         known_as = (
@@ -124,6 +126,7 @@ def prepare(
         notes=sources.notes,
     )
     try:
+        check_conditional_writes(store)
         adopt_analysis(store, analysis, request.replace)
         if request.source:
             record.last_delivery = note_delivery(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from sperm_core.base.errors import InputError
+from sperm_core.engines.driver import why_gpu_is_unused
 from tasks.admission.admission import Admission
 from tasks.errors import RemovedError, ServiceError
 from tasks.inputs.sources import SlideSource
@@ -40,7 +41,11 @@ def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> No
             waiting = set(recorder.record.waiting)
             settled = [source for source in run.sources if source.slide_id not in waiting]
             checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
-            analyse(run, [check.source for check in checks if _needs_work(check, recorder)])
+            todo = [check.source for check in checks if _needs_work(check, recorder)]
+            is_here = todo and run.job.device == "auto" and not run.request.scheduler
+            if is_here and (unused := why_gpu_is_unused()):
+                recorder.note(unused)
+            analyse(run, todo)
         except KeyboardInterrupt:
             recorder.cut_short(INTERRUPTED)
         except ServiceError as error:

@@ -12,6 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from sperm_core.base.errors import InputError
+from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import find_or_compute
@@ -97,7 +98,9 @@ class Runner:
             n_failed = find_or_compute(slide.progress, stage, mapper, is_last_try)
             outcome = StageOutcome(n_failed is not None, n_failed or 0)
         else:
-            result, was_written = publish(slide.progress.slide, slide.progress.artifacts)
+            run_id = self.recorder.record.run_id
+            result, was_written = publish(slide.progress.slide, slide.progress.artifacts, run_id)
+            finish_rename(slide.progress.slide)
             self.recorder.slide_done(
                 slide.source.slide_id, slide.progress.slide, result, was_written
             )

@@ -45,7 +45,7 @@ _NOT_COUNTED: Row = vars(
 )
 
 
-def publish(slide: Slide, artifacts: Artifacts) -> tuple[SlideRecord, bool]:
+def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecord, bool]:
     """Give the slide's record, and whether its tables had to be written."""
     store, record = slide.job.store, describe_result(slide, artifacts)
     if read_corrections(store, slide.key).current != slide.corrections:
@@ -58,11 +58,13 @@ def publish(slide: Slide, artifacts: Artifacts) -> tuple[SlideRecord, bool]:
             return stored, False
         # With verdicts about, even a record is written in turn, below.
         if not has_verdicts(store):
-            record.table_sizes = stored.table_sizes
+            record.table_sizes, record.run_id = stored.table_sizes, stored.run_id
             save_slide(store, record)
             return record, False
+    record.run_id = run_id
+    if earlier := stored or slide.renamed_from:
+        _protect_good_fields(earlier, record, slide)
     if stored:
-        _protect_good_fields(stored, record)
         _protect_newer_analysis(store, stored, record)
 
     tables = _rows(slide, artifacts, record)
@@ -84,17 +86,22 @@ def _protect_newer_analysis(store: Store, stored: SlideRecord, record: SlideReco
             raise HeldBackError("Another run replaced the store's analysis meanwhile.")
 
 
-def _protect_good_fields(stored: SlideRecord, record: SlideRecord) -> None:
+def _protect_good_fields(stored: SlideRecord, record: SlideRecord, slide: Slide) -> None:
+    """Keep a field that now fails from dropping out. Only a broken image may, with `replace`."""
     # A file that cannot be opened has no pages, so its fields are found by its name.
     good = [field for field in stored.fields if not field.failure]
     names = {name for field in good for name in (field.field_id, field.file_name)}
+    with_bad_labels = {f.field_id for f in slide.fields if f.failure and f.index is not None}
     for field in record.fields:
-        if field.failure and field.failure.transient and {field.field_id, field.file_name} & names:
-            raise HeldBackError(
-                f"Field {field.field_id} failed: {field.failure.message} The slide's earlier "
-                "result stays published.",
-                retry_helps=True,
-            )
+        if field.failure and {field.field_id, field.file_name} & names:
+            is_mendable = field.failure.transient or field.field_id in with_bad_labels
+            if is_mendable or not slide.job.replace:
+                remedy = "" if is_mendable else " To publish it without this field, pass --replace."
+                raise HeldBackError(
+                    f"Field {field.field_id} failed, so the slide's earlier result stays "
+                    f"published: {field.failure.message}{remedy}",
+                    retry_helps=field.failure.transient,
+                )
 
 
 def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, list[Row]]:

@@ -100,8 +100,10 @@ class Slide:
     notes: list[str]
     stored: SlideRecord | None = None
     """What the store had under its id when it was identified."""
+    renamed_from: SlideRecord | None = None
+    """What the store has of this folder under the name that it had before."""
     has_new_labels: bool = False
-    """`corrections` then differed from the store's."""
+    """`corrections` differed from the store's."""
     n_pixels: dict[str, int] = field(default_factory=dict)
     """By file."""
 

@@ -31,6 +31,8 @@ FOLDERS = (
 )
 IRREPLACEABLE = (MARKER, f"{LABELS}/", f"{VERDICTS}/", f"{REMOVED}/")
 """How the paths begin of what cannot be computed again."""
+DISPOSABLE = (f"{ARTIFACTS}/", f"{INDEX}/", f"{REPORT}/")
+"""How the paths begin of what is made again if a power cut damages it."""
 
 LABEL_MASKS = f"{LABELS}/masks"
 CORRECTIONS = f"{LABELS}/slides"
@@ -40,7 +42,7 @@ PENDING_VERDICTS = f"{VERDICTS}/pending"
 """A mark for each file of verdicts that the tables may not show yet."""
 SLIDE_LOCKS = f"{INDEX}/locks"
 FOLDER_INDEX = f"{INDEX}/folders"
-"""Which slide has a folder."""
+"""Which slide has a folder, or the file with a certain stamp."""
 CONTENT_INDEX = f"{INDEX}/contents"
 """Which slide was the first to have a set of images."""
 FILE_INDEX = f"{INDEX}/files"
@@ -48,6 +50,7 @@ FILE_INDEX = f"{INDEX}/files"
 KNOWN_FAILURES = f"{INDEX}/failures"
 DELIVERIES = f"{INDEX}/deliveries"
 OPEN_FLOW_RUNS = f"{INDEX}/flow-runs"
+PROBE = f"{INDEX}/probe"
 REPORT_INDEX = f"{REPORT}/index.html"
 SAMPLE_PAGES = f"{REPORT}/samples"
 

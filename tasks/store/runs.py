@@ -18,6 +18,7 @@ from tasks.storage.digests import digest_of
 from tasks.store import layout
 from tasks.store.analysis import Analysis
 from tasks.store.layout import record_key, record_path, run_path
+from tasks.store.slides import all_slides
 from tasks.store.store import DamagedRecordError, Store
 
 INTERRUPTED = "Interrupted."
@@ -141,6 +142,20 @@ def read_run(store: Store, run_id: str | None = None) -> RunRecord:
         if record.state == "running" and _has_died(record):
             record.state = "aborted"
     return record
+
+
+def add_unsaved(store: Store, record: RunRecord) -> None:
+    """Add the slides that a killed run published after it last saved its record."""
+    if record.state == "aborted" and record.exit_code is None:
+        own = (slide for slide in all_slides(store) if slide.run_id == record.run_id)
+        # `slides` is written last, and a moment before the slide's record says so.
+        written = (
+            slide.slide_id
+            for slide in own
+            if store.size(layout.table_path("slides", store.key(slide.slide_id)))
+        )
+        record.published = sorted({*record.published, *written})
+        record.stages["publish"]["computed"] = len(record.published)
 
 
 def _has_died(record: RunRecord) -> bool:

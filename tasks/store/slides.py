@@ -53,6 +53,8 @@ class SlideRecord(BaseModel):
     """By stage."""
     table_sizes: dict[str, int]
     """Empty while the tables are being written."""
+    run_id: str = ""
+    """Of the run that wrote them."""
 
     @property
     def engine_result_id(self) -> str:
@@ -60,7 +62,8 @@ class SlideRecord(BaseModel):
 
     def as_computed(self) -> "SlideRecord":
         """Give the record as it was before verdicts were applied and tables written."""
-        return self.model_copy(update={"result_id": self.engine_result_id, "table_sizes": {}})
+        unwritten = {"result_id": self.engine_result_id, "table_sizes": {}, "run_id": ""}
+        return self.model_copy(update=unwritten)
 
     @property
     def digests(self) -> set[str]:

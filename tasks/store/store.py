@@ -5,6 +5,7 @@ import json
 import mimetypes
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from obstore.store import LocalStore, S3Store
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
+from tasks.storage.disk import create_file, write_file
 from tasks.storage.locations import (
     STORAGE_ERRORS,
     Location,
@@ -24,7 +26,7 @@ from tasks.storage.locations import (
     check_reach,
     parse_location,
 )
-from tasks.storage.s3 import s3_client
+from tasks.storage.s3 import PATIENCE_S, s3_client
 from tasks.store import layout
 from tasks.store.layout import MARKER
 
@@ -60,9 +62,11 @@ class Store:
         return (self.root / path).read_bytes()
 
     def write(self, path: str, data: bytes) -> None:
+        if not isinstance(self.root, S3Path):
+            write_file(self.root / path, data, _is_synced(path))
+            return
         # A browser shows the report from S3 only if it is told what each file is.
-        is_shown = isinstance(self.root, S3Path) and path.startswith(f"{layout.REPORT}/")
-        kind = mimetypes.guess_type(path)[0] if is_shown else None
+        kind = mimetypes.guess_type(path)[0] if path.startswith(f"{layout.REPORT}/") else None
         attributes = {"Content-Type": kind} if kind else None
         self.objects.put(path, data, attributes=attributes, use_multipart=False)
 
@@ -71,17 +75,22 @@ class Store:
         if isinstance(self.root, S3Path):
             self.write(path, data)
         else:
-            staged = f"{layout.STAGING}/{secrets.token_hex(8)}"
-            self.write(staged, data)
-            self.objects.rename(staged, path)
+            write_file(self.root / path, data, _is_synced(path), self.root / layout.STAGING)
 
     def create(self, path: str, data: bytes) -> bool:
         """Write only if nothing is there. Of several writers, one is told True."""
-        try:
-            self.objects.put(path, data, mode="create")
-        except AlreadyExistsError:
-            return False
-        return True
+        if not isinstance(self.root, S3Path):
+            return create_file(self.root / path, data, _is_synced(path))
+        deadline = time.monotonic() + PATIENCE_S
+        while time.monotonic() < deadline:
+            with suppress(AlreadyExistsError):
+                self.objects.put(path, data, mode="create")
+                return True
+            # The library reports 409 so too, which means that another write was under way.
+            if self.size(path) is not None:
+                return False
+            time.sleep(0.2)
+        raise OSError("S3 keeps answering that another write is under way")
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -130,6 +139,11 @@ class Store:
 
 class DamagedRecordError(InputError):
     """One of the store's own JSON files cannot be understood."""
+
+
+def _is_synced(path: str) -> bool:
+    """Tell whether a file must outlast a power cut. Tables must: their images may be gone."""
+    return not path.startswith(layout.DISPOSABLE)
 
 
 def encode(record: BaseModel) -> bytes:
@@ -193,6 +207,15 @@ def create_store(typed: Location | str) -> Store:
     except STORAGE_ERRORS as error:
         raise unwritable(location, error) from None
     return open_store(location)
+
+
+def check_conditional_writes(store: Store) -> None:
+    """Refuse an S3 service that ignores If-None-Match, where runs would overwrite each other."""
+    if isinstance(store.root, S3Path) and all(store.create(layout.PROBE, b"") for _ in range(2)):
+        raise InputError(
+            "This S3 service ignores If-None-Match on writes, so a store there is not safe. "
+            "Upgrade the service, or give --out a folder on a disk."
+        )
 
 
 def unwritable(location: Location, error: Exception) -> InputError:

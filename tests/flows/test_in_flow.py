@@ -93,6 +93,13 @@ def test_a_slide_that_is_still_arriving_waits(lab, store):
     assert [row["stain"] for row in rows(store, "slides")] == ["papanicolaou"]
 
 
+def test_a_source_with_nothing_in_it_is_green(lab, store, tmp_path):
+    (tmp_path / "empty").mkdir()
+    state, _ = sweep(replace(lab, input=tmp_path / "empty"))
+    assert state.is_completed()
+    assert "holds no images" in last_run(store).notes[0]
+
+
 def test_a_refused_source_is_red_and_nameless_and_stops_no_other(lab, store, cli, tmp_path):
     waiting = replace(lab, settle_s=3600)
     sweep(waiting)

@@ -65,6 +65,13 @@ def test_the_view_with_the_whole_tail_is_kept():
     assert find_duplicates([views[0], replace(views[0])], 0.1) == {(1, 0): (0, 0)}
 
 
+def test_the_sharp_view_is_kept():
+    smear = draw_smear([SpermGeometry(15, 10, 0.2, tail_length_um=25)], (300, 600), 0.1, 3)
+    pictures = [cv2.GaussianBlur(smear.image, (0, 0), 2), smear.image]
+    views = [photograph(picture, smear.sperm, 0.1)[0] for picture in pictures]
+    assert find_duplicates(views, 0.1) == {(0, 0): (1, 0)}
+
+
 def test_dust_on_the_camera_is_no_sign_of_overlap():
     one = SpermGeometry(15, 15, 0.2)
     smears = (

@@ -114,13 +114,17 @@ def test_a_labs_own_masks_are_measured_and_scored(archive, run, store, cli, tmp_
     assert "a person's, not the engine's" in outcome.err
 
 
-def test_a_bad_label_file_fails_its_field_and_keeps_the_correction(archive, run, store, export):
+def test_a_bad_label_file_leaves_the_earlier_result(archive, run, store, export, tmp_path):
     labels = export("labelme")
     edit(labels / "a" / "f1.json", without_second_tail)
     run(archive, "--labels", labels)
     edit(labels / "a" / "f1.json", lambda shapes: [shapes[0] | {"label": "neck"}])
-    run(archive, "--labels", labels, expect=3)
-    first, second, _ = rows(store, "fields")
+    before = all_rows(store)
+    for options in ([], ["--replace"]):
+        assert "'neck' is not a part" in run(archive, "--labels", labels, *options, expect=3).err
+        assert all_rows(store) == before
+    run(archive, "--labels", labels, expect=3, out=tmp_path / "new")
+    first, second, _ = rows(tmp_path / "new", "fields")
     assert (first["status"], second["status"]) == ("failed", "ok")
     assert "f1.json: 'neck' is not a part" in first["error"]
     run(archive)
@@ -169,7 +173,8 @@ def test_corrections_find_a_slide_under_another_id(archive, run, store, export):
     assert sources(store)[4:] == ["engine", "labels"]
     (archive / "b").rename(archive / "renamed")
     run(archive)
-    assert sources(store)[6:] == ["engine", "labels"]
+    assert sources(store)[4:] == ["engine", "labels"]
+    assert [row["slide_id"] for row in rows(store, "slides")] == ["a", "renamed"]
 
 
 def test_a_remark_is_not_overwritten(archive, export):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tasks.maintenance.mentions import Mentions
 from tasks.store.store import create_store
-from tests.support import all_rows, rows, snapshot, write_field, write_slide
+from tests.support import all_rows, last_run, rows, snapshot, write_field, write_slide
 
 NAME = "Zoë Quackenbush"
 
@@ -115,10 +115,33 @@ def test_files_that_were_never_read_leave_no_name_either(archive, run, cli, stor
     write_slide(archive / NAME, 5)
     (archive / NAME / "raw").mkdir()
     (archive / NAME / "raw" / "scan.czi").touch()
-    run(archive)
+    run(archive, expect=3)
     assert cli("prune", store, "--slide", NAME, "--yes").exit_status == 0
     run(archive)
     assert holding(store, NAME) == []
+
+
+def test_other_folders_of_the_same_name_keep_their_notes(tmp_path, run, cli, store):
+    for site, seed in (("north", 1), ("south", 2)):
+        (write_slide(tmp_path / "in" / site / NAME, seed) / "more.zip").touch()
+    clash = write_slide(tmp_path / "in" / "west" / NAME, 3)
+    write_field(clash / "f1.bmp", 4)
+    run(tmp_path / "in", expect=3)
+    before = last_run(store)
+    assert cli("prune", store, "--slide", f"north/{NAME}", "--yes").exit_status == 0
+    assert [note.split("/")[0] for note in before.notes] == ["north", "south"]
+    assert (last_run(store).notes, last_run(store).problems) == (before.notes[1:], before.problems)
+    assert holding(store, f"north/{NAME}") == []
+
+
+def test_a_removed_slides_blank_picture_keeps_no_other_patient_out(tmp_path, run, cli, store):
+    for site, seed in (("north", 1), ("south", 2)):
+        Image.new("RGB", (99, 99), "grey").save(write_slide(tmp_path / site / "p", seed) / "c.png")
+    run(tmp_path / "north")
+    cli("prune", store, "--slide", "p", "--yes")
+    assert "another patient" in run(tmp_path / "south", expect=3).err
+    run(tmp_path / "south", "--replace")
+    assert ids(store) == ["p"]
 
 
 def test_an_id_that_the_store_keeps_as_another_is_refused(archive, run, cli, store):
@@ -133,10 +156,11 @@ def test_only_its_own_requests_and_label_files_count_as_mentions(tmp_path):
     for name in ("p17", "p99"):
         store.write(f"requests/{name}.json", json.dumps({"input": f"/in/{name}/slide1"}).encode())
     notes = ["These label files match no field: slide1_3.json", "slide10: Not read"]
-    store.write("runs/r.json", json.dumps({"notes": notes}).encode())
+    record = {"input": "/in", "problems": [], "notes": notes}
+    store.write("runs/r.json", json.dumps(record).encode())
     mentions = Mentions(store, "p17/slide1", None)
     assert list(mentions.requests()) == ["requests/p17.json"]
-    assert [json.loads(data) for _, data in mentions.runs()] == [{"notes": notes[1:]}]
+    assert [json.loads(data) for _, data in mentions.runs()] == [record | {"notes": notes[1:]}]
 
 
 def test_a_mistyped_id_is_refused(first_run, cli):

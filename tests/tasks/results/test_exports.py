@@ -2,14 +2,21 @@ import csv
 import json
 
 import duckdb
+import numpy as np
 import openpyxl
 import pytest
 import shapely
+import tifffile
 import zarr
 from ome_zarr_models.v05.image_label import ImageLabel
+from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.support import UM_PER_PX, rows
+from sperm_core.base.sperm import Sperm
+from sperm_core.formats.pixels import turned_upright
+from tasks.results.exports.geojson import _features
+from tasks.results.exports.placement import as_stored
+from tests.support import SHAPE, UM_PER_PX, all_rows, rows, small_smear, write_field
 
 NASTY = ["../../x", "<script>document.title='hacked'</script>", "=cmd|' /C calc'!A0"]
 
@@ -70,6 +77,77 @@ def test_geojson_has_valid_polygons_with_measurements(export, first_run):
     assert features[0]["properties"]["measurements"]["head_width_um"] == row["head_width_um"]
     assert shapes[0].contains(shapely.Point(row["head_x_px"], row["head_y_px"]))
     assert shapes[0].area == sum(shape.area for shape in shapes[1:5])
+
+
+def nuclei_lie_on_heads(coco, pixels):
+    masks = [coco.annToMask(entry) for entry in coco.loadAnns(coco.getAnnIds(catIds=[3]))]
+    return len(masks) == 2 and all(pixels[mask > 0].mean() < 0.7 * pixels.mean() for mask in masks)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_undone(orientation):
+    stored = small_smear(1).sperm[0].in_field(SHAPE)
+    upright = turned_upright(stored, orientation)
+    (sperm,), shape = as_stored([Sperm.cropped(upright)], upright.shape, orientation)
+    assert np.array_equal(sperm.in_field(shape), stored)
+
+
+def test_masks_fit_a_turned_image_as_its_file_stores_it(tmp_path, run, store, export):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(small_smear(1).image).save(tmp_path / "f.jpg", exif=exif, quality=95)
+    run(tmp_path / "f.jpg")
+    stored = np.asarray(Image.open(tmp_path / "f.jpg").convert("L"))
+    assert nuclei_lie_on_heads(COCO(export("coco", store) / "f" / "coco.json"), stored)
+    features = json.loads((export("geojson", store) / "f" / "f.geojson").read_text())["features"]
+    nucleus = next(f for f in features if f["properties"]["classification"]["name"] == "Nucleus")
+    centre = shapely.geometry.shape(nucleus["geometry"]).centroid
+    assert stored[int(centre.y), int(centre.x)] < 0.7 * stored.mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "axis"),
+    [
+        ({"metadata": None}, "t"),
+        ({"imagej": True, "metadata": {"axes": "ZYXS"}}, "z"),
+        ({"ome": True, "metadata": {"axes": "TYXS"}}, "t"),
+    ],
+)
+def test_geojson_names_each_pages_plane(tmp_path, run, store, export, options, axis):
+    tifffile.imwrite(
+        tmp_path / "f.tif", np.stack([small_smear(n).image for n in (1, 2)]), **options
+    )
+    run(tmp_path / "f.tif")
+    files = sorted((export("geojson", store) / "f").glob("*.geojson"))
+    planes = [
+        json.loads(file.read_text())["features"][0]["geometry"].get("plane") for file in files
+    ]
+    assert planes == [None, {"c": -1, "z": 0, "t": 0} | {axis: 1}]
+
+
+@pytest.mark.parametrize(("reason", "name"), [(None, "Undecided"), ("free_head", "Not graded")])
+def test_geojson_tells_undecided_from_not_graded(first_run, reason, name):
+    row = rows(first_run / "store", "sperm")[0] | {"is_normal": None, "ungraded_reason": reason}
+    whole, *_ = _features(small_smear(1).sperm[0], row)
+    assert whole["properties"]["classification"]["name"] == name
+
+
+def test_labelme_finds_an_image_beside_each_file(archive, run, cli, store):
+    write_field(archive / "c" / "field-1.png", 4)
+    write_field(archive / "c" / "field-2.jpg", 5)
+    run(archive)
+    before, folder = all_rows(store), archive / "corrections"
+    assert cli("export", store, "--format", "labelme", "--to", folder).exit_status == 0
+    for image in (archive / "c").iterdir():
+        label = json.loads((folder / "c" / f"{image.stem}.json").read_text())
+        assert label["imagePath"] == image.name
+        assert np.array_equal(Image.open(folder / "c" / image.name), Image.open(image))
+    label["shapes"][0]["description"] = "two tails?"
+    (folder / "c" / f"{image.stem}.json").write_text(json.dumps(label))
+    # The copies are neither slides nor masks.
+    (note,) = run(archive, "--labels", folder).err.splitlines()
+    assert "change no result: two tails?" in note
+    assert all_rows(store) == before
 
 
 def test_the_stored_masks_are_valid_ome_zarr(first_run):

@@ -158,8 +158,7 @@ def test_prune_frees_only_what_no_result_uses(archive, run, store, cli, computed
 
 
 def test_two_copies_of_a_slide_do_not_overwrite_each_other(archive, run, store, tmp_path):
-    usb = write_slide(tmp_path / "usb" / "a", 1)
-    assert "gone from the input, and so from the tables: f2" in run(usb).err
+    run(write_slide(tmp_path / "usb" / "a", 1, 2))
     run(archive)
     assert "knows both this folder and" in run(tmp_path, expect=3).err
     assert rows(store, "slides")[0]["n_fields"] == 2

@@ -4,11 +4,13 @@ import errno
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pyarrow.dataset
 import pytest
 
+from tasks.store.layout import MARKER
 from tasks.store.store import Store
 from tests.disturbances import (
     after_writing,
@@ -37,7 +39,7 @@ def test_a_disk_that_fills_up(
     with monkeypatch.context() as patch:
 
         def fill():
-            for name in ("write", "create"):
+            for name in ("write", "create", "publish"):
                 patch.setattr(Store, name, no_room)
 
         after_writing(patch, last_written, fill, method)
@@ -84,7 +86,7 @@ def test_two_results_for_one_slide_are_not_mixed(
     first_run, tmp_path, where, run, store, monkeypatch
 ):
     shutil.copytree(first_run / "store", store)
-    one, other = write_slide(tmp_path / "one" / "a", 1), write_slide(tmp_path / "other" / "a", 1)
+    one, other = (write_slide(tmp_path / place / "a", 1, 2, 4) for place in ("one", "other"))
     (other / "f1.png").rename(other / "renamed.png")
     meanwhile = []
     after_writing(
@@ -118,6 +120,33 @@ def test_a_reader_is_not_disturbed_by_new_slides(first_run, tmp_path, run, cli, 
     for table in ("slides", "fields", "sperm"):
         snapshot = pyarrow.dataset.dataset(tmp_path / f"{table}.parquet").to_table()
         assert set(snapshot["slide_id"].to_pylist()) == {"a", "b"}
+
+
+def test_a_file_system_without_hard_links_serves(first_run, run, store, undisturbed, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    monkeypatch.setattr(os, "link", refuse)
+    run(first_run / "archive")
+    assert all_rows(store) == undisturbed
+    with ThreadPoolExecutor(8) as threads:
+        won = list(
+            threads.map(partial(Store(store, "").create, "race"), (b"%d" % n for n in range(8)))
+        )
+    assert won == [b"%d" % n == (store / "race").read_bytes() for n in range(8)]
+    assert not list(store.rglob("*#*"))
+
+
+def test_what_cannot_be_made_again_is_synced(archive, run, cli, tmp_path, monkeypatch):
+    cli("export", tmp_path / "store", "--format", "parsing", "--to", tmp_path / "labels")
+    (tmp_path / "labels" / "b" / "f1-1.png").unlink()
+    synced, store = set(), tmp_path / "new"
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    run(archive, "--labels", tmp_path / "labels", out=store)
+    cli("prune", store, "--slide", "a", "--yes")
+    kept = [path for top in ("labels", "removed", "tables") for path in (store / top).rglob("*")]
+    assert {"masks", "slides", "removed"} <= {path.parent.name for path in kept}
+    assert {path.stat().st_ino for path in [store, store / MARKER, *kept]} <= synced
 
 
 def test_no_other_file_ever_lies_among_the_tables(tmp_path):
