@@ -9,13 +9,17 @@ from spermflow.report.pages.charts import histograms
 from spermflow.report.pages.fields import Pictures
 from spermflow.report.pages.standing import Note, Slide, method_of, natural_order, notes_on
 from spermflow.report.templating import render
-from spermflow.report.verdicts import VERDICTS, verdict
+from spermflow.report.verdicts import VERDICTS, verdict, who_judged
 from spermflow.report.words import term
 from tasks.storage.parquet import Row
 
 PARTS = ("head", "midpiece", "tail", "cytoplasm")
 _GROUPS = {"": "Verdict", "defect": "Defect", "ungraded": "Not graded", "sperm": "Flag"}
-_PLAIN_KINDS = VERDICTS | {"failed": "Failed", "labels": "Corrected masks"}
+_PLAIN_KINDS = VERDICTS | {
+    "person": "Judged by a person",
+    "failed": "Failed",
+    "labels": "Corrected masks",
+}
 _MOST_FAILURES = 5
 
 
@@ -62,6 +66,7 @@ def _sperm_kinds(row: Row) -> tuple[str, ...]:
         return ("ungraded.duplicate",)
     return (
         verdict(row),
+        *(["person"] if who_judged(row) else []),
         *(["labels"] if row["mask_source"] == "labels" else []),
         *(f"defect.{name}" for name in row["defects"] if row["fully_assessed"]),
         *([f"ungraded.{row['ungraded_reason']}"] if row["ungraded_reason"] else []),
@@ -83,7 +88,7 @@ def _filters(kinds_of_items: list[tuple[str, ...]]) -> dict[str, list[tuple[str,
     groups: dict[str, list[tuple[str, str, int]]] = {title: [] for title in _GROUPS.values()}
     for kind, title in _PLAIN_KINDS.items():
         if kind in counts:
-            groups["Verdict" if kind in VERDICTS else "Flag"].append(
+            groups["Verdict" if kind in (*VERDICTS, "person") else "Flag"].append(
                 (kind, title, counts.pop(kind))
             )
     for kind, count in counts.most_common():
@@ -92,14 +97,19 @@ def _filters(kinds_of_items: list[tuple[str, ...]]) -> dict[str, list[tuple[str,
     return groups
 
 
-def _defects_by_part(row: Row) -> list[tuple[str, float | None, list[tuple[str, int]]]]:
+def _defects_by_part(row: Row) -> list[tuple[str, str, list[tuple[str, int]]]]:
     """List each part with its share of defective sperm and its defects, the commonest first."""
     counts = defaultdict(list)
     found: Counter[str] = +Counter(row["defect_counts"])
     for name, count in found.most_common():
         part = term("defect", name).part
-        counts[part if part in PARTS else "head"].append((name, count))
-    return [(part, row.get(f"percent_{part}_defects"), counts[part]) for part in PARTS]
+        counts["head" if part in ("acrosome", "vacuole") else part].append((name, count))
+    shares = {part: row.get(f"percent_{part}_defects") for part in PARTS}
+    parts = [
+        (part, "not assessed" if share is None else f"{share:.1f}", counts[part])
+        for part, share in shares.items()
+    ]
+    return [*parts, ("other", "", counts[""])] if counts[""] else parts
 
 
 def _notes(slide: Slide, fields: list[Row], pictures: Pictures) -> list[Note]:

@@ -59,6 +59,10 @@ class Slide:
         return "calibrated" if self.row.get("calibration_id") else "automatic"
 
     @property
+    def is_partly_reviewed(self) -> bool:
+        return bool(self.row.get("n_reviewed")) and self.basis != "reviewed"
+
+    @property
     def is_tied_to_a_reader(self) -> bool:
         return self.basis != "automatic"
 
