@@ -15,6 +15,12 @@ def test_the_loss_falls_with_each_published_backbone(labelled, monkeypatch, back
     monkeypatch.setattr(recipe, "_MASKS_PER_VIEW", 1)
     monkeypatch.setattr(recipe, "_WINDOW_PX", 64)
     monkeypatch.setattr(trainer, "_CHECKPOINT_S", 3600)
+    # Each loss is from before its step, so the last step and the checkpoint would show nothing.
+    step = trainer.Optimiser.step
+    monkeypatch.setattr(
+        trainer.Optimiser, "step", lambda self, number, rate: number == 1 and step(self, 1, rate)
+    )
+    monkeypatch.setattr(trainer, "save_checkpoint", lambda *_: None)
     chosen = recipe.AttentionRecipe(backbone, batch=1, crop_px=64)
     smear = small_smear(0)
     scene = chosen.example(smear.image, smear.sperm, UM_PER_PX)
