@@ -31,7 +31,10 @@ def check_model(job: Job) -> None:
 
 
 def try_gpu(job: Job) -> bool:
-    """False if PyTorch sees none. Weights load on a GPU that is too old or too full to run them."""
+    """Segment a blank field, since weights load even on a GPU that cannot run them.
+
+    Returns False if PyTorch sees no GPU.
+    """
     import numpy as np
 
     from sperm_core.base.segmentation import StainedField

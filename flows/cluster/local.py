@@ -52,7 +52,7 @@ _ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
 
 @contextmanager
 def connect(address: str, **options: Any) -> Iterator["Client"]:
-    """For a tls:// address, Dask takes the certificates from its own configuration."""
+    """Connect. For a tls:// address, Dask takes the certificates from its own configuration."""
     from distributed import Client
 
     try:
@@ -73,7 +73,7 @@ def connect(address: str, **options: Any) -> Iterator["Client"]:
 def own_cluster(
     where: Workspace, needs: Needs, n_workers: int | None, device: str
 ) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
-    """Yields at once, with a function that waits for the cluster and connects to it."""
+    """Start it, and yield a function that waits for the cluster and connects to it."""
     shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
     order = {_ORDER_VARIABLE: json.dumps([asdict(needs), n_workers, device])}
     process = start_module(
@@ -96,7 +96,7 @@ def own_cluster(
 def worker_options(
     needs: Needs, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
 ) -> list[dict[str, Any]]:
-    """For each worker's nanny. With GPUs, one worker for each holds the model, and no other."""
+    """List each worker's options. With GPUs, only one worker for each GPU holds the model."""
     if gpus:
         # Without a model, a worker needs no more than the lightest engine does.
         needs = PARTS.needs(SegmentSettings())

@@ -57,7 +57,7 @@ class Pool:
         self._watching = self._start(self._watch())
 
     def wait_until_ready(self) -> None:
-        """Raises InputError if the workers are all refused, and ServiceError if there are none."""
+        """Wait. Raise InputError if all workers are refused, and ServiceError if there are none."""
         self._ready.result()
 
     def submit(self, call: Call) -> Future[Any]:

@@ -28,7 +28,7 @@ class _Open(BaseModel):
 
 @contextmanager
 def flow_runs_open(store: Store, run_id: str, parent_id: str | None) -> Iterator[None]:
-    """Any exception leaves the note in the store."""
+    """Note in the store that flow runs are open. Any exception leaves the note there."""
     path = record_path(_folder(store), run_id)
     store.save(path, _Open(run_id=run_id, parent_id=parent_id))
     yield
@@ -36,7 +36,7 @@ def flow_runs_open(store: Store, run_id: str, parent_id: str | None) -> Iterator
 
 
 def close_abandoned(store: Store) -> None:
-    """Imports Prefect only if there is something to close. Whatever fails is left for later."""
+    """Close what killed runs left open. Prefect is imported only if there is any."""
     if not os.environ.get("PREFECT_API_URL"):
         return
     for path in store.sizes(_folder(store)):

@@ -89,7 +89,7 @@ def unfinished(client: SyncPrefectClient, which: Filter) -> list[UUID]:
 
 
 def mark_crashed(client: SyncPrefectClient, which: Filter) -> None:
-    """Those of these flow runs, and of their tasks, that have not ended. Their process is dead."""
+    """Mark as crashed those of these flow runs, and of their tasks, that have not ended."""
     for task in list(_unfinished_tasks(client, which)):
         client.set_task_run_state(task["id"], Crashed(message=_DIED), force=True)
     for flow_run_id in unfinished(client, which):

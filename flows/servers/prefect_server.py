@@ -76,7 +76,7 @@ def started_file(folder: Path) -> Path:
 
 @contextmanager
 def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callable[[], None]]:
-    """Yields at once, with a function that waits until the server answers.
+    """Start it, and yield a function that waits until the server answers.
 
     The PREFECT_* variables then say how to reach it.
     """
@@ -116,7 +116,7 @@ def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callabl
 
 
 def close_dead_flow_runs() -> None:
-    """For the holder of the workspace's lock: no other run can be alive in its database."""
+    """Mark all unfinished flow runs as crashed. The caller must hold the workspace's lock."""
     from prefect import get_client
 
     from flows.servers.flow_runs import mark_crashed, unfinished, with_id

@@ -65,7 +65,7 @@ class Sperm:
         return slice(self.top, self.top + height), slice(self.left, self.left + width)
 
     def mask(self, *parts: Part) -> np.ndarray:
-        """Where in the box these parts are."""
+        """Mark where in the box these parts are."""
         wanted = np.zeros(len(Part) + 1, bool)
         wanted[list(parts)] = True
         return wanted[self.parts]
@@ -78,7 +78,7 @@ class Sperm:
 
 
 def flatten(sperm: list[Sperm], shape: Shape) -> np.ndarray:
-    """All parts of a field on one canvas. Where sperm overlap, the later one is on top."""
+    """Draw all parts on one canvas. Where sperm overlap, the later one is on top."""
     canvas = np.zeros(shape, np.uint8)
     for cell in sperm:
         np.copyto(canvas[cell.box], cell.parts, where=cell.parts > 0)

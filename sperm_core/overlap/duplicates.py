@@ -14,7 +14,7 @@ _LEAST_SHARPNESS = 0.9
 
 
 def find_duplicates(views: Sequence[View], um_per_px: float) -> dict[Place, Place]:
-    """For each worse view of a sperm, the best view of it."""
+    """Find, for each worse view of a sperm, the best view of it."""
     group_of: dict[Place, list[Place]] = {}
     for (first, second), shift in find_overlaps(views, um_per_px).items():
         for own, other in _same_heads(views[first], views[second], shift, um_per_px):

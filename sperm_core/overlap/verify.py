@@ -17,7 +17,7 @@ _SAME_TAIL_UM = 0.4
 
 
 def find_overlaps(views: Sequence[View], um_per_px: float) -> dict[tuple[int, int], np.ndarray]:
-    """For each pair of fields that overlap, what to add to a place in one to reach the other."""
+    """Find the fields that overlap, and what to add to a place in one to reach the other."""
     best: dict[tuple[int, int], tuple[float, np.ndarray]] = {}
     for (first, own), (second, other), shift in suggest_shifts(views, um_per_px):
         ours, theirs = views[first], views[second]

@@ -17,7 +17,7 @@ from tasks.store.slides import FieldRecord, SlideRecord
 def field_records(
     source: SlideSource, ingested: dict[str, Ingested], same: SameFields
 ) -> list[FieldRecord]:
-    """Sorted by id. Each that can be analysed has its place in the artifacts."""
+    """List the fields by id. Each that can be analysed gets its place in the artifacts."""
     assert source.um_per_px is not None
     fields, usable = [], set()
     for file in source.fields:

@@ -30,7 +30,7 @@ class RemovedSlides:
         return self._store.key(slide_id) in self._tombstones.by_key
 
     def check_unread(self, source: SlideSource) -> None:
-        """Raises RemovedError if that can be told without reading an image."""
+        """Raise RemovedError if the slide is known to be removed without reading an image."""
         if not self._tombstones.by_key:
             return
         key = self._store.key(source.slide_id)

@@ -48,7 +48,7 @@ def delete_unused(store: Store, on_wait: Say) -> Amount:
 
 
 def unused_objects(store: Store, slides: Iterable[SlideRecord]) -> Iterator[Sized]:
-    """What these slides' results do not use, and what killed runs left half-written."""
+    """List what these slides' results do not use, and what killed runs left half-written."""
     artifacts = (artifact for slide in slides for artifact in slide.artifacts.values())
     used = Fingerprints(path for artifact in artifacts for path, _ in artifact.objects)
     unused = (sized for sized in store.walk(layout.ARTIFACTS) if sized[0] not in used)

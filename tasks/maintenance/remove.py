@@ -68,7 +68,7 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
 
 
 def lift_tombstone(store: Store, typed_id: str) -> bool:
-    """False if its images are still kept out, as those of another removed slide."""
+    """Let a removed slide in again. Returns False if another tombstone keeps its images out."""
     key = store.key(as_text(typed_id))
     if not (lifted := read_tombstone(store, key)):
         raise InputError(f"No slide '{typed_id}' was removed. Give the id that --slide had then.")

@@ -188,7 +188,7 @@ def memory_of(store: Store, source: SlideSource) -> str:
 
 
 def remembered_digests(store: Store, path: str) -> set[str | None] | None:
-    """None if that cannot be told."""
+    """Read the digests of a folder's images, or give None if the record is damaged."""
     try:
         memory = store.load(path, _Memory) or _Memory()
     except DamagedRecordError:

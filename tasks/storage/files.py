@@ -12,7 +12,7 @@ def image_stamp(file: Location) -> str:
 
 
 def fetch(file: Location) -> tuple[Path | bytes, str]:
-    """What a decoder takes, and the file's stamp from before it is decoded."""
+    """Give what a decoder takes, and the file's stamp from before it is decoded."""
     return file.download() if isinstance(file, S3Path) else (file, stamp(file))
 
 

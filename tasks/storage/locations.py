@@ -75,7 +75,7 @@ class S3Path:
         return self.as_file() is not None
 
     def as_file(self) -> "S3Path | None":
-        """With its ETag and time, if there is such an object."""
+        """Give the path with its ETag and time, if there is such an object."""
         with suppress(FileNotFoundError), _as_os_errors():
             return self._of(s3_client(self.bucket).head(self.key)) if self.key else None
         return None
@@ -122,7 +122,7 @@ class S3Path:
             return bytes(answer.bytes()), etag
 
     def open(self, _mode: Literal["rb"]) -> BinaryIO:
-        """Only the parts that are read are downloaded."""
+        """Open it so that only the parts that are read are downloaded."""
         return cast(BinaryIO, io.BufferedReader(_Ranges(self), _BYTES_PER_REQUEST))
 
     def _of(self, meta: "ObjectMeta") -> "S3Path":
@@ -135,7 +135,7 @@ Location = Path | S3Path
 
 
 def parse_location(typed: str | Location) -> Location:
-    """From what a user typed. A URL that is refused is not repeated: it may hold a secret."""
+    """Parse what a user typed. A URL that is refused is not repeated: it may hold a secret."""
     if isinstance(typed, S3Path):
         return typed
     if not (scheme := _SCHEME.match(str(typed))):
@@ -175,7 +175,7 @@ def check_reach(location: Location) -> None:
 
 
 def wait_for_reach(location: Location, is_patient: bool = True) -> None:
-    """Raises OSError if its service stays down, which is no fault of any one file."""
+    """Wait for its service. Raise OSError if it stays down, which is no fault of any one file."""
     if isinstance(location, S3Path):
         client = s3_client(location.bucket, is_patient=is_patient)
         with _as_os_errors(), suppress(InvalidPathError):
@@ -183,7 +183,7 @@ def wait_for_reach(location: Location, is_patient: bool = True) -> None:
 
 
 def cause(error: BaseException) -> str:
-    """One line, without the debugging detail that the storage library adds."""
+    """Word an error in one line, without the detail that the storage library adds."""
     if isinstance(error, FileExistsError):
         return "it is a file"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -204,6 +204,8 @@ def _as_os_errors() -> Iterator[None]:
 
 
 class _Ranges(io.RawIOBase):
+    """obstore has a reader too, but neither tifffile nor Pillow takes what it returns."""
+
     def __init__(self, path: S3Path) -> None:
         self._client, self._key, self._position = s3_client(path.bucket), path.key, 0
         with _as_os_errors():

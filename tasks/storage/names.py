@@ -13,7 +13,7 @@ def as_text(name: str) -> str:
 
 
 def slide_folder(root: Path, slide_id: str) -> Path:
-    """Where a slide's exports and labels lie. No id, such as `../x`, leads out of `root`."""
+    """Give the folder of a slide's exports and labels. No id, not even `../x`, leaves `root`."""
     escaped = {"": "%2F", ".": "%2E", "..": "%2E%2E"}
     parts = slide_id.replace("\0", "%00").split("/")
     return root.joinpath(*(escaped.get(part, part) for part in parts))

@@ -107,7 +107,7 @@ def _check_credentials(variables: dict[str, str]) -> None:
 
 
 def s3_cause(text: str) -> str | None:
-    """Of an error from S3, whose own text names the object and may quote our token."""
+    """Word an error from S3, whose own text names the object and may quote our token."""
     if not re.search(r"Generic S3 error|Error performing|Generic HTTP error", text):
         return None
     if code := re.search(r"<Code>(\w{1,50})</Code>", text):

@@ -1,6 +1,7 @@
 """A slide's images of one kind, as a sharded OME-Zarr array of field x channel x y x x.
 
 Workers compress the chunks, so that little travels and the one writer only lays them end to end.
+Zarr's own writer takes no compressed chunks, and costs that process 18 times as much.
 """
 
 from collections import Counter, defaultdict

@@ -24,7 +24,7 @@ def overlapped(
 def in_threads(
     n_threads: int, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
-    """In order, and never far ahead of the consumer, so that memory stays flat."""
+    """Map in order, and never far ahead of the consumer, so that memory stays flat."""
     threads = ThreadPoolExecutor(n_threads)
     waiting: deque[Future[Result]] = deque()
     try:

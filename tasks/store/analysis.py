@@ -25,7 +25,7 @@ class Analysis(BaseModel):
         return digest_of([self.stage_digest(stage) for stage in self.code])[:16]
 
     def stage_digest(self, stage: str) -> str:
-        """Of what this stage, and no other, adds to its input."""
+        """Digest what this stage, and no other, adds to its input."""
         engine = self.engine if stage == "segment" else None
         own = [
             {name: value for name, value in table.items() if name.startswith(f"{stage}.")}

@@ -71,7 +71,7 @@ def read_corrections(store: Store, slide_key: str) -> Corrections:
 
 
 def save_corrections(store: Store, slide_key: str, current: dict[str, Correction]) -> None:
-    """What no longer applies moves to the history."""
+    """Save these as current. What no longer applies moves to the history."""
     before = read_corrections(store, slide_key)
     if before.current != current:
         retired = [

@@ -36,7 +36,7 @@ class _Lease(BaseModel):
 
 
 def wait_for_pruning(store: Store, on_wait: Say) -> None:
-    """For a run that has saved its record, before it relies on anything in the store."""
+    """Wait for any prune. A run calls it after saving its record, before using the store."""
 
     def is_pruning() -> bool:
         leases = (store.load(path, _Lease) for path in store.records(layout.LEASES))
@@ -50,7 +50,7 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
 
 @contextmanager
 def without_runs(store: Store, on_wait: Say) -> Iterator[Callable[[], None]]:
-    """Waits for live runs, and keeps new ones waiting. Call what it yields before each deletion."""
+    """Wait for live runs, and keep new ones waiting. Call what it yields before each deletion."""
     ended: set[str] = set()
     while True:
         for run_id in _live_runs(store, ended):

@@ -123,7 +123,7 @@ def save_run(store: Store, record: RunRecord) -> None:
 
 
 def run_ids(store: Store) -> list[str]:
-    """Oldest first."""
+    """List the runs, oldest first."""
     return sorted(map(record_key, store.records(layout.RUNS)))
 
 
@@ -184,7 +184,7 @@ def read_known_failures(store: Store, slide_key: str) -> set[str]:
 def save_known_failures(
     store: Store, failures: Mapping[str, set[str]], slide_keys_done: Collection[str]
 ) -> None:
-    """By slide key. A failure that has passed is forgotten, and is new if it comes back."""
+    """Save them by slide key. A failure that has passed is forgotten, and is new if it returns."""
     for key, digests in failures.items():
         if digests != read_known_failures(store, key):
             store.save(record_path(layout.KNOWN_FAILURES, key), _Known(digests=sorted(digests)))

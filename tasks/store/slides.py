@@ -108,7 +108,7 @@ def write_tables(store: Store, record: SlideRecord, tables: dict[str, list[Row]]
 
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:
-    """One by one, in no order."""
+    """Read the slides' records one by one, in no order."""
     paths = store.records(layout.SLIDES)
     return filter(None, overlapped(store.root, lambda path: store.load(path, SlideRecord), paths))
 

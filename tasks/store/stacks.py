@@ -13,7 +13,7 @@ from tasks.store.store import Store
 
 
 def read_details(store: Store, artifact: Artifact, name: str, index: int) -> Details:
-    """What was packed with a field. Those of a whole slide take one read."""
+    """Read what was packed with a field. Those of a whole slide take one read."""
     return cast(list[Details], _open(store, artifact.folder, name).attrs["fields"])[index]
 
 

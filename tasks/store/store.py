@@ -53,7 +53,7 @@ class Store:
         return Store, (self.root, self.secret)
 
     def key(self, name: str) -> str:
-        """What stands for a name outside the store, where it might identify a patient."""
+        """Make what stands for a name outside the store, where it might identify a patient."""
         return hmac.new(self.secret.encode(), os.fsencode(name), "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
@@ -106,11 +106,11 @@ class Store:
             return None
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every object below a folder, by path."""
+        """Give the size of every object below a folder, by path."""
         return dict(self.walk(folder))
 
     def walk(self, folder: str) -> Iterator[tuple[str, int]]:
-        """The same, as they are listed, for a folder that grows with the store."""
+        """Yield paths and sizes as they are listed, for a folder that grows with the store."""
         for batch in self.objects.list(folder, chunk_size=1000):
             yield from ((meta["path"], meta["size"]) for meta in batch)
 

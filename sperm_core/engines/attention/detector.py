@@ -55,7 +55,7 @@ class Detector(nn.Module):
         return sum(self._run(levels, targets)[1].values(), levels["P2"].new_zeros(()).float())
 
     def detect(self, levels: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """For each image, boxes as left, top, right, bottom, and their scores from high to low."""
+        """Give each image's boxes, as left, top, right, bottom, and their falling scores."""
         return [(found["boxes"], found["scores"]) for found in self._run(levels, None)[0]]
 
     def _run(

@@ -20,7 +20,7 @@ _SHARPNESS = 8
 
 
 def claims(preliminary: Tensor, boxes: Tensor, shape: Shape) -> dict[complex, list[int]]:
-    """For each head, at x + iy, the boxes whose masks hold it. The boxes come best first."""
+    """Find, for each head at x + iy, the boxes whose masks hold it. The boxes come best first."""
     grid = shape[0] // _GRID_PX, shape[1] // _GRID_PX
     found: dict[complex, list[int]] = {}
     for number in range(len(boxes)):

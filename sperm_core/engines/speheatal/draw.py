@@ -24,7 +24,7 @@ _OUTLINE_LEVEL = 0.28
 def draw_sperm(
     field: Segmentation, head: Head, stain: HeadStain | None, flagellum: Tube | None
 ) -> Sperm:
-    """With no `stain`, the whole head is drawn as nucleus."""
+    """Draw the mask. With no `stain`, the whole head is nucleus."""
     rows, columns = head.box
     corners = np.array([columns.start + 1j * rows.start, columns.stop + 1j * rows.stop])
     corners *= field.um_per_px

@@ -36,7 +36,7 @@ def enhance(density: np.ndarray) -> np.ndarray:
 
 
 def darkness(density: np.ndarray) -> np.ndarray:
-    """One density for all colours, weighted as JPEG's luma is, which has the least noise."""
+    """Merge the colours into one density, weighted as JPEG's luma is, which has the least noise."""
     return cv2.cvtColor(density, cv2.COLOR_RGB2GRAY)
 
 

@@ -22,7 +22,7 @@ _MAX_VACUOLE_UM2 = 2.0
 
 
 def sam_masks(sam: Sam, enhanced: np.ndarray, prompts: str) -> list[Mask]:
-    """They may overlap, and one may hold another."""
+    """Find SAM's masks. They may overlap, and one may hold another."""
     masks = []
     for rows, columns in product(*map(_spans, enhanced.shape[:2])):
         for region, quality in _regions(sam, enhanced[rows, columns], prompts):

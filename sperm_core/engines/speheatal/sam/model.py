@@ -44,7 +44,7 @@ def _load_version(file: Path, device: torch.device, name: str, _version: int) ->
 
 
 def attend_head_by_head(layer: Attention, tokens: torch.Tensor) -> torch.Tensor:
-    """What `layer` computes, without its three tables of 0.8 GB for all pairs of patches."""
+    """Do what `layer` does, without its three tables of 0.8 GB for all pairs of patches."""
     n_windows, height, width, _ = tokens.shape
     by_head = layer.qkv(tokens).view(n_windows, 1, height * width, 3, layer.num_heads, -1)
     rows = get_rel_pos(height, height, layer.rel_pos_h)

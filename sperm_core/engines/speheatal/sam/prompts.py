@@ -21,7 +21,7 @@ def everywhere(tile: np.ndarray) -> np.ndarray:
 
 
 def at_blobs(tile: np.ndarray) -> np.ndarray:
-    """Those points of everything mode that fall on a stained blob, and the middle of each blob."""
+    """Prompt at the middle of each stained blob, and at the grid points that fall on one."""
     stained = darkness(-np.log(np.maximum(tile, 1) / np.float32(255))) > _STAINED_DENSITY
     thick = cv2.morphologyEx(stained.view(np.uint8), cv2.MORPH_OPEN, disc(_WIDER_THAN_TAILS_UM))
     _, blobs, stats, _ = cv2.connectedComponentsWithStats(thick)
