@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/spermflow demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # PostgreSQL comes from the system: apt-get install postgresql.
 servers: .servers/installed

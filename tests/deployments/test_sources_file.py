@@ -36,7 +36,7 @@ def test_relative_paths_start_at_the_file(edited, tmp_path):
     (tmp_path / "settings.toml").write_text("[segment]\ntile_px = 512")
     file = read_sources_file(edited('"s3://results/andrology"', '"out"\nconfig = "settings.toml"'))
     request = file.request(file.sources["main-lab"])
-    assert (request.out, request.given) == (tmp_path / "out", {"segment.tile_px": 512})
+    assert (request.out, request.settings) == (tmp_path / "out", {"segment.tile_px": 512})
 
 
 @pytest.mark.parametrize(

@@ -198,5 +198,5 @@ def test_odd_maps_give_valid_and_repeatable_sperm(settings, maps, field_shape, u
 
 
 def test_untangling_does_not_import_torch():
-    code = "import sys, sperm_core.untangle.untangle; sys.exit('torch' in sys.modules)"
+    code = "import sys, sperm_core.engines.parts.untangle; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

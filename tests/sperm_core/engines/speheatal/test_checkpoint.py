@@ -83,5 +83,5 @@ def test_attending_head_by_head_changes_nothing():
 
 
 def test_untangling_needs_no_torch():
-    code = "import sys, sperm_core.speheatal.untangle; sys.exit('torch' in sys.modules)"
+    code = "import sys, sperm_core.engines.speheatal.untangle; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
