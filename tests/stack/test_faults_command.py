@@ -19,19 +19,22 @@ from tasks.runner.slides import Runner
 from tasks.store.store import Store
 
 stage, n_writes = sys.argv.pop(1), int(sys.argv.pop(1))
-here, work, write = threading.local(), Runner.try_stage, Store.write
+here, work = threading.local(), Runner.try_stage
 
 def counted_work(runner, slide, tried, n_try):
     here.writes_left = n_writes if tried.name == stage else -1
     return work(runner, slide, tried, n_try)
 
-def fatal_write(*arguments):
-    write(*arguments)
-    here.writes_left = getattr(here, "writes_left", -1) - 1
-    if here.writes_left == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
+def fatal(write):
+    def call(*arguments):
+        write(*arguments)
+        here.writes_left = getattr(here, "writes_left", -1) - 1
+        if here.writes_left == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+    return call
 
-Runner.try_stage, Store.write = counted_work, fatal_write
+Runner.try_stage = counted_work
+Store.write, Store.publish = fatal(Store.write), fatal(Store.publish)
 main()
 """
 
