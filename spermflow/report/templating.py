@@ -14,7 +14,7 @@ from markupsafe import Markup, escape
 from sperm_core.base.wording import counted, listed
 from spermflow.report import verdicts
 from spermflow.report.words import WHO_LIMIT_PERCENT, term
-from tasks.storage.digests import file_digest
+from tasks.storage.digests import folder_digest
 
 _TYPED = re.compile(r"`((?:spermflow |--)[^`]+|[a-z]+[._][a-z._]+)`")
 
@@ -74,9 +74,7 @@ def render(template: str, digest: str = "", **values: Any) -> bytes:
 @cache
 def look() -> list[str]:
     """Digest what decides how the pages look, so that a new release writes them again."""
-    here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.glob("templates/*")])
-    return [_version(), *map(file_digest, files)]
+    return [_version(), folder_digest(Path(__file__).parent, "**/*.py", "templates/*")]
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from sperm_core.base.wording import listed
 from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.sources import SlideSource
-from tasks.stages.ingest import Ingested, memory_of
+from tasks.stages.ingest import Ingested, file_index_path
 from tasks.storage.digests import digest_of
 from tasks.storage.files import image_stamp
 from tasks.store.corrections import masks_in_use
@@ -74,7 +74,7 @@ class RemovedSlides:
         if masks := {field.correction.masks for field in read if field.correction}:
             for key in masks - masks_in_use(self._store):
                 self._store.delete(masks_path(key))
-        self._store.delete(memory_of(self._store, source))
+        self._store.delete(file_index_path(self._store, source))
         stamps = {stem: file.stamp for stem, file in ingested.items()}
         add_to_tombstone(self._store, owner, [_state_of(source, stamps)])
 

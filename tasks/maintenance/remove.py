@@ -9,7 +9,7 @@ from tasks.admission.identity import digests_with_sperm
 from tasks.admission.pointers import read_pointer
 from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
-from tasks.stages.ingest import remembered_digests
+from tasks.stages.ingest import indexed_digests
 from tasks.storage.names import as_text
 from tasks.storage.threads import overlapped
 from tasks.store import layout
@@ -147,7 +147,7 @@ class _Traces:
 
         def is_its(path: str) -> bool:
             if path.startswith(layout.FILE_INDEX):
-                digests = remembered_digests(store, path)
+                digests = indexed_digests(store, path)
                 return digests is None or bool(digests & self._digests - self._common)
             return read_pointer(store, path) == self.key
 

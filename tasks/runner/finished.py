@@ -10,7 +10,7 @@ from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.pixel_sizes import why_too_large
 from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import stage_key
-from tasks.stages.ingest import remembered
+from tasks.stages.ingest import unchanged_files
 from tasks.stages.publish import describe_result
 from tasks.stages.table import CACHED_STAGES
 from tasks.stages.work import Job, Slide
@@ -60,7 +60,7 @@ def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> Slid
         admission.removed.check_unread(source)
     except RemovedError as error:
         return SlideCheck(source, error=error)
-    ingested = {} if source.error else remembered(job, source)
+    ingested = {} if source.error else unchanged_files(job, source)
     if not (source.error or ingested) and (too_large := why_too_large(source)):
         return SlideCheck(replace(source, error=too_large))
     if source.error or len(ingested) < len(source.fields):

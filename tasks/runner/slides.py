@@ -18,7 +18,7 @@ from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import find_or_compute
 from tasks.runner.progress import RunProgress, SlideProgress
 from tasks.runner.request import Run
-from tasks.stages.ingest import Ingested, ingest, remembered
+from tasks.stages.ingest import Ingested, ingest, unchanged_files
 from tasks.stages.mapper import InProcess, Mapper
 from tasks.stages.publish import publish
 from tasks.stages.table import INGEST, PUBLISH, STAGES, FieldStage, SlideStage, Stage
@@ -115,7 +115,7 @@ class Runner:
         self.stop.set()
 
     def _ingest(self, slide: SlideRun, mapper: Mapper, is_last_try: bool) -> StageOutcome:
-        known = remembered(self.run.job, slide.source)
+        known = unchanged_files(self.run.job, slide.source)
         slide.ingested = ingest(self.run.job, slide.source, mapper, is_last_try)
         read = [file for stem, file in slide.ingested.items() if stem not in known]
         failures = [field.failure or field.labels_failure for file in read for field in file.fields]

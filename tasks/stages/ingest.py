@@ -55,20 +55,20 @@ class Ingested(BaseModel):
         return any(failure and failure.transient for failure in failures)
 
 
-class _Memory(BaseModel):
+class _FileIndex(BaseModel):
     reader: str = ""
     files: dict[str, Ingested] = {}
 
 
-def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
-    """The files that have not changed since they were last read, by stem."""
+def unchanged_files(job: Job, source: SlideSource) -> dict[str, Ingested]:
+    """Give the files that have not changed since they were last read, by stem."""
     try:
-        memory = job.store.load(memory_of(job.store, source), _Memory) or _Memory()
+        index = job.store.load(file_index_path(job.store, source), _FileIndex) or _FileIndex()
     except DamagedRecordError:
         return {}
     known = {}
-    for file in source.fields if memory.reader == _reader(job) else ():
-        old = memory.files.get(file.field_id)
+    for file in source.fields if index.reader == _reader(job) else ():
+        old = index.files.get(file.field_id)
         if old is None or old.stamp != image_stamp(file.image):
             continue
         if not file.labels:
@@ -86,14 +86,16 @@ def remembered(job: Job, source: SlideSource) -> dict[str, Ingested]:
 
 
 def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
-    files = remembered(job, source)
+    files = unchanged_files(job, source)
     todo = [file for file in source.fields if file.field_id not in files]
     for file, outcome in zip(todo, in_batches(mapper, partial(_read, job), todo), strict=True):
         if isinstance(outcome, Failure):
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome
     lasting = {stem: file for stem, file in files.items() if not file.has_transient_failure}
-    job.store.save(memory_of(job.store, source), _Memory(reader=_reader(job), files=lasting))
+    job.store.save(
+        file_index_path(job.store, source), _FileIndex(reader=_reader(job), files=lasting)
+    )
     if len(lasting) < len(files):
         wait_for_reach(source.location)
         if not is_last_try:
@@ -183,14 +185,14 @@ def _reader(job: Job) -> str:
     return digest_of(code_digest(__name__), job.settings.preprocess.tiff_pages)
 
 
-def memory_of(store: Store, source: SlideSource) -> str:
+def file_index_path(store: Store, source: SlideSource) -> str:
     return record_path(layout.FILE_INDEX, store.key(str(source.location)))
 
 
-def remembered_digests(store: Store, path: str) -> set[str | None] | None:
+def indexed_digests(store: Store, path: str) -> set[str | None] | None:
     """Read the digests of a folder's images, or give None if the record is damaged."""
     try:
-        memory = store.load(path, _Memory) or _Memory()
+        index = store.load(path, _FileIndex) or _FileIndex()
     except DamagedRecordError:
         return None
-    return {field.digest for file in memory.files.values() for field in file.fields}
+    return {field.digest for file in index.files.values() for field in file.fields}
