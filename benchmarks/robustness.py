@@ -5,7 +5,7 @@ python -m benchmarks.robustness [FORM]...
 
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import cv2
@@ -56,11 +56,11 @@ def scored(form: str) -> Iterator[ScoredField]:
         yield ScoredField(truth, found, image.shape[:2])
 
 
-def main() -> None:
-    scores = {form: score_fields(scored(form)) for form in sys.argv[1:] or _FORMS}
+def print_forms(forms: Iterable[str]) -> None:
+    scores = {form: score_fields(scored(form)) for form in forms}
     rows = [[form, *(score[name] for name in _MEASURES)] for form, score in scores.items()]
     print_table(["`val`", *_MEASURES], rows)
 
 
 if __name__ == "__main__":
-    main()
+    print_forms(sys.argv[1:] or _FORMS)

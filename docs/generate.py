@@ -10,7 +10,7 @@ from deployments.cli import app as deploy_app
 from sperm_core.base.columns import columns_of
 from sperm_core.settings import Settings
 from spermflow.cli.main import app as main_app
-from spermflow.report.words import TERMS, term
+from spermflow.console.words import TERMS, term
 from tasks.store.tables import TABLES
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the code, then run `make docs`. -->"
@@ -113,7 +113,8 @@ def settings_page() -> str:
     for stage, section in Settings():
         lines += ["", f"## `{stage}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in type(section).model_fields.items():
-            default = json.dumps(getattr(section, key))
+            value = getattr(section, key)
+            default = json.dumps("auto" if value is None else value)
             lines.append(_row(f"`{key}`", f"`{default}`", field.description or ""))
     return "\n".join(lines) + "\n"
 

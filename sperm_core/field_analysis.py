@@ -1,7 +1,7 @@
 """Every stage for one field, in this process."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from sperm_core.formats.pixels import as_rgb, check_resampled_size
 from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import FieldFlag, Grade, SlideSummary
-from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.measure import measure_field
 from sperm_core.measure.measurements import Measurements
+from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import make_settings
 
@@ -64,11 +65,16 @@ def analyse(
     field = preprocess(rgb, um_per_px, chosen.preprocess)
     method, stained = (
         engine_named(engine, chosen.segment, chosen.untangle),
-        StainedField(rgb, field.glass, um_per_px, chosen.grade.stain),
+        StainedField(
+            with_glass_outside(rgb, field.glass, field.lit),
+            field.glass,
+            um_per_px,
+            chosen.grade.stain,
+        ),
     )
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
-    sperm = method.untangler().find_sperm(segmentation, chosen.untangle)
-    measurements = [measure_sperm(cell, field.shape, um_per_px, chosen.measure) for cell in sperm]
+    sperm = method.untangler().find_sperm(replace(segmentation, lit=field.lit), chosen.untangle)
+    measurements = measure_field(sperm, field, um_per_px, chosen.measure)
     grades, summary = grade_slide(measurements, chosen.grade)
     flags = field.flags + raised(
         {FieldFlag.CROWDED: is_crowded(len(sperm), field.shape, um_per_px)}

@@ -27,7 +27,8 @@ class Settings(Section):
     grade: GradeSettings = GradeSettings()
 
     def flat(self) -> dict[str, Any]:
-        return _flattened(self.model_dump(mode="json"))
+        values = _flattened(self.model_dump(mode="json"))
+        return {name: "auto" if value is None else value for name, value in values.items()}
 
 
 def make_settings(given: Mapping[str, Any]) -> Settings:
@@ -44,6 +45,10 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
         is_choice = isinstance(value, str) and name != _WEIGHTS
         stage, key = name.split(".")
         sections.setdefault(stage, {})[key] = value.lower() if is_choice else value
+    # These two name the head's shape, and a user who sets one means it as a limit too.
+    for key in ("head_min_ellipticity", "head_max_ellipticity"):
+        if key in sections.get("measure", {}):
+            sections.setdefault("grade", {}).setdefault(key, sections["measure"][key])
     try:
         return Settings.model_validate(sections)
     except ValidationError as error:

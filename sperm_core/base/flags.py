@@ -10,6 +10,7 @@ AnyFlag = TypeVar("AnyFlag", bound=StrEnum)
 class Flag(StrEnum):
     """Why a measurement is null, or is to be doubted."""
 
+    POOR_IMAGE = "poor_image"
     NO_HEAD = "no_head"
     HEAD_AT_BORDER = "head_at_border"
     HEAD_NEAR_BORDER = "head_near_border"

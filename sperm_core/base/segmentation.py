@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sperm_core.base.lit_area import LitOutline
 from sperm_core.base.sperm import Shape
 
 PRECISION = "precision"
@@ -30,6 +31,8 @@ class Segmentation:
     field_um_per_px: float
     details: dict[str, Any] = field(default_factory=dict)
     """Anything that JSON can hold."""
+    lit: LitOutline = None
+    """From preprocessing. Engines are shown bare glass outside it, and leave this unset."""
 
     @property
     def um_per_px(self) -> float:

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
+from sperm_core.base.lit_area import edge_distance_px
 from sperm_core.base.segmentation import Segmentation
 
 
@@ -12,6 +13,8 @@ def interpolate(image: np.ndarray, points: np.ndarray, um_per_px: float) -> np.n
 
 
 def border_distance_um(maps: Segmentation, points: np.ndarray) -> np.ndarray:
-    """To the nearest of the outermost pixel centres, and negative beyond them."""
-    bottom, right = (np.array(maps.channels.shape[1:]) - 1) * maps.um_per_px
-    return np.min([points.real, points.imag, right - points.real, bottom - points.imag], axis=0)
+    """Measure to the outermost lit pixels of the maps. It is negative beyond them."""
+    # The maps' first pixel is this far from the field's, in both directions.
+    inset_um = (maps.um_per_px - maps.field_um_per_px) / 2
+    pixels = (np.asarray(points) + inset_um * (1 + 1j)) / maps.field_um_per_px
+    return edge_distance_px(pixels, maps.field_shape, maps.lit) * maps.field_um_per_px - inset_um

@@ -1,6 +1,13 @@
-"""The named defects of each part, after the WHO manual (5th and 6th editions)."""
+"""The named defects of each part, after the WHO manual (5th and 6th editions), and their rules."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from sperm_core.base.flags import Flag
+from sperm_core.grade.quantities import QUANTITIES
+from sperm_core.grade.score import Score
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
 
@@ -17,69 +24,101 @@ DEFECTS = {
         "large_acrosome",
         "double_head",
     ),
-    "midpiece": ("asymmetric_insertion", "thick_midpiece", "thin_midpiece", "bent_midpiece"),
+    "midpiece": (
+        "asymmetric_insertion",
+        "thick_midpiece",
+        "thin_midpiece",
+        "bent_midpiece",
+        "irregular_midpiece",
+    ),
     "tail": ("short_tail", "multiple_tails", "bent_tail", "coiled_tail", "uneven_tail"),
 }
 
-
-def find_defects(sperm: Measurements, settings: GradeSettings) -> dict[str, list[str]]:
-    """The defects of each part that could be assessed. Other parts have no entry."""
-    checks = {}
-    if sperm.head_area_um2 is not None:
-        checks["head"] = _check_head(sperm, sperm.head_area_um2, settings)
-    if sperm.midpiece_width_um is not None:
-        checks["midpiece"] = _check_midpiece(sperm, settings)
-    if _tail_is_assessable(sperm):
-        checks["tail"] = _check_tail(sperm, settings)
-    return {part: [name for name in DEFECTS[part] if found[name]] for part, found in checks.items()}
+Finding = tuple[str, str]
+"""A defect, and a sentence that says why."""
 
 
-def _check_head(sperm: Measurements, area_um2: float, limits: GradeSettings) -> dict[str, bool]:
-    return {
-        "large_head": area_um2 > limits.head_max_area_um2,
-        "small_head": area_um2 < limits.head_min_area_um2,
-        "tapered_head": sperm.head_shape == "tapered",
-        "pyriform_head": sperm.head_shape == "pyriform",
-        "round_head": sperm.head_shape == "round",
-        "amorphous_head": sperm.head_shape == "amorphous",
-        "vacuolated_head": _above(sperm.vacuole_count, limits.vacuole_max_count)
-        or _above(sperm.vacuole_area_um2, limits.vacuole_max_fraction * area_um2)
-        or _above(sperm.nucleus_vacuole_count, limits.nucleus_vacuole_max_count),
-        "small_acrosome": _below(sperm.acrosome_fraction, limits.acrosome_min_fraction),
-        "large_acrosome": _above(sperm.acrosome_fraction, limits.acrosome_max_fraction),
-        "double_head": _above(sperm.head_count, 1),
-    }
+class Rule(NamedTuple):
+    defect: str
+    quantity: str
+    setting: str
+    """A value over a `max` setting, or under a `min` one, is the defect."""
 
 
-def _check_midpiece(sperm: Measurements, limits: GradeSettings) -> dict[str, bool]:
-    return {
-        "asymmetric_insertion": _above(sperm.midpiece_offset_um, limits.midpiece_max_offset_um),
-        "thick_midpiece": _above(sperm.midpiece_width_um, limits.midpiece_max_width_um),
-        "thin_midpiece": _below(sperm.midpiece_width_um, limits.midpiece_min_width_um),
-        "bent_midpiece": _above(sperm.head_midpiece_angle_deg, limits.neck_max_angle_deg)
-        or _above(sperm.midpiece_max_angle_deg, limits.midpiece_max_angle_deg),
-    }
+RULES = (
+    Rule("large_head", "head_area_um2", "head_max_area_um2"),
+    Rule("small_head", "head_area_um2", "head_min_area_um2"),
+    Rule("tapered_head", "head_ellipticity", "head_max_ellipticity"),
+    Rule("round_head", "head_ellipticity", "head_min_ellipticity"),
+    Rule("vacuolated_head", "vacuole_count", "vacuole_max_count"),
+    Rule("vacuolated_head", "vacuole_fraction", "vacuole_max_fraction"),
+    Rule("vacuolated_head", "nucleus_vacuole_count", "nucleus_vacuole_max_count"),
+    Rule("small_acrosome", "acrosome_fraction", "acrosome_min_fraction"),
+    Rule("large_acrosome", "acrosome_fraction", "acrosome_max_fraction"),
+    Rule("asymmetric_insertion", "midpiece_offset_um", "midpiece_max_offset_um"),
+    Rule("thick_midpiece", "midpiece_width_um", "midpiece_max_width_um"),
+    Rule("thin_midpiece", "midpiece_width_um", "midpiece_min_width_um"),
+    Rule("bent_midpiece", "head_midpiece_angle_deg", "neck_max_angle_deg"),
+    Rule("bent_midpiece", "midpiece_max_angle_deg", "midpiece_max_angle_deg"),
+    Rule("short_tail", "tail_length_um", "tail_min_length_um"),
+    Rule("multiple_tails", "tail_branch_length_um", "tail_max_branch_um"),
+    Rule("bent_tail", "tail_max_angle_deg", "tail_max_angle_deg"),
+    Rule("coiled_tail", "tail_winding_deg", "tail_max_winding_deg"),
+    Rule("uneven_tail", "tail_width_variation", "tail_max_width_variation"),
+)
+
+_NAMED_SHARE = 0.5
+"""Besides the worst, a defect is named if it alone takes this share of the score's allowance."""
 
 
-def _tail_is_assessable(sperm: Measurements) -> bool:
-    """Clumped and uncertain tails are judged too: abnormal sperm have more than their share."""
-    return sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags
+def defects_the_user_limits(settings: GradeSettings) -> set[str]:
+    """List the defects that a user's own limit decides. The score must not overrule it."""
+    return {rule.defect for rule in RULES if getattr(settings, rule.setting) is not None}
 
 
-def _check_tail(sperm: Measurements, limits: GradeSettings) -> dict[str, bool]:
-    return {
-        "short_tail": _below(sperm.tail_length_um, limits.tail_min_length_um),
-        "multiple_tails": _above(sperm.tail_branch_length_um, limits.tail_max_branch_um),
-        "bent_tail": _above(sperm.tail_max_angle_deg, limits.tail_max_angle_deg),
-        "coiled_tail": _above(sperm.tail_winding_deg, limits.tail_max_winding_deg)
-        or Flag.TAIL_CLUMPED in sperm.flags,
-        "uneven_tail": _above(sperm.tail_width_variation, limits.tail_max_width_variation),
-    }
+def broken_rules(sperm: Measurements, settings: GradeSettings) -> Iterator[Finding]:
+    if (sperm.head_count or 0) > 1:
+        yield "double_head", _beyond("head_count", sperm.head_count or 0, 1)
+    if Flag.TAIL_CLUMPED in sperm.flags:
+        yield "coiled_tail", "The tail lies in a clump, so it winds through more than a full turn."
+    for defect, quantity, setting in RULES:
+        value, limit = QUANTITIES[quantity].of(sperm), settings.limit(setting)
+        if value is not None and (value > limit if "_max_" in setting else value < limit):
+            yield defect, _beyond(quantity, value, limit)
+    if settings.method == "limits" and sperm.head_shape in ("tapered", "pyriform", "amorphous"):
+        yield (
+            f"{sperm.head_shape}_head",
+            f"The outline is most like that of {sperm.head_shape} heads.",
+        )
 
 
-def _above(value: float | None, limit: float) -> bool:
-    return value is not None and value > limit
+def without_form(parts: set[str], settings: GradeSettings) -> Iterator[Finding]:
+    if "midpiece" in parts:
+        yield (
+            "irregular_midpiece",
+            "No regular midpiece can be made out. A normal one is about 4 µm long.",
+        )
+    if "tail" in parts and settings.tail_min_length_um:
+        limit = f"The lower limit is {settings.tail_min_length_um:g} µm."
+        yield "short_tail", f"At most a stump of tail follows the midpiece. {limit}"
 
 
-def _below(value: float | None, limit: float) -> bool:
-    return value is not None and value < limit
+def counted_against(sperm: Measurements, score: Score, penalties: np.ndarray) -> Iterator[Finding]:
+    """Name what cost most, for a sperm that the score fails. `penalties` has one for each term."""
+    lost: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    for number in np.argsort(-penalties):
+        term = score.terms[number]
+        value = QUANTITIES[term.quantity].of(sperm)
+        if value is not None and penalties[number] > 0:
+            lost[term.defect] = lost.get(term.defect, 0) + penalties[number]
+            said, onset = QUANTITIES[term.quantity].compared(value, term.onset)
+            side = "Over" if term.side > 0 else "Under"
+            reasons.setdefault(term.defect, f"{said}. {side} {onset}, that counts against it.")
+    least = min(max(lost.values(), default=0), _NAMED_SHARE * score.allowance)
+    return ((defect, reasons[defect]) for defect in lost if lost[defect] >= least)
+
+
+def _beyond(quantity: str, value: float, limit: float) -> str:
+    said, bound = QUANTITIES[quantity].compared(value, limit)
+    return f"{said}. The {'upper' if value > limit else 'lower'} limit is {bound}."

@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 
-from sperm_core.grade.defects import DEFECTS, find_defects
-from sperm_core.grade.eligibility import reason_not_to_grade
+import numpy as np
+
+from sperm_core.base.flags import Flag
+from sperm_core.grade.defects import (
+    DEFECTS,
+    broken_rules,
+    counted_against,
+    defects_the_user_limits,
+    without_form,
+)
+from sperm_core.grade.eligibility import formless_parts, parts_assessed, reason_not_to_grade
 from sperm_core.grade.results import Grade, SlideSummary, Ungraded
 from sperm_core.grade.scale import scale_is_implausible
+from sperm_core.grade.score import Score, shipped_score
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.grade.summary import summarise
 from sperm_core.measure.measurements import Measurements
@@ -15,48 +25,78 @@ _CATEGORIES = (*DEFECTS, "cytoplasm")
 
 
 def grade_slide(
-    sperm: Sequence[Measurements], settings: GradeSettings
+    sperm: Sequence[Measurements], settings: GradeSettings, score: Score | None = None
 ) -> tuple[list[Grade], SlideSummary]:
-    """A grade for each sperm, in the same order, and the slide's summary."""
-    if scale_is_implausible(sperm, settings):
-        grades = [_ungraded(Ungraded.IMPLAUSIBLE_SCALE)] * len(sperm)
-    else:
-        grades = [_grade_sperm(cell, settings) for cell in sperm]
+    """Grade each sperm, in the same order, and sum them up. `score` replaces the shipped one."""
+    trusted = [cell for cell in sperm if Flag.POOR_IMAGE not in cell.flags]
+    is_misscaled = scale_is_implausible(trusted, settings)
+    score = score or shipped_score()
+    penalties = score.penalties(sperm, without=defects_the_user_limits(settings))
+    grades = []
+    for cell, lost, formless in zip(sperm, penalties, formless_parts(sperm), strict=True):
+        if Flag.POOR_IMAGE in cell.flags:
+            grades.append(_ungraded(Ungraded.POOR_IMAGE))
+        elif is_misscaled:
+            grades.append(_ungraded(Ungraded.IMPLAUSIBLE_SCALE))
+        else:
+            grades.append(_grade_sperm(cell, settings, score, lost, formless))
     return grades, summarise_slide(sperm, grades, settings)
 
 
 def summarise_slide(
-    sperm: Sequence[Measurements], grades: Sequence[Grade], settings: GradeSettings
+    sperm: Sequence[Measurements],
+    grades: Sequence[Grade],
+    settings: GradeSettings,
+    poor_field_share: float = 0,
 ) -> SlideSummary:
     n_whole_tails = sum(
         grade.graded and cell.tail_length_um is not None
         for cell, grade in zip(sperm, grades, strict=True)
     )
-    return summarise(grades, n_whole_tails, settings)
+    return summarise(grades, n_whole_tails, settings, poor_field_share)
 
 
-def _grade_sperm(sperm: Measurements, settings: GradeSettings) -> Grade:
+def _grade_sperm(
+    sperm: Measurements,
+    settings: GradeSettings,
+    score: Score,
+    penalties: np.ndarray,
+    formless: set[str],
+) -> Grade:
+    normality = None if sperm.head_area_um2 is None else float(score.normality(penalties))
     if reason := reason_not_to_grade(sperm):
-        return _ungraded(reason)
-    by_part = find_defects(sperm, settings)
-    defects = tuple(defect for found in by_part.values() for defect in found)
-    # A head's outline can show a defect, but without its parts it cannot show that there is none.
-    assessed = by_part.keys() - ({"head"} if sperm.acrosome_fraction is None else set())
+        return _ungraded(reason, normality)
+    reasons: dict[str, str] = {}
+    findings = [*broken_rules(sperm, settings), *without_form(formless, settings)]
+    assessed = parts_assessed(sperm) | formless
+    if "midpiece" not in assessed:
+        # What was not judged counts for nothing.
+        penalties = penalties * [term.defect in DEFECTS["head"] for term in score.terms]
+        normality = float(score.normality(penalties))
+    if settings.method == "score" and (normality or 0) < settings.min_normality:
+        findings += counted_against(sperm, score, penalties)
+    for defect, why in findings:
+        reasons.setdefault(defect, why)
+    defects = tuple(defect for names in DEFECTS.values() for defect in names if defect in reasons)
     fully_assessed = len(assessed) == len(DEFECTS)
     return Grade(
         graded=True,
         fully_assessed=fully_assessed,
+        normality=normality,
         is_normal=not defects if defects or fully_assessed else None,
         defects=defects,
+        defect_reasons=tuple(reasons[defect] for defect in defects),
         not_assessed=tuple(part for part in _CATEGORIES if part not in assessed),
     )
 
 
-def _ungraded(reason: Ungraded) -> Grade:
+def _ungraded(reason: Ungraded, normality: float | None = None) -> Grade:
     return Grade(
         graded=False,
         ungraded_reason=reason.value,
         fully_assessed=False,
+        normality=normality,
         defects=(),
+        defect_reasons=(),
         not_assessed=_CATEGORIES,
     )

@@ -10,6 +10,7 @@ class Ungraded(StrEnum):
     """Why a sperm was not graded."""
 
     IMPLAUSIBLE_SCALE = "implausible_scale"
+    POOR_IMAGE = "poor_image"
     NO_HEAD = "no_head"
     HEAD_OUT_OF_VIEW = "head_out_of_view"
     MIDPIECE_OUT_OF_VIEW = "midpiece_out_of_view"
@@ -30,6 +31,7 @@ class FieldFlag(StrEnum):
 class SlideFlag(StrEnum):
     TOO_FEW_SPERM = "too_few_sperm"
     IMPLAUSIBLE_SCALE = "implausible_scale"
+    POOR_IMAGE = "poor_image"
     MANY_FREE_HEADS = "many_free_heads"
     DUPLICATE_SLIDE = "duplicate_slide"
     PIXEL_SIZE_MISMATCH = "pixel_size_mismatch"
@@ -37,8 +39,8 @@ class SlideFlag(StrEnum):
     FLAGGED_FIELDS = "flagged_fields"
 
 
-_NONE_ASSESSED = "`n_assessed` is 0"
-_NONE_ABNORMAL = "no fully assessed sperm is abnormal"
+_NONE_ASSESSED = "`n_assessed` is 0, or most of the slide is in poor images"
+_NONE_ABNORMAL = "no fully assessed sperm is abnormal, or most of the slide is in poor images"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +50,18 @@ class Grade:
     fully_assessed: bool = column(
         "Whether head, midpiece and tail could all be judged. The slide's figures count only these."
     )
+    normality: float | None = column(
+        "From 0 to 1: how like those of normal sperm the head and neck are. 0.5 is the cut-off.",
+        "the head was not measured, the image is poor or the pixel size is implausible",
+    )
     is_normal: bool | None = column(
         "False if there is a defect; true if there is none and the sperm was fully assessed.",
         "it was not graded, or has no defect but was not fully assessed",
     )
     defects: tuple[str, ...] = column("The defects found; empty if the sperm was not graded.")
+    defect_reasons: tuple[str, ...] = column(
+        "For each of `defects`, a sentence with the value and the limit that it missed."
+    )
     not_assessed: tuple[str, ...] = column(
         "Which of `head`, `midpiece`, `tail` and `cytoplasm` were not judged. Cytoplasm never is."
     )

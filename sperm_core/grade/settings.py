@@ -2,40 +2,68 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from sperm_core.base.section import Section
 from sperm_core.base.stains import STAIN_PROFILES
+
+_USUAL_LIMITS = {
+    "head_min_ellipticity": 1.25,
+    "head_max_ellipticity": 2.0,
+    "acrosome_min_fraction": 0.4,
+    "acrosome_max_fraction": 0.7,
+    "vacuole_max_count": 2,
+    "vacuole_max_fraction": 0.2,
+    "nucleus_vacuole_max_count": 0,
+    "midpiece_min_width_um": 0.4,
+    "midpiece_max_width_um": 1.0,
+    "midpiece_max_offset_um": 0.7,
+    "neck_max_angle_deg": 45.0,
+    "midpiece_max_angle_deg": 45.0,
+}
+_LIMITS = ("head_min_area_um2", "head_max_area_um2", *_USUAL_LIMITS)
+_GROSS = {"head_min_area_um2": 1 / 1.21, "head_max_area_um2": 1.21, "acrosome_min_fraction": 0.825}
+"""Beside the score, these limits step back from the middle of what they measure. Those of area
+leave room for a pixel size that is 10% off."""
 
 
 class GradeSettings(Section):
     stain: Literal["diff-quik", "papanicolaou", "shorr"] = "diff-quik"
     """The profile that sets the two limits of head area, unless they are given, and the hue of
     heads for `speheatal`."""
-    head_min_area_um2: float = Field(7.8, ge=0, le=100)
-    """A smaller head is small. Ours; 6.5 for `papanicolaou`."""
-    head_max_area_um2: float = Field(15.6, ge=0, le=100)
-    """A larger head is large. Ours; 13.0 for `papanicolaou`."""
-    acrosome_min_fraction: float = Field(0.4, ge=0, le=1)
-    """An acrosome that covers less of the head is small. The manual's."""
-    acrosome_max_fraction: float = Field(0.7, ge=0, le=1)
-    """An acrosome that covers more of the head is large. The manual's."""
-    vacuole_max_count: int = Field(2, ge=0)
-    """A head with more vacuoles is vacuolated. The manual's."""
-    vacuole_max_fraction: float = Field(0.2, ge=0, le=1)
-    """So is a head of which vacuoles cover more. The manual's."""
-    nucleus_vacuole_max_count: int = Field(0, ge=0)
-    """So is a head with more vacuoles behind the acrosome. The manual's."""
-    midpiece_min_width_um: float = Field(0.4, ge=0, le=5)
-    """A narrower midpiece is thin. Ours."""
-    midpiece_max_width_um: float = Field(1.0, ge=0, le=5)
-    """A wider midpiece is thick. Ours."""
-    midpiece_max_offset_um: float = Field(0.7, ge=0, le=5)
-    """A midpiece that starts further from the head's axis is inserted asymmetrically. Ours."""
-    neck_max_angle_deg: float = Field(45.0, ge=0, le=180)
-    """A midpiece at a larger angle to the head is bent. Ours."""
-    midpiece_max_angle_deg: float = Field(45.0, ge=0, le=180)
-    """So is a midpiece with a sharper turn in it. Ours."""
+    method: Literal["score", "limits"] = "score"
+    """What decides head and neck: the `normality` score, with limits for gross defects only, or
+    limits alone. A limit that you set decides its defect either way. Set `auto` to undo that."""
+    min_normality: float = Field(0.5, ge=0, le=1)
+    """With the score, a head and neck of lower `normality` are abnormal. Ours, and strict."""
+    head_min_area_um2: float | None = Field(None, ge=0, le=100)
+    """A smaller head is small. Ours: 7.8 (6.5 for `papanicolaou`), and 17% less with the score."""
+    head_max_area_um2: float | None = Field(None, ge=0, le=100)
+    """A larger head is large. Ours: 15.6 (13.0 for `papanicolaou`), and 21% more with the score."""
+    head_min_ellipticity: float | None = Field(None, ge=1, le=5)
+    """A head whose length over width is lower is round. Ours: 1.25."""
+    head_max_ellipticity: float | None = Field(None, ge=1, le=5)
+    """A head whose length over width is higher is tapered. The manual's: 2."""
+    acrosome_min_fraction: float | None = Field(None, ge=0, le=1)
+    """An acrosome that covers less of the head is small. The manual's 0.4; 0.33 with the score."""
+    acrosome_max_fraction: float | None = Field(None, ge=0, le=1)
+    """An acrosome that covers more of the head is large. The manual's: 0.7."""
+    vacuole_max_count: int | None = Field(None, ge=0)
+    """A head with more vacuoles is vacuolated. The manual's: 2."""
+    vacuole_max_fraction: float | None = Field(None, ge=0, le=1)
+    """So is a head of which vacuoles cover more. The manual's: 0.2."""
+    nucleus_vacuole_max_count: int | None = Field(None, ge=0)
+    """So is a head with more vacuoles behind the acrosome. The manual's: 0."""
+    midpiece_min_width_um: float | None = Field(None, ge=0, le=5)
+    """A narrower midpiece is thin. Ours: 0.4."""
+    midpiece_max_width_um: float | None = Field(None, ge=0, le=5)
+    """A wider midpiece is thick. Ours: 1.0."""
+    midpiece_max_offset_um: float | None = Field(None, ge=0, le=5)
+    """A midpiece that starts further from the head's axis is inserted asymmetrically. Ours: 0.7."""
+    neck_max_angle_deg: float | None = Field(None, ge=0, le=180)
+    """A midpiece at a larger angle to the head is bent. Ours: 45."""
+    midpiece_max_angle_deg: float | None = Field(None, ge=0, le=180)
+    """So is a midpiece with a sharper turn in it. Ours: 45."""
     tail_min_length_um: float = Field(20.0, ge=0, le=100)
     """A whole tail that is shorter is short. Ours."""
     tail_max_angle_deg: float = Field(70.0, ge=0, le=180)
@@ -59,17 +87,29 @@ class GradeSettings(Section):
     scale_min_sperm_share: float = Field(0.5, ge=0, le=1)
     """So it is if a smaller share of the sperm has every part of a human size. Ours."""
 
-    @model_validator(mode="before")
+    def limit(self, name: str) -> float:
+        """Give the limit that applies: the user's, or else that of the method and the stain."""
+        if (chosen := getattr(self, name)) is not None:
+            return chosen
+        least, most = STAIN_PROFILES[self.stain].head_area_um2
+        usual = _USUAL_LIMITS | {"head_min_area_um2": least, "head_max_area_um2": most}
+        return round(usual[name] * (_GROSS.get(name, 1) if self.method == "score" else 1), 2)
+
+    def in_force(self) -> dict[str, Any]:
+        """List the settings, with the limit that applies in place of each unset one."""
+        values = self.model_dump()
+        return values | {name: self.limit(name) for name in _LIMITS}
+
+    @field_validator(*_LIMITS, mode="before")
     @classmethod
-    def _apply_stain(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (profile := STAIN_PROFILES.get(str(given.get("stain")))):
-            least, most = profile.head_area_um2
-            return {"head_min_area_um2": least, "head_max_area_um2": most} | given
-        return given
+    def _auto_is_unset(cls, given: Any) -> Any:
+        return None if given == "auto" else given
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        values = dict(self)
+        if self.method == "limits" and self.min_normality != 0.5:
+            raise ValueError("min_normality does nothing with grade.method=limits")
+        values = self.in_force()
         for low in values:
             high = low.replace("_min_", "_max_")
             if high != low and high in values and values[low] >= values[high]:

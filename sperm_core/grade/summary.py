@@ -12,7 +12,12 @@ from sperm_core.grade.results import Grade, SlideFlag, SlideSummary, Ungraded
 from sperm_core.grade.settings import GradeSettings
 
 
-def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettings) -> SlideSummary:
+def summarise(
+    grades: Sequence[Grade],
+    n_whole_tails: int,
+    settings: GradeSettings,
+    poor_field_share: float = 0,
+) -> SlideSummary:
     """Percentages and indices count the fully assessed sperm only.
 
     A partly assessed sperm can prove abnormal but never normal. To keep those with a defect and
@@ -23,9 +28,12 @@ def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettin
     n_normal = sum(not grade.defects for grade in assessed)
     reasons = Counter(grade.ungraded_reason for grade in grades if grade.ungraded_reason)
     n_free_heads = reasons[Ungraded.FREE_HEAD]
+    # Poor fields may hide their sperm, so they count too. What is left need not be typical.
+    is_mostly_poor = 2 * reasons[Ungraded.POOR_IMAGE] > len(grades) or poor_field_share > 0.5
     doubts = {
         SlideFlag.TOO_FEW_SPERM: len(assessed) < settings.min_sperm,
         SlideFlag.IMPLAUSIBLE_SCALE: Ungraded.IMPLAUSIBLE_SCALE in reasons,
+        SlideFlag.POOR_IMAGE: Ungraded.POOR_IMAGE in reasons or is_mostly_poor,
         SlideFlag.MANY_FREE_HEADS: 100 * n_free_heads > settings.max_free_heads_per_100 * n_graded,
     }
     return SlideSummary(
@@ -38,7 +46,7 @@ def summarise(grades: Sequence[Grade], n_whole_tails: int, settings: GradeSettin
         ungraded_counts=dict(sorted(reasons.items())),
         free_heads_per_100=100 * n_free_heads / n_graded if n_graded else None,
         flags=raised(doubts),
-        **(_rates(assessed, n_normal) if assessed else {}),
+        **(_rates(assessed, n_normal) if assessed and not is_mostly_poor else {}),
     )
 
 

@@ -1,23 +1,23 @@
 """Measuring one sperm."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
 
 from sperm_core.base.flags import Flag
+from sperm_core.base.lit_area import LitOutline, edge_distance_px
 from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
-from sperm_core.measure.flagellum.trace import (
-    Flagellum,
-    border_distance_px,
-    is_clump,
-    trace_flagellum,
-)
+from sperm_core.measure.flagellum.trace import Flagellum, is_clump, trace_flagellum
 from sperm_core.measure.head.head import Head, find_head, head_columns
 from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
+from sperm_core.preprocess.preprocess import Preprocessed
 
 # Nearer than this to the border, a head's midpiece may be outside the field or too short to see.
 _NEAR_BORDER_UM = 2.0
@@ -35,11 +35,25 @@ _HEAD_PART_COLUMNS = (
 _Result = tuple[dict[str, Any], list[Flag]]
 
 
+def measure_field(
+    sperm: list[Sperm], field: Preprocessed, um_per_px: float, settings: MeasureSettings
+) -> list[Measurements]:
+    """Measure each sperm within the field's lit area, and flag them all if its image is poor."""
+    if field.flags:
+        sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
+    return [measure_sperm(cell, field.shape, um_per_px, settings, field.lit) for cell in sperm]
+
+
 def measure_sperm(
-    sperm: Sperm, field_shape: Shape, um_per_px: float, settings: MeasureSettings
+    sperm: Sperm,
+    field_shape: Shape,
+    um_per_px: float,
+    settings: MeasureSettings,
+    lit: LitOutline = None,
 ) -> Measurements:
     """Every column of Chen et al. (2024), Table II. What cannot be measured is null and flagged."""
-    parts = _Parts(sperm, field_shape, um_per_px, settings)
+    to_edge_px = partial(edge_distance_px, shape=field_shape, lit=lit)
+    parts = _Parts(sperm, to_edge_px, um_per_px, settings)
     head = find_head(sperm, um_per_px)
     flagellum = parts.trace(head)
     columns, flags = parts.head(head, flagellum)
@@ -54,9 +68,13 @@ class _Parts:
     """Decides for each part of one sperm what may be measured, and says why the rest is null."""
 
     def __init__(
-        self, sperm: Sperm, field_shape: Shape, um_per_px: float, settings: MeasureSettings
+        self,
+        sperm: Sperm,
+        to_edge_px: Callable[[np.ndarray], np.ndarray],
+        um_per_px: float,
+        settings: MeasureSettings,
     ) -> None:
-        self.sperm, self.field_shape = sperm, field_shape
+        self.sperm, self.to_edge_px = sperm, to_edge_px
         self.um_per_px, self.settings = um_per_px, settings
         self.midpiece_mask = self._mask(Part.MIDPIECE)
         self.tail_mask = self._mask(Part.TAIL)
@@ -67,7 +85,7 @@ class _Parts:
         if not mask.any():
             return None
         return trace_flagellum(
-            self.sperm, mask, head, self.field_shape, self.um_per_px, self.settings
+            self.sperm, mask, head, self.to_edge_px, self.um_per_px, self.settings
         )
 
     def head(self, head: Head | None, flagellum: Flagellum | None) -> _Result:
@@ -131,7 +149,8 @@ class _Parts:
         return cv2.inRange(self.sperm.parts, int(min(parts)), int(max(parts))) & 1
 
     def _clearance_um(self, mask: np.ndarray) -> float:
-        left, top, width, height = cv2.boundingRect(mask)
-        first = complex(self.sperm.left + left, self.sperm.top + top)
-        corners = np.array([first, first + complex(width - 1, height - 1)])
-        return float(border_distance_px(corners, self.field_shape).min()) * self.um_per_px
+        contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        corners = np.concatenate(contours)[:, 0] @ [1, 1j] + complex(
+            self.sperm.left, self.sperm.top
+        )
+        return float(self.to_edge_px(corners).min()) * self.um_per_px

@@ -45,10 +45,11 @@ def _best(views: Sequence[View], group: Sequence[Place]) -> Place:
     """Choose by how much is in view and in focus, and a person's mask. Defects play no part."""
     sharpness = {(field, number): views[field].sharpness(number) for field, number in group}
 
-    def merit(place: Place) -> tuple[bool, bool, bool, bool, bool, float]:
+    def merit(place: Place) -> tuple[float, ...]:
         view, number = views[place[0]], place[1]
         sperm = view.sperm[number]
         return (
+            Flag.POOR_IMAGE not in sperm.flags,
             Flag.HEAD_AT_BORDER not in sperm.flags,
             Flag.MIDPIECE_AT_BORDER not in sperm.flags,
             number in view.by_person,

@@ -4,28 +4,76 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.polynomial import polynomial
 
+from sperm_core.base.lit_area import LitOutline
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.unlit import unlit_pixels
 
 GLASS_UM_PER_PX = 0.85
 GLASS_WINDOW_UM = 20.0
-_DARK_OFFSET = 4
+DARK_OFFSET = 4
 """In grey levels. It keeps the noise of a nearly black nucleus from exploding."""
+_CLEAR = 220
+"""The level of glass that is just as bright as the lamp's surface says."""
+_DEGREE, _MOST_SAMPLES = 4, 1500
 
 
 def estimate_glass(
-    image: np.ndarray, um_per_px: float, window_um: float = GLASS_WINDOW_UM
+    image: np.ndarray, um_per_px: float, window_um: float = GLASS_WINDOW_UM, lit: LitOutline = None
 ) -> np.ndarray:
-    """The colour of bare glass across the field, as a coarse float32 RGB image.
+    """Estimate the colour of bare glass across the field, as a coarse float32 RGB image.
 
-    A median over a window several heads wide ignores sperm, and follows vignetting and haze.
+    A smooth surface follows the lamp's fall-off right up to the edge. A median of what is left,
+    over a window several heads wide, ignores sperm and follows haze.
     """
     coarse = resize(image, scaled_shape(image.shape[:2], um_per_px, GLASS_UM_PER_PX))
+    unlit = np.zeros(coarse.shape[:2], bool)
+    if lit:
+        outside = unlit_pixels(lit, image.shape[:2], coarse.shape[:2])
+        unlit = cv2.dilate(outside.view(np.uint8), None) > 0
+    lamp = _lamp(coarse.astype(np.float32), ~unlit, window_um / GLASS_UM_PER_PX)
+    haze = np.rint(coarse / lamp * _CLEAR).clip(0, 255).astype(np.uint8)
+    haze[unlit] = _CLEAR
     reach = round(window_um / GLASS_UM_PER_PX / 2)
     # Mirrored, since repeating the edge would let a head on the border pass for glass.
-    padded = np.pad(coarse, ((reach, reach), (reach, reach), (0, 0)), mode="symmetric")
+    padded = np.pad(haze, ((reach, reach), (reach, reach), (0, 0)), mode="symmetric")
     median = cv2.medianBlur(padded, 2 * reach + 1)[reach:-reach, reach:-reach]
-    return cv2.GaussianBlur(median.astype(np.float32), (0, 0), reach / 4)
+    glass = lamp * cv2.GaussianBlur(median.astype(np.float32), (0, 0), reach / 4) / _CLEAR
+    return np.minimum(glass, 255)
+
+
+def _lamp(coarse: np.ndarray, lit: np.ndarray, window_px: float) -> np.ndarray:
+    """Fit a polynomial to the lit glass. In a small picture sperm would bend it, so it is flat."""
+    rows, columns = np.nonzero(lit if lit.any() else ~lit)
+    step = 1 + len(rows) // _MOST_SAMPLES
+    rows, columns = rows[::step], columns[::step]
+    colours = coarse[rows, columns]
+    if min(np.ptp(rows), np.ptp(columns)) < 1.5 * window_px:
+        return np.broadcast_to(np.maximum(np.median(colours, axis=0), 1), coarse.shape)
+    y, x = (np.linspace(-1, 1, side) for side in lit.shape)
+    powers = np.add.outer(*[np.arange(_DEGREE + 1)] * 2) <= _DEGREE
+    terms = polynomial.polyvander2d(y[rows], x[columns], [_DEGREE] * 2)[:, powers.ravel()]
+    bare = np.ones(len(rows), bool)
+    for _ in range(4):
+        weights = np.linalg.lstsq(terms[bare], colours[bare])[0]
+        misfit = (colours - terms @ weights).mean(axis=1)
+        misfit = abs(misfit - np.median(misfit))
+        bare = misfit <= 3 * np.median(misfit) + 0.5
+    table = np.zeros((*powers.shape, 3))
+    table[powers] = weights
+    lamp = np.moveaxis(polynomial.polygrid2d(y, x, table), 0, 2)
+    dimmest = np.maximum(0.9 * colours[bare].min(axis=0), 1)
+    return lamp.clip(dimmest, np.maximum(colours.max(axis=0), 1)).astype(np.float32)
+
+
+def with_glass_outside(image: np.ndarray, glass: np.ndarray, lit: LitOutline) -> np.ndarray:
+    """Paint bare glass over what is not lit, so that nothing is found there."""
+    if lit is None:
+        return image
+    shape = image.shape[:2]
+    bare = np.rint(resize(glass, shape)).astype(np.uint8)
+    return np.where(unlit_pixels(lit, shape, shape)[..., None], bare, image)
 
 
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
@@ -35,4 +83,4 @@ def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
 
 def attenuation(image: Any, lamp: Any) -> Any:
     """Tell how many times darker than the lamp each pixel is. Takes float arrays or tensors."""
-    return (lamp + _DARK_OFFSET) / (image + _DARK_OFFSET)
+    return (lamp + DARK_OFFSET) / (image + DARK_OFFSET)

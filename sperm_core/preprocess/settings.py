@@ -12,6 +12,8 @@ class PreprocessSettings(Section):
     show the same scene are all used too."""
     glass_window_um: float = Field(20.0, ge=10, le=100)
     """The width over which the colour of bare glass is estimated. Keep it several heads wide."""
-    max_blur_um: float = Field(0.35, gt=0, le=5)
-    """A field whose edges are blurred by a larger σ is flagged `out_of_focus`. Well-focused fields
-    have 0.13 to 0.25 µm."""
+    max_blur_um: float = Field(0.3, gt=0, le=5)
+    """A field whose edges are blurred by a larger σ is `out_of_focus`, and its sperm are not
+    counted. Well-focused fields have 0.13 to 0.25 µm."""
+    max_um_per_px: float = Field(0.22, gt=0, le=0.5)
+    """A field with larger pixels has `coarse_pixels`, and its sperm are not counted."""

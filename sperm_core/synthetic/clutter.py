@@ -8,7 +8,7 @@ import numpy as np
 
 from sperm_core.base.sperm import Shape
 
-Clutter = Literal["noise", "dust", "text"]
+Clutter = Literal["noise", "dust", "text", "bars"]
 CLUTTER: tuple[Clutter, ...] = ("noise", "dust", "text")
 
 
@@ -26,6 +26,9 @@ def draw_clutter(kind: Clutter, seed: int, shape: Shape = (512, 640)) -> np.ndar
             size = rng.uniform(0.4, 2.2)
             if kind == "dust":
                 cv2.circle(ink, (x, y), round(7 * size), [int(rng.integers(0, 170))] * 3, -1)
+            elif kind == "bars":
+                corner = x + int(rng.integers(30, 160)), y + round(12 * size**2 / 2)
+                cv2.rectangle(ink, (x, y), corner, [int(rng.integers(0, 90))] * 3, -1)
             else:
                 word = "".join(rng.choice(list(string.ascii_letters + string.digits), 6))
                 colour = rng.integers(0, 170, 3).tolist()

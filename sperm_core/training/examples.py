@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from skimage.graph import MCP_Geometric
 from skimage.morphology import skeletonize
 
-from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Shape, Sperm, flatten
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 
@@ -45,30 +45,37 @@ class Example:
         return optical_density(self.image[rows, columns], glass[rows, columns])
 
 
+def coverage_of(sperm: list[Sperm], field_shape: Shape, um_per_px: float) -> np.ndarray:
+    """Give `Example.coverage`."""
+    parts, core = flatten(sperm, field_shape), np.zeros(field_shape, bool)
+    for cell in sperm:
+        head = cell.mask(*HEAD)
+        # A tail that runs under a head is hidden by it.
+        parts[cell.box][head] = cell.parts[head]
+        depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
+        core[cell.box] |= depth > _CORE_DEPTH * depth.max()
+    shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
+    layers = [*(parts == part for part in Part), core]
+    return np.dstack([resize(layer.astype(np.uint8) * 255, shape) for layer in layers])
+
+
 def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Example:
     field_shape = image.shape[:2]
     shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
-    parts, core = flatten(sperm, field_shape), np.zeros(field_shape, bool)
     heads, flagella = [], []
     for cell in sperm:
         head = cell.mask(*HEAD)
         if not head.any():
             continue
-        # A tail that runs under a head is hidden by it.
-        parts[cell.box][head] = cell.parts[head]
-        depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
-        core[cell.box] |= depth > _CORE_DEPTH * depth.max()
         centre = np.argwhere(head).mean(axis=0) + np.array([cell.top, cell.left])
         heads.append(centre * shape[0] / field_shape[0] @ [1j, 1])
         flagellum = np.zeros(field_shape, np.uint8)
         flagellum[cell.box] = cell.mask(*FLAGELLUM) * 255
         flagella.append(_trace(resize(flagellum, shape) > 100, heads[-1]))
-    layers = [*(parts == part for part in Part), core]
-    coverage = np.dstack([resize(layer.astype(np.uint8) * 255, shape) for layer in layers])
     return Example(
         resize(image, shape),
         estimate_glass(image, um_per_px),
-        coverage,
+        coverage_of(sperm, field_shape, um_per_px),
         [flagellum for flagellum in flagella if flagellum],
         np.array(heads, complex),
     )

@@ -20,17 +20,19 @@ from sperm_core.training.attention.recipe import AttentionRecipe
 from sperm_core.training.checkpoint import resume, save_checkpoint, save_weights
 from sperm_core.training.dataset import content_digest, is_held_out, labelled_fields, read_field
 from sperm_core.training.examples import MODEL_UM_PER_PX
+from sperm_core.training.heads.recipe import HeadsRecipe
 from sperm_core.training.optimiser import Optimiser
 from sperm_core.training.parts.recipe import PartsRecipe
 
-Recipe = PartsRecipe | AttentionRecipe
+Recipe = PartsRecipe | HeadsRecipe | AttentionRecipe
 
 _CHECKPOINT_S = 30.0
 _WARM_UP_STEPS = 100
 _COOL_DOWN_SHARE = 0.5
 _FINE_TUNING_RATE = 0.15
 _REAL_PER_DRAWN = 8
-_CLUTTER: tuple[Clutter, ...] = ("dust", "noise", "text", "dust", "noise")
+_CLUTTER: tuple[Clutter, ...] = ("dust", "noise", "text", "dust", "bars", "text")
+_CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 
 def train(
@@ -75,7 +77,7 @@ def train(
     for step, batch in zip(todo, batches, strict=True):
         # The detector samples its boxes at random.
         torch.manual_seed(seed + step)
-        with torch.autocast(where.type, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(where.type, torch.bfloat16, enabled=on_gpu or _CPU_HAS_BFLOAT16):
             loss = recipe.loss(network, [tensor.to(where, non_blocking=True) for tensor in batch])
         loss.backward()
         cooling = (steps - step + 1) / (_COOL_DOWN_SHARE * steps)

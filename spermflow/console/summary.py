@@ -1,5 +1,6 @@
 """What a person sees at the end of a run."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from rich import box
@@ -7,7 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from sperm_core.base.wording import counted, listed
+from sperm_core.grade.results import SlideFlag
 from spermflow.console.terminal import printable, results, say, warn
+from spermflow.console.words import term
 from tasks.store import layout
 from tasks.store.layout import table_path
 from tasks.store.runs import RunRecord
@@ -15,6 +18,7 @@ from tasks.store.store import Store
 
 _MOST_SLIDES = 15
 _MOST_PROBLEMS = 20
+_WITHHOLDING = (SlideFlag.POOR_IMAGE, SlideFlag.IMPLAUSIBLE_SCALE)
 
 
 def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None:
@@ -63,8 +67,13 @@ def _print_slides(store: Store, slide_ids: list[str]) -> None:
 
     table = plain_table("slide", "fields", "sperm", "assessed", "normal % (95% CI)")
     table.add_column("flags", overflow="fold")
+    withheld: Counter[str] = Counter()
     for slide_id in slide_ids[:_MOST_SLIDES]:
         (row,) = decode_rows(store.read(table_path("slides", store.key(slide_id))))
+        counts = dict(row["ungraded_counts"])
+        withheld.update(
+            {flag: counts.get(flag, 0) for flag in _WITHHOLDING if flag in row["flags"]}
+        )
         normal = "{percent_normal:.1f} ({percent_normal_low:.1f}-{percent_normal_high:.1f})"
         table.add_row(
             Text(printable(slide_id)),
@@ -75,6 +84,9 @@ def _print_slides(store: Store, slide_ids: list[str]) -> None:
     if len(slide_ids) > _MOST_SLIDES:
         table.add_row(f"and {len(slide_ids) - _MOST_SLIDES} more")
     results.print(table)
+    for flag, n_sperm in withheld.items():
+        advice = term("slide", flag)
+        warn(f"{flag} ({n_sperm} sperm): {advice.meaning} {advice.action}")
 
 
 def plain_table(first: str, *numeric: str) -> Table:

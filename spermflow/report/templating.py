@@ -12,8 +12,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sperm_core.base.wording import counted, listed
+from spermflow.console.words import WHO_LIMIT_PERCENT, term
 from spermflow.report import verdicts
-from spermflow.report.words import WHO_LIMIT_PERCENT, term
 from tasks.storage.digests import folder_digest
 
 _TYPED = re.compile(r"`((?:spermflow |--)[^`]+|[a-z]+[._][a-z._]+)`")

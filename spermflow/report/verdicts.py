@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from spermflow.report.words import term
+from spermflow.console.words import term
 from tasks.storage.parquet import Row
 
 VERDICTS = {

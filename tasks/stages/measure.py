@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from sperm_core.base.sperm import ENGINE
 from sperm_core.measure.measurements import Measurements
+from tasks.stages.preprocess import preprocessed_of
 from tasks.stages.untangle import masks_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.parquet import Row, decode_rows, encode_rows, schema_of
@@ -21,16 +22,19 @@ _OF_MASK = [
 
 
 def run_field(work: FieldWork) -> list[Row]:
-    from sperm_core.measure.measure import measure_sperm
+    from sperm_core.measure.measure import measure_field
 
-    job, (sperm, shape) = work.job, masks_of(work)
+    sperm, _ = masks_of(work)
+    measured = measure_field(
+        sperm, preprocessed_of(work), work.um_per_px, work.job.settings.measure
+    )
     return [
         {
             "index": work.index,
             "sperm_id": sperm_id,
             "mask_source": cell.source,
             "confidence": float(cell.confidence) if cell.source == ENGINE else None,
-            **vars(measure_sperm(cell, shape, work.um_per_px, job.settings.measure)),
+            **vars(measured[sperm_id - 1]),
         }
         for sperm_id, cell in enumerate(sperm, 1)
     ]

@@ -40,6 +40,7 @@ _NOT_COUNTED: Row = vars(
         ungraded_reason=Ungraded.DUPLICATE.value,
         fully_assessed=False,
         defects=(),
+        defect_reasons=(),
         not_assessed=("head", "midpiece", "tail", "cytoplasm"),
     )
 )
@@ -138,7 +139,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         SlideFlag.FAILED_FIELDS: n_failed > 0,
         SlideFlag.FLAGGED_FIELDS: any(row["flags"] for row in fields),
     }
-    summary = summary_of(sperm, slide.grade_settings)
+    summary = summary_of(sperm, fields, slide.grade_settings)
     summary |= {
         "engine": slide.job.analysis.engine,
         "um_per_px": record.um_per_px,
@@ -203,7 +204,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         um_per_px=slide.um_per_px,
         stain=slide.stain,
         metadata=slide.metadata,
-        thresholds=slide.grade_settings.model_dump(),
+        thresholds=slide.grade_settings.in_force(),
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,

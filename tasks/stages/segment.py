@@ -9,6 +9,7 @@ from functools import partial
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import PRECISION, Segmentation, StainedField
 from sperm_core.engines.feeding import segment_in_batches
+from sperm_core.preprocess.illumination import with_glass_outside
 from tasks.stages.preprocess import image_of, preprocessed_of
 from tasks.stages.work import FieldWork, Job, Slide
 from tasks.storage.stack import Packed, pack, stack_files
@@ -58,7 +59,9 @@ def read_precision(store: Store, artifacts: Artifacts, index: int) -> str:
 
 
 def _stained(work: FieldWork) -> StainedField:
-    return StainedField(image_of(work), preprocessed_of(work).glass, work.um_per_px, work.stain)
+    field = preprocessed_of(work)
+    image = with_glass_outside(image_of(work), field.glass, field.lit)
+    return StainedField(image, field.glass, work.um_per_px, work.stain)
 
 
 def _segment(job: Job, fields: Sequence[StainedField]) -> Sequence[Segmentation]:

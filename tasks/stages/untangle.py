@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sperm_core.base.layers import from_layers, to_layers
 from sperm_core.base.sperm import Shape, Sperm
+from tasks.stages.preprocess import preprocessed_of
 from tasks.stages.segment import segmentation_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.stack import Packed, pack, stack_files
@@ -21,6 +22,7 @@ def run_field(work: FieldWork) -> Packed:
     if work.labels:
         sperm = kept_masks(job.store, work.labels)
     else:
+        segmentation = replace(segmentation, lit=preprocessed_of(work).lit)
         sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
     work.in_memory.masks = sperm, segmentation.field_shape
     return pack_masks(sperm, segmentation.field_shape)

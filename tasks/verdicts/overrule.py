@@ -49,7 +49,7 @@ def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideReco
     sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
     (slide,) = tables["slides"]
     if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
-        summary = summary_of(sperm, grade_settings(record))
+        summary = summary_of(sperm, tables["fields"], grade_settings(record))
         others = [flag for flag in slide["flags"] if flag not in _FLAGS_OF_COUNTS]
         slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
     # That a speck is no longer found is what its reader wanted.
@@ -94,15 +94,20 @@ def is_unchecked_normal(row: Row) -> bool:
     return bool(row["is_normal"]) and row["verdict_source"] == ENGINE
 
 
-def summary_of(sperm: Iterable[Row], settings: GradeSettings) -> Row:
+def summary_of(sperm: Iterable[Row], field_rows: Iterable[Row], settings: GradeSettings) -> Row:
     """Sum up the rows as they will be published."""
     from sperm_core.grade.grade import summarise_slide
+    from sperm_core.preprocess.preprocess import ImageFlag
 
     # The rows of an earlier release lack the newer columns.
     counted = [defaultdict(lambda: None, row) for row in sperm if not row.get("duplicate_of")]
     measurements = [as_record(Measurements, row) for row in counted]
     grades = [as_record(Grade, row) for row in counted]
-    return dict(vars(summarise_slide(measurements, grades, settings)))
+    analysed = [row for row in field_rows if row["status"] != "failed"]
+    n_poor = sum(not set(ImageFlag).isdisjoint(row["flags"]) for row in analysed)
+    # An earlier release counted the sperm of such fields, and its figures stay as they were.
+    poor_share = n_poor / len(analysed) if n_poor and "method" in settings.model_fields_set else 0
+    return dict(vars(summarise_slide(measurements, grades, settings, poor_share)))
 
 
 def grade_settings(record: SlideRecord) -> GradeSettings:

@@ -23,7 +23,14 @@ def test_the_documented_queries_give_the_right_answers(tmp_path, run, monkeypatc
     shutil.copytree(tmp_path / "in" / "p1" / "b", tmp_path / "in" / "p1" / "copy")
     write_field(tmp_path / "field.png", 1)
     # Of each field's two heads, one has 10.1 µm² and one 11 µm².
-    run(tmp_path / "in", "--set", "grade.head_max_area_um2=10.55", out="results")
+    run(
+        tmp_path / "in",
+        "--set",
+        "grade.head_max_area_um2=10.55",
+        "--set",
+        "grade.min_normality=0",
+        out="results",
+    )
     sperm = rows("results", "sperm")
 
     slides, defects, tails, pooled = (duckdb.sql(query).fetchall() for query in examples("sql"))

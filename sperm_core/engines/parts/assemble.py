@@ -3,7 +3,7 @@
 import numpy as np
 
 from sperm_core.base.sperm import Part, Sperm
-from sperm_core.engines.parts.heads import draw_head
+from sperm_core.engines.parts.heads.draw import draw_head
 from sperm_core.engines.parts.maps import LEVELS, PartMaps
 from sperm_core.geometry.canvas import Canvas
 from sperm_core.geometry.tubes import (
@@ -14,14 +14,6 @@ from sperm_core.untangle.con2dis.restore import GAMMA_UM, restore
 from sperm_core.untangle.heads import Head
 
 _HEAD_MARGIN_UM = 0.3
-
-
-def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
-    """At each pixel of the maps, the number of its head from 1, or 0."""
-    numbers = np.zeros(maps.channels.shape[1:], np.int32)
-    for number, head in enumerate(heads, 1):
-        numbers[head.box][head.mask] = number
-    return numbers
 
 
 def assemble(

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from sperm_core.base.flags import Flag, raised
 from sperm_core.base.sperm import Part
-from sperm_core.engines.parts.maps import PartMaps, channels_at
+from sperm_core.engines.parts.maps import TIP, PartMaps, channels_at
 from sperm_core.geometry.curves import evenly_spaced, unit
 from sperm_core.geometry.sampling import border_distance_um, interpolate
 from sperm_core.geometry.tubes import (
@@ -20,9 +20,12 @@ from sperm_core.geometry.tubes import (
 )
 from sperm_core.untangle.heads import Head
 
-_OTHER_HEAD_REACH_UM = 0.6
+_TIP_REACH_UM = 0.6
+_CLEAR_TIP_PERCENT = 15
+_CURL_UM = 3.0
+_FADING_AT_EDGE_UM = 2.5
 _TOO_SHORT_TO_BELIEVE_UM = 28.0
-"""Midpiece included. Longer tails that end at a head mostly do end there."""
+"""Midpiece included. Longer traces mostly do end where the tail does."""
 
 _ACROSS_UM = np.arange(0, 0.9, 0.05)
 _MIN_RADIUS_UM = 0.14
@@ -133,19 +136,28 @@ def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
     return ahead[inside & leaves]
 
 
-def hidden_tip_flags(
-    tube: Tube | None, head_numbers: np.ndarray, number: int, um_per_px: float
+def tail_doubts(
+    maps: PartMaps, tube: Tube | None, is_certain: bool, head_numbers: np.ndarray, number: int
 ) -> tuple[str, ...]:
-    """Flag a tail that ends at another sperm's head, since it may well go on beneath it.
+    """Flag a doubtful trace, and a short one whose tip was not really seen.
 
     `head_numbers` holds the number of the head at each pixel of the maps, or 0.
     """
     if tube is None:
-        return ()
-    tip, reach = tube.points[-1] / um_per_px, round(_OTHER_HEAD_REACH_UM / um_per_px)
-    top, left = (max(0, round(at) - reach) for at in (tip.imag, tip.real))
-    around = head_numbers[top : round(tip.imag) + reach + 1, left : round(tip.real) + reach + 1]
-    if not ((around > 0) & (around != number)).any():
-        return ()
-    is_short = abs(np.diff(tube.points)).sum() < _TOO_SHORT_TO_BELIEVE_UM
-    return raised({Flag.UNCERTAIN_TAIL: True, Flag.TAIL_TIP_UNSEEN: is_short})
+        return raised({Flag.UNCERTAIN_TAIL: not is_certain})
+    tip = tube.points[-1]
+    row, column, reach = (round(um / maps.um_per_px) for um in (tip.imag, tip.real, _TIP_REACH_UM))
+    around = np.s_[
+        max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1
+    ]
+    # A tail that ends at another sperm's head may well go on beneath it.
+    is_covered = not np.isin(head_numbers[around], (0, number)).all()
+    is_lost = not is_certain and maps.channels[TIP][around].max(initial=0) < _CLEAR_TIP_PERCENT
+    # One that ends on itself is curled up, and is not going anywhere else.
+    is_curled = (abs(tube.points[: -round(_CURL_UM / STEP_UM)] - tip) < 1).any()
+    may_leave = STEP_UM < border_distance_um(maps, tip) < _FADING_AT_EDGE_UM
+    is_short = len(tube.points) * STEP_UM < _TOO_SHORT_TO_BELIEVE_UM
+    is_unseen = is_short and (is_covered or ((is_lost or may_leave) and not is_curled))
+    return raised(
+        {Flag.UNCERTAIN_TAIL: is_covered or not is_certain, Flag.TAIL_TIP_UNSEEN: is_unseen}
+    )

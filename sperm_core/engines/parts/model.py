@@ -9,17 +9,29 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from sperm_core.base.errors import InputError
 from sperm_core.engines.device import choose_device
+from sperm_core.engines.parts.heads.network import HeadNetwork
 from sperm_core.engines.parts.network import PartsNetwork
+
+SHIPPED_HEAD_WEIGHTS = Path(__file__).parent / "weights" / "head.safetensors"
+
+
+class Networks(PartsNetwork):
+    """The field network, with the head network beside it so that one file can hold both."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = HeadNetwork()
 
 
 @dataclass(frozen=True)
 class Model:
-    network: PartsNetwork
+    network: Networks
     um_per_px: float
     device: torch.device
     precision: torch.dtype = torch.float32
@@ -28,11 +40,12 @@ class Model:
 def load_model(path: Path, device: str = "auto") -> Model:
     if not path.is_file():
         raise InputError(f"There are no weights at {path}. Check the path.")
-    network = PartsNetwork()
+    network = Networks()
     try:
         with safe_open(path, "pt") as file:
             um_per_px = json.loads((file.metadata() or {})["spermflow"])["um_per_px"]
-            network.load_state_dict({name: file.get_tensor(name) for name in network.state_dict()})
+        # A file may hold the field network alone.
+        network.load_state_dict(load_file(SHIPPED_HEAD_WEIGHTS) | load_file(path))
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise InputError(
             f"{path} is not a weights file. Use the parts.safetensors that `spermflow train` wrote."

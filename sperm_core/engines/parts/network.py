@@ -15,7 +15,7 @@ STRIDE = 2 ** (len(WIDTHS) - 1)
 _TAIL_DENSITY = 0.04
 
 
-def _convolution(before: int, after: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+def convolution(before: int, after: int, size: int = 3, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(before, after, size, stride, padding=(size - 1) // 2, bias=False),
         nn.BatchNorm2d(after),
@@ -23,10 +23,10 @@ def _convolution(before: int, after: int, size: int = 3, stride: int = 1) -> nn.
     )
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.change = _convolution(width, width)
+        self.change = convolution(width, width)
 
     def forward(self, features: Tensor) -> Tensor:
         return features + self.change(features)
@@ -38,16 +38,16 @@ class PartsNetwork(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         steps = list(pairwise(WIDTHS))
-        self.stem = _convolution(6, WIDTHS[0])
+        self.stem = convolution(6, WIDTHS[0])
         self.down = nn.ModuleList(
             nn.Sequential(
-                _convolution(fine, coarse, stride=2),
-                *(_Residual(coarse) for _ in range(1 if coarse < 96 else 2)),
+                convolution(fine, coarse, stride=2),
+                *(Residual(coarse) for _ in range(1 if coarse < 96 else 2)),
             )
             for fine, coarse in steps
         )
         self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in steps)
-        self.up = nn.ModuleList(_convolution(fine, fine) for fine, _ in steps)
+        self.up = nn.ModuleList(convolution(fine, fine) for fine, _ in steps)
         self.fine_head = nn.Conv2d(WIDTHS[0], N_CHANNELS, 1)
         # Smooth maps need no fine features, and so leave those few channels to the edges.
         self.coarse_head = nn.Conv2d(WIDTHS[1], N_CHANNELS, 1)
@@ -70,9 +70,9 @@ class PartsNetwork(nn.Module):
             features = down(features)
         for level in reversed(range(len(skips))):
             coarse = features
-            features = self.up[level](_doubled(self.narrow[level](coarse)).add_(skips[level]))
+            features = self.up[level](doubled(self.narrow[level](coarse)).add_(skips[level]))
             skips[level] = features
-        return _doubled(self.coarse_head(coarse)).add_(self.fine_head(features)), skips
+        return doubled(self.coarse_head(coarse)).add_(self.fine_head(features)), skips
 
 
 def compressed(density: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def compressed(density: Tensor) -> Tensor:
     return (tails.abs() + (tails * tails + 1).sqrt()).log().copysign(tails) / 2
 
 
-def _doubled(features: Tensor) -> Tensor:
+def doubled(features: Tensor) -> Tensor:
     return functional.interpolate(features, scale_factor=2, mode="bilinear")
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import PRECISION, StainedField
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.heads.second_look import look_again
 from sperm_core.engines.parts.maps import (
     LEAST_STAINED,
     LEVELS,
@@ -61,16 +62,31 @@ def predict_fields(
     """Neighbours of one size make a batch. `tile_px` is a multiple of the network's stride."""
     alike = groupby(fields, lambda field: (field.image.shape, field.glass.shape, field.um_per_px))
     predict = partial(_predict_batch, model, tile_px)
-    return [maps for _, batch in alike for maps in within_memory(predict, list(batch))]
+    found = []
+    for _, batch in alike:
+        for maps, density in within_memory(predict, list(batch)):
+            look_again(maps, density, partial(_head_logits, model))
+            found.append(maps)
+    return found
+
+
+def first_look(
+    model: Model, image: np.ndarray, glass: np.ndarray, um_per_px: float
+) -> tuple[PartMaps, np.ndarray]:
+    """Give the field network's own maps, and the optical density that it saw."""
+    return _predict_batch(model, 1024, [StainedField(image, glass, um_per_px)])[0]
 
 
 @torch.inference_mode()
-def _predict_batch(model: Model, tile_px: int, fields: Sequence[StainedField]) -> list[PartMaps]:
+def _predict_batch(
+    model: Model, tile_px: int, fields: Sequence[StainedField]
+) -> list[tuple[PartMaps, np.ndarray]]:
     field_shape, um_per_px = fields[0].image.shape[:2], fields[0].um_per_px
     height, width = scaled_shape(field_shape, um_per_px, model.um_per_px)
     images = upload([resize(field.image, (height, width)) for field in fields], model.device)
     glass = upload([field.glass for field in fields], model.device)
-    density = _optical_density(images, glass).to(model.precision)
+    exact_density = _optical_density(images, glass)
+    density = exact_density.to(model.precision)
     if height % STRIDE or width % STRIDE:
         density = functional.pad(density, (0, -width % STRIDE, 0, -height % STRIDE))
 
@@ -86,7 +102,14 @@ def _predict_batch(model: Model, tile_px: int, fields: Sequence[StainedField]) -
         tile = channels[number, :, top : top + tile_px, left : left + tile_px]
         _quantise(logits[:, above : above + tile.shape[1], before : before + tile.shape[2]], tile)
     details = {PRECISION: str(model.precision).removeprefix("torch.")}
-    return [PartMaps(maps, field_shape, um_per_px, details) for maps in download(channels)]
+    found = [PartMaps(maps, field_shape, um_per_px, details) for maps in download(channels)]
+    return list(zip(found, download(exact_density.permute(0, 2, 3, 1).contiguous()), strict=True))
+
+
+@torch.inference_mode()
+def _head_logits(model: Model, crops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    parts, is_sperm = model.network.head(torch.from_numpy(crops).to(model.device, model.precision))
+    return parts.float().cpu().numpy(), is_sperm.float().cpu().numpy()
 
 
 def _optical_density(images: Tensor, glass: Tensor) -> Tensor:

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from sperm_core.base.flags import Flag, raised
 from sperm_core.base.segmentation import Segmentation
 from sperm_core.base.sperm import Sperm
-from sperm_core.engines.parts.assemble import assemble, number_heads
+from sperm_core.engines.parts.assemble import assemble
 from sperm_core.engines.parts.confidence import confidence, mask_features
-from sperm_core.engines.parts.flagellum import fit_tube, hidden_tip_flags
-from sperm_core.engines.parts.heads import find_heads
+from sperm_core.engines.parts.flagellum import fit_tube, tail_doubts
+from sperm_core.engines.parts.heads.find import find_heads, number_heads
 from sperm_core.engines.parts.joins.costs import Weights
 from sperm_core.engines.parts.joins.trace import trace_tails
 from sperm_core.engines.parts.maps import PartMaps, flagellum_map
@@ -60,9 +59,8 @@ def candidates(
     for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
         tube = fit_tube(maps, flagellum, head, trace.points)
         if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
-            doubts = raised({Flag.UNCERTAIN_TAIL: trace.certainty < settings.min_tail_certainty})
-            flags = hidden_tip_flags(tube, head_numbers, number, maps.um_per_px) or doubts
-            sperm = replace(sperm, flags=flags)
+            is_certain = trace.certainty >= settings.min_tail_certainty
+            sperm = replace(sperm, flags=tail_doubts(maps, tube, is_certain, head_numbers, number))
             yield sperm, mask_features(maps, head, tube, trace.certainty, sperm)
 
 

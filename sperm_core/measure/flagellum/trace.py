@@ -1,11 +1,12 @@
 """Tracing midpiece and tail as one line, so that either may cross the other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
-from sperm_core.base.sperm import Part, Shape, Sperm
+from sperm_core.base.sperm import Part, Sperm
 from sperm_core.geometry.curves import unit
 from sperm_core.measure.curves import even_steps
 from sperm_core.measure.flagellum.centreline import Centreline, refine_route
@@ -54,12 +55,6 @@ class Flagellum:
         return float(chosen.sum() * self.arc_px[1])
 
 
-def border_distance_px(points: np.ndarray, field_shape: Shape) -> np.ndarray:
-    """From the outermost pixels of the field; negative beyond them."""
-    x, y = points.real, points.imag
-    return np.minimum(np.minimum(x, field_shape[1] - 1 - x), np.minimum(y, field_shape[0] - 1 - y))
-
-
 def ribbon_size_px(mask: np.ndarray) -> tuple[float, float]:
     """The length and width of the rectangle with the area and perimeter of a uint8 mask."""
     contours = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
@@ -80,7 +75,7 @@ def trace_flagellum(
     sperm: Sperm,
     mask: np.ndarray,
     head: Head | None,
-    field_shape: Shape,
+    to_edge_px: Callable[[np.ndarray], np.ndarray],
     um_per_px: float,
     settings: MeasureSettings,
 ) -> Flagellum | None:
@@ -92,7 +87,7 @@ def trace_flagellum(
     _fill_pinholes(mask, _PINHOLE_SQUARE_WIDTHS * width_px**2)
     terrain = Terrain(
         start_cost_px=lambda ends: _start_costs_px(sperm, head, ends + corner, um_per_px),
-        border_distance_px=lambda ends: border_distance_px(ends + corner, field_shape),
+        border_distance_px=lambda ends: to_edge_px(ends + corner),
         max_gap_px=settings.max_gap_um / um_per_px,
     )
     route = find_route(mask, width_px, terrain)
@@ -121,7 +116,7 @@ def trace_flagellum(
         junction_px=junction_px,
         arc_px=arc,
         parts=parts,
-        border_distance_px=border_distance_px(points, field_shape),
+        border_distance_px=to_edge_px(points),
         untraced_px=untraced_px,
         side_branches_px=sum(len(branch.points) for branch in side_branches)
         * _LENGTH_PER_SKELETON_PX,

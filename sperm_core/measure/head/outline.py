@@ -9,6 +9,8 @@ from sperm_core.geometry.curves import arc_lengths
 from sperm_core.measure.curves import sample
 
 _SMOOTHING_UM = 0.1
+_SHAPE_BLUR = 0.08
+"""As a share of the head's length."""
 _PROFILE_AT = (-0.42, -0.3, -0.15, 0.15, 0.3, 0.42)
 
 
@@ -30,7 +32,10 @@ def measure_outline(
     sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
     steps = np.linspace(-0.75, 0.75, 121)
     grid = centre + axis * length_px * (steps[:, None] + 1j * steps)
-    upright = sample(cv2.GaussianBlur(solid.astype(np.float32), (0, 0), sigma_px), grid)
+    upright = sample(cv2.GaussianBlur(solid.astype(np.float32), (0, 0), 0.7), grid)
+    # The same blur for any pixel size, or the steps of coarse pixels would pass for shape.
+    blur = max(_SHAPE_BLUR**2 - (0.7 / length_px) ** 2, 1e-4) ** 0.5 / (steps[1] - steps[0])
+    upright = cv2.GaussianBlur(upright, (0, 0), blur)
     widths = upright.sum(axis=1)
     front, rear = np.interp([-0.25, 0.25], steps, widths)
     profile = np.interp(_PROFILE_AT, steps, widths) * (steps[1] - steps[0]) * length_px

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from safetensors.torch import load_file
 from torch import Tensor
 
 from sperm_core.base.errors import InputError
@@ -13,7 +14,6 @@ from sperm_core.engines.attention.backbones import P2_STRIDE
 from sperm_core.engines.attention.model import load_model
 from sperm_core.engines.attention.network import AttentionNetwork
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.model import load_model as load_parts
 from sperm_core.training.attention.loss import attention_loss
 from sperm_core.training.attention.scenes import Scene, box_of, make_scene, random_view
 
@@ -36,7 +36,7 @@ class AttentionRecipe:
         if network.backbone == "small":
             trunk = network.get_submodule("pyramid.body.trunk").requires_grad_(False)
             if not start:
-                trunk.load_state_dict(load_parts(SHIPPED_WEIGHTS, "cpu").network.state_dict())
+                trunk.load_state_dict(load_file(SHIPPED_WEIGHTS))
         return network
 
     def describe(self, network: AttentionNetwork) -> dict[str, str]:

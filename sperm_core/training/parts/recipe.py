@@ -1,4 +1,4 @@
-"""Training the `parts` network."""
+"""Training the `parts` engine: its field network and its head network, side by side."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from sperm_core.base.sperm import Sperm
-from sperm_core.engines.parts.model import load_model
-from sperm_core.engines.parts.network import PartsNetwork
+from sperm_core.engines.parts.model import Networks, load_model
 from sperm_core.training.examples import Example, make_example
+from sperm_core.training.heads.pairs import Patch
+from sperm_core.training.heads.recipe import HeadsRecipe
 from sperm_core.training.parts.crops import random_crop
 from sperm_core.training.parts.loss import maps_loss
+
+_Example = tuple[Example, list[Patch]]
 
 
 @dataclass(frozen=True)
@@ -21,22 +24,28 @@ class PartsRecipe:
     crop_px: int = 128
     weights_name: str = "parts.safetensors"
 
-    def network(self, start: Path | None) -> PartsNetwork:
-        return load_model(start, "cpu").network.requires_grad_() if start else PartsNetwork()
+    def network(self, start: Path | None) -> Networks:
+        return load_model(start, "cpu").network.requires_grad_() if start else Networks()
 
-    def describe(self, network: PartsNetwork) -> dict[str, str]:
+    def describe(self, network: Networks) -> dict[str, str]:
         return {}
 
-    def example(self, image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Example:
-        return make_example(image, sperm, um_per_px)
+    def example(self, image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> _Example:
+        return make_example(image, sperm, um_per_px), self._heads.example(image, sperm, um_per_px)
 
-    def draw_batch(self, examples: list[Example], rng: np.random.Generator) -> list[np.ndarray]:
-        """Densities, targets, and where no sperm is near."""
-        crops = [random_crop(examples, rng, self.crop_px) for _ in range(self.batch)]
+    def draw_batch(self, examples: list[_Example], rng: np.random.Generator) -> list[np.ndarray]:
+        """Draw densities, targets, where no sperm is near, and then the head network's batch."""
+        fields, heads = map(list, zip(*examples, strict=True))
+        crops = [random_crop(fields, rng, self.crop_px) for _ in range(self.batch)]
         densities, targets = zip(*crops, strict=True)
         far = [cv2.erode(target[..., 0].copy(), np.ones((9, 9))) > 0.99 for target in targets]
-        return [np.stack(arrays) for arrays in (densities, targets, far)]
+        return [*map(np.stack, (densities, targets, far)), *self._heads.draw_batch(heads, rng)]
 
-    def loss(self, network: PartsNetwork, batch: list[Tensor]) -> Tensor:
-        density, target, far = batch
-        return maps_loss(network(density.permute(0, 3, 1, 2)).float(), target, far)
+    def loss(self, network: Networks, batch: list[Tensor]) -> Tensor:
+        density, target, far, *heads = batch
+        logits = network(density.permute(0, 3, 1, 2)).float()
+        return maps_loss(logits, target, far) + self._heads.loss(network, heads)
+
+    @property
+    def _heads(self) -> HeadsRecipe:
+        return HeadsRecipe(self.batch)

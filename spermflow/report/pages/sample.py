@@ -6,11 +6,11 @@ from itertools import chain, zip_longest
 
 from sperm_core.base.wording import counted
 from sperm_core.grade.results import SlideFlag
+from spermflow.console.words import term
 from spermflow.report.pages.fields import N_EXAMPLES, Pictures
 from spermflow.report.pages.slide import PARTS
 from spermflow.report.pages.standing import Note, Slide, method_of, notes_on
 from spermflow.report.templating import render
-from spermflow.report.words import term
 from tasks.storage.parquet import Row
 
 

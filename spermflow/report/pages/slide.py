@@ -5,12 +5,12 @@ from typing import Any
 
 from sperm_core.base.wording import counted, listed
 from sperm_core.grade.results import SlideFlag
+from spermflow.console.words import term
 from spermflow.report.pages.charts import histograms
 from spermflow.report.pages.fields import Pictures
 from spermflow.report.pages.standing import Note, Slide, method_of, natural_order, notes_on
 from spermflow.report.templating import render
 from spermflow.report.verdicts import VERDICTS, verdict, who_judged
-from spermflow.report.words import term
 from tasks.storage.parquet import Row
 
 PARTS = ("head", "midpiece", "tail", "cytoplasm")

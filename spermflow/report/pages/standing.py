@@ -8,11 +8,11 @@ from typing import Any
 
 from sperm_core.base.wording import counted, listed
 from sperm_core.grade.results import SlideFlag
+from spermflow.console.words import term
 from spermflow.report.templating import day
-from spermflow.report.words import term
 from tasks.storage.parquet import Row
 
-_WITHHOLDING = (SlideFlag.IMPLAUSIBLE_SCALE,)
+_WITHHOLDING = (SlideFlag.IMPLAUSIBLE_SCALE, SlideFlag.POOR_IMAGE)
 """These flags say themselves why there is no figure."""
 
 
@@ -104,6 +104,9 @@ def notes_on(slide: Slide) -> list[Note]:
         elif flag == SlideFlag.DUPLICATE_SLIDE:
             if slide.same_images:
                 add("slide", flag, f"See {listed(slide.same_images)}.")
+        elif flag == SlideFlag.POOR_IMAGE:
+            n_poor = dict(row["ungraded_counts"]).get(flag, 0)
+            add("slide", flag, f"They hold {n_poor} of the {row['n_sperm']} sperm.")
         elif flag == SlideFlag.FAILED_FIELDS:
             add("slide", flag, f"Files: {listed(list(slide.failed_files.values()))}.")
         else:

@@ -29,25 +29,36 @@ FREE_HEAD = measured(
 )
 
 
+def by_limits(**settings):
+    return GradeSettings(method="limits", **settings)
+
+
 def grade(sperm, **settings) -> Grade:
     """Among normal sperm, so that the slide's scale is not in doubt."""
-    return grade_slide([sperm, NORMAL, NORMAL, NORMAL], GradeSettings(**settings))[0][0]
+    return grade_slide([sperm, NORMAL, NORMAL, NORMAL], by_limits(**settings))[0][0]
 
 
 def summary(sperm, **settings):
-    return grade_slide(sperm, GradeSettings(**settings))[1]
+    return grade_slide(sperm, by_limits(**settings))[1]
 
 
 def test_a_normal_sperm():
-    assert grade(NORMAL) == Grade(
-        graded=True, fully_assessed=True, is_normal=True, defects=(), not_assessed=("cytoplasm",)
+    assert replace(grade(NORMAL), normality=None) == Grade(
+        defect_reasons=(),
+        graded=True,
+        fully_assessed=True,
+        is_normal=True,
+        defects=(),
+        not_assessed=("cytoplasm",),
     )
 
 
 ONE_DEFECT = [
     ("large_head", {"head_area_um2": 17.0}),
     ("small_head", {"head_area_um2": 7.0}),
-    *((f"{shape}_head", {"head_shape": shape}) for shape in ("tapered", "pyriform", "round")),
+    *((f"{shape}_head", {"head_shape": shape}) for shape in ("tapered", "pyriform")),
+    ("tapered_head", {"head_ellipticity": 2.1}),
+    ("round_head", {"head_ellipticity": 1.2}),
     ("amorphous_head", {"head_shape": "amorphous"}),
     ("vacuolated_head", {"vacuole_count": 3}),
     ("vacuolated_head", {"vacuole_count": 1, "vacuole_area_um2": 2.2}),
@@ -60,6 +71,8 @@ ONE_DEFECT = [
     ("thin_midpiece", {"midpiece_width_um": 0.3}),
     ("bent_midpiece", {"head_midpiece_angle_deg": 80.0}),
     ("bent_midpiece", {"midpiece_max_angle_deg": 80.0}),
+    ("irregular_midpiece", {"midpiece_width_um": None, "flags": ("no_midpiece",)}),
+    ("short_tail", {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}),
     ("short_tail", {"tail_length_um": 12.0}),
     ("multiple_tails", {"tail_branch_length_um": 25.0}),
     ("bent_tail", BAD_TAIL),
@@ -73,6 +86,7 @@ ONE_DEFECT = [
 def test_each_defect_alone(defect, change):
     found = grade(replace(NORMAL, **change))
     assert (found.defects, found.is_normal, found.fully_assessed) == ((defect,), False, True)
+    assert len(found.defect_reasons) == 1
 
 
 def test_every_defect_has_a_case_above():
@@ -133,7 +147,7 @@ def test_partly_assessed_sperm_do_not_bias_the_normal_forms():
     half_normal = [NORMAL, replace(NORMAL, **BAD_HEAD)] * 5
     no_tail = {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}
     tailless = [replace(one, **no_tail) for one in half_normal]
-    grades, found = grade_slide(tailless + half_normal, GradeSettings())
+    grades, found = grade_slide(tailless + half_normal, by_limits())
     assert [(one.graded, one.is_normal) for one in grades[:2]] == [(True, None), (True, False)]
     assert grades[1].defects == ("tapered_head",)
     assert grades[0].not_assessed == ("tail", "cytoplasm")
@@ -195,8 +209,10 @@ def test_a_stain_sets_defaults_and_the_user_overrides_them():
     small = replace(NORMAL, head_area_um2=7.0)
     assert not grade(small).is_normal
     assert grade(small, stain="papanicolaou").is_normal
-    chosen = GradeSettings.model_validate({"stain": "papanicolaou", "head_min_area_um2": 7.5})
-    assert (chosen.head_min_area_um2, chosen.head_max_area_um2) == (7.5, 13.0)
+    chosen = GradeSettings.model_validate(
+        {"stain": "papanicolaou", "head_min_area_um2": 7.5, "method": "limits"}
+    )
+    assert (chosen.limit("head_min_area_um2"), chosen.limit("head_max_area_um2")) == (7.5, 13.0)
     assert GradeSettings.model_validate(chosen.model_dump()) == chosen
     assert grade(replace(NORMAL, acrosome_fraction=0.3), acrosome_min_fraction=0.25).is_normal
 
@@ -205,7 +221,8 @@ def test_a_stain_sets_defaults_and_the_user_overrides_them():
     "given",
     [
         {"acrosome_min_fraction": 0.8},
-        {"stain": "papanicolaou", "head_min_area_um2": 14},
+        {"stain": "papanicolaou", "head_min_area_um2": 14, "method": "limits"},
+        {"min_normality": 0.3, "method": "limits"},
         {"stain": "eosin"},
     ],
 )

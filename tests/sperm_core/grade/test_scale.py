@@ -76,3 +76,40 @@ def test_labelled_fields(data):
         assert summary(measure(sperm)).n_graded > 0
         assert_no_grade(measure(sperm, 2))
         assert_no_grade(measure(sperm, 1 / 2))
+
+
+@pytest.fixture(scope="module")
+def whole():
+    """Sperm of the usual sizes, with their whole tails in view."""
+
+    def draw(head_factor=1.0):
+        forms = [
+            SpermGeometry(
+                6,
+                20,
+                0.3,
+                head_length_um=head_factor * (4.4 + 0.1 * number),
+                head_width_um=head_factor * 2.9,
+                midpiece_length_um=4.3,
+                tail_length_um=35 + number,
+            )
+            for number in range(6)
+        ]
+        return [form.rasterise(FIELD, UM_PER_PX) for form in forms]
+
+    return draw
+
+
+@pytest.mark.parametrize("factor", [0.75, 0.8, 1.2, 1.25])
+def test_every_part_off_by_one_factor_is_a_wrong_pixel_size(whole, factor):
+    assert_no_grade(measure(whole(), factor))
+
+
+@pytest.mark.parametrize("factor", [0.9, 1, 1.1])
+def test_a_pixel_size_that_is_nearly_right_is_graded(whole, factor):
+    assert summary(measure(whole(), factor)).n_assessed == 6
+
+
+@pytest.mark.parametrize(("factor", "defect"), [(1.5, "large_head"), (0.65, "small_head")])
+def test_odd_heads_on_usual_tails_are_a_finding(whole, factor, defect):
+    assert summary(measure(whole(factor))).defect_counts[defect] == 6

@@ -7,7 +7,7 @@ import pytest
 
 from sperm_core.base.sperm import HEAD
 from sperm_core.engines.parts.confidence import confidence
-from sperm_core.engines.parts.heads import find_heads
+from sperm_core.engines.parts.heads.find import find_heads
 from sperm_core.engines.parts.joins.trace import trace_tails
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from sperm_core.training.untangle.confidence import fit_confidence

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
-from spermflow.report.words import FIGURES
+from spermflow.console.words import FIGURES
 from tasks.store.store import open_store
 from tests.browser import accessibility_faults, cut_off, n_printed_pages
 from tests.support import SHAPE, UM_PER_PX, rows, write_field, write_slide

@@ -25,7 +25,7 @@ def test_a_second_run_computes_and_writes_nothing(archive, run, store, cli, monk
 def test_a_changed_setting_needs_replace_and_is_then_inherited(archive, run, store, computed):
     before, change = all_rows(store), ("--set", "grade.acrosome_min_fraction=0.65")
     refusal = run(archive, *change, expect=2).err
-    assert "grade.acrosome_min_fraction: 0.4 -> 0.65" in refusal
+    assert "grade.acrosome_min_fraction: 'auto' -> 0.65" in refusal
     assert "--replace" in refusal
     assert all_rows(store) == before
 

@@ -60,7 +60,7 @@ def test_the_run_is_recorded(first_run, cli):
     record = json.loads(cli("status", first_run / "store", "--json").out)
     assert record["stages"] == {s: {"computed": 2, "cached": 0, "failed": 0} for s in STAGES}
     assert (record["state"], record["exit_code"]) == ("finished", 0)
-    assert record["analysis"]["settings"]["grade.acrosome_min_fraction"] == 0.4
+    assert record["analysis"]["settings"]["grade.acrosome_min_fraction"] == "auto"
     assert len(record["analysis"]["weights"]["segment.weights"]) == 64
     assert record["versions"]["numpy"] == np.__version__
     assert record["run_id"] in cli("status", first_run / "store", "--run", record["run_id"]).out

@@ -23,7 +23,7 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
     "engines/parts/joins/search.py": "untangle",
     "engines/attention/network.py": None,
     "engines/registry.py": None,
-    "untangle/heads.py": "untangle",
+    "untangle/con2dis/splice.py": "untangle",
     "measure/flagellum/steger.py": "measure",
     "overlap/verify.py": "dedupe",
     "grade/defects.py": "grade",

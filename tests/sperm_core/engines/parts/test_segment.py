@@ -16,7 +16,7 @@ from sperm_core.engines.parts import segment as predict
 from sperm_core.engines.parts.maps import in_percent
 from sperm_core.engines.parts.model import cached_model, for_inference, load_model
 from sperm_core.engines.parts.network import to_maps
-from sperm_core.engines.parts.segment import predict_fields
+from sperm_core.engines.parts.segment import first_look, predict_fields
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.synthetic import random_smear
 
@@ -52,7 +52,7 @@ def test_the_fast_path_equals_the_network_as_it_was_trained(model):
     maps = to_maps(load_model(SHIPPED_WEIGHTS, "cpu").network(density[None]))[0].numpy()
     plain = in_percent(maps)
     assert plain.any()
-    assert np.mean(plain != channels(model, [one])[0]) < 1e-4
+    assert np.mean(plain != first_look(model, one.image, one.glass, 0.106)[0].channels) < 1e-4
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.network.modules())
 
 

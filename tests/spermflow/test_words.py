@@ -1,4 +1,4 @@
-"""A flag, reason or defect that is added to the code needs its row in spermflow/report/words.py."""
+"""A flag, reason or defect that is added to the code needs its row in console/words.py."""
 
 import pytest
 
@@ -6,8 +6,8 @@ from sperm_core.base.flags import Flag
 from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.results import FieldFlag, SlideFlag, Ungraded
 from sperm_core.preprocess.preprocess import ImageFlag
+from spermflow.console.words import TERMS, term
 from spermflow.report.templating import percent
-from spermflow.report.words import TERMS, term
 
 
 @pytest.mark.parametrize(

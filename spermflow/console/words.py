@@ -127,6 +127,12 @@ SLIDE_FLAGS = {
         "The measurements stay, at that pixel size.",
         "Check the pixel size. Run again with the right one and `--replace`.",
     ),
+    "poor_image": Term(
+        "Poor images",
+        "Some fields are too blurred, bright, dark or coarse to grade from. Their sperm are "
+        "measured but not counted. If that is most of the slide, it has no figure.",
+        "The flag of each field says what is wrong. Take those images again.",
+    ),
     "pixel_size_mismatch": Term(
         "Two pixel sizes",
         "Your pixel size differs by more than 2% from the one saved in the images. Yours is used.",
@@ -163,8 +169,15 @@ FIELD_FLAGS = {
     ),
     "overexposed": Term(
         "Too bright",
-        "The glass is pure white, which hides faint tails.",
+        "The glass is as bright as the camera can record, in green or in both red and blue. That "
+        "hides tails and the edges of heads.",
         "Take the image again, with less light.",
+    ),
+    "coarse_pixels": Term(
+        "Pixels too large",
+        "The pixels are larger than the setting `preprocess.max_um_per_px` allows, so a head's "
+        "shape cannot be seen.",
+        "Take the image again, with a stronger objective or a finer camera.",
     ),
     "crowded": Term(
         "Crowded",
@@ -195,6 +208,9 @@ FIELD_FLAGS = {
 }
 
 SPERM_FLAGS = {
+    "poor_image": Term(
+        "Poor image", "The field is too blurred, bright, dark or coarse. Doubt every measurement."
+    ),
     "no_head": Term("No head", "No head was found."),
     "head_at_border": Term(
         "Head at the edge",
@@ -266,6 +282,9 @@ UNGRADED = {
     "implausible_scale": Term(
         "Pixel size looks wrong", "The slide has the flag of this name, so no sperm is graded."
     ),
+    "poor_image": Term(
+        "Poor image", "The field is too blurred, bright, dark or coarse to grade from."
+    ),
     "no_head": Term("No head", "There is no head, or it cannot be measured."),
     "head_out_of_view": Term("Head cut by the edge", "The field's edge cuts the head."),
     "midpiece_out_of_view": Term(
@@ -312,6 +331,9 @@ DEFECTS = {
         "Bent midpiece",
         "The midpiece bends sharply, at the neck or along its length.",
         part="midpiece",
+    ),
+    "irregular_midpiece": Term(
+        "Irregular midpiece", "The midpiece is too long, or has no regular form.", part="midpiece"
     ),
     "short_tail": Term("Short tail", "The tail is seen to its tip, and is too short.", part="tail"),
     "multiple_tails": Term("Several tails", "The sperm has more than one tail.", part="tail"),

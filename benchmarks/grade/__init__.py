@@ -1,0 +1,1 @@
+"""How steady the grade is, and how it agrees with experts."""

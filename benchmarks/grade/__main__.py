@@ -1,0 +1,30 @@
+"""How steady the grade is from microscope to microscope, and how it agrees with experts.
+
+python -m benchmarks.grade [looks] [scian] [experts] [masks] [--sheet FILE]
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import robustness
+from benchmarks.grade import experts, scian, steadiness
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["looks", "scian", "experts", "masks"])
+    parser.add_argument(
+        "--sheet", type=Path, help="A sample sheet of other looks: a slide each, and one `plain`."
+    )
+    arguments = parser.parse_args()
+    tables = {
+        "looks": lambda: steadiness.print_looks(arguments.sheet),
+        "scian": scian.print_masks,
+        "experts": experts.print_agreement,
+        "masks": lambda: robustness.print_forms(["plain"]),
+    }
+    for name in arguments.tables:
+        tables[name]()
+
+
+main()

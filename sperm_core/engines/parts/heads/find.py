@@ -1,0 +1,50 @@
+"""Finding the heads in the maps, and splitting those that touch."""
+
+import cv2
+import numpy as np
+from scipy import ndimage
+from skimage.segmentation import watershed
+
+from sperm_core.base.sperm import Part
+from sperm_core.engines.parts.maps import HEAD_CORE, LEVELS, PartMaps
+from sperm_core.untangle.heads import Head
+
+_MIN_CORE_UM2 = 0.6
+
+
+def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
+    """From top to bottom."""
+    percent = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16)
+    _, blobs, stats, _ = cv2.connectedComponentsWithStats((percent > LEVELS // 2).view(np.uint8))
+    min_area_px = min_area_um2 / maps.um_per_px**2
+    heads = []
+    for label in 1 + np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= min_area_px):
+        left, top, width, height, _ = stats[label].tolist()
+        box = slice(top, top + height), slice(left, left + width)
+        blob = ndimage.binary_fill_holes(blobs[box] == label)
+        shares = _split(blob, maps.channels[HEAD_CORE][box], maps.um_per_px)
+        for number, (rows, columns) in enumerate(ndimage.find_objects(shares), 1):
+            mask = shares[rows, columns] == number
+            if mask.sum() >= min_area_px:
+                corner = top + rows.start, left + columns.start
+                heads.append(Head.from_mask(mask, *corner, maps.um_per_px))
+    return sorted(heads, key=lambda head: (head.centre.imag, head.centre.real))
+
+
+def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
+    """At each pixel of the maps, the number of its head from 1, or 0."""
+    numbers = np.zeros(maps.channels.shape[1:], np.int32)
+    for number, head in enumerate(heads, 1):
+        numbers[head.box][head.mask] = number
+    return numbers
+
+
+def _split(blob: np.ndarray, core_percent: np.ndarray, um_per_px: float) -> np.ndarray:
+    """Number the pixels of a blob from 1, by the core that they belong to."""
+    cores = ndimage.label(blob & (core_percent > LEVELS / 2))[0]
+    large = np.bincount(cores.ravel()) * um_per_px**2 >= _MIN_CORE_UM2
+    large[0] = False
+    if large.sum() < 2:
+        return blob.astype(np.int32)
+    cores = (np.cumsum(large) * large)[cores]
+    return watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)

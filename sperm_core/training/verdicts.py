@@ -1,0 +1,137 @@
+"""Fit the `normality` score and the classifier of head shapes to experts' verdicts.
+
+python -m sperm_core.training.verdicts DATA    # a folder with smids/ and hushem/
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+from sklearn.linear_model import LogisticRegression
+
+from sperm_core.grade.fitting import fit_score
+from sperm_core.grade.quantities import QUANTITIES
+from sperm_core.grade.score import MOST_SPREADS, SCORE_FILE, Score, Term
+from sperm_core.measure.head.shape import LEARNED_SHAPES, WEIGHTS_FILE, shape_features
+from sperm_core.measure.measurements import Measurements
+from sperm_core.training.expert_crops import (
+    NORMAL,
+    NOT_SPERM,
+    Crop,
+    hushem_crops,
+    judged_sperm,
+    smids_crops,
+)
+
+Judged = Sequence[tuple[Crop, Measurements]]
+
+TERMS = (
+    ("tapered_head", "head_ellipticity", 1),
+    ("round_head", "head_ellipticity", -1),
+    ("pyriform_head", "head_taper", 1),
+    ("pyriform_head", "head_base_width", 1),
+    ("amorphous_head", "head_rear_width", 1),
+    ("amorphous_head", "head_asymmetry", 1),
+    ("amorphous_head", "head_outline_misfit", 1),
+    ("small_acrosome", "acrosome_fraction", -1),
+    ("large_acrosome", "acrosome_fraction", 1),
+    ("vacuolated_head", "vacuole_fraction", 1),
+    ("asymmetric_insertion", "midpiece_relative_offset", 1),
+    ("thick_midpiece", "midpiece_relative_width", 1),
+    ("thin_midpiece", "midpiece_relative_width", -1),
+    ("bent_midpiece", "head_midpiece_angle_deg", 1),
+    ("bent_midpiece", "midpiece_max_angle_deg", 1),
+    ("irregular_midpiece", "midpiece_relative_length", 1),
+    ("irregular_midpiece", "midpiece_missing", 1),
+)
+_KNOTS = (0.35, 0.65, 0.85, 0.97)
+"""As shares of the normal sperm that lie on the usual side."""
+_FIXED_KNOTS = {
+    ("head_ellipticity", -1): (1.4,),
+    ("acrosome_fraction", -1): (0.47, 0.4),
+    ("acrosome_fraction", 1): (0.65,),
+    ("midpiece_missing", 1): (0.0,),
+}
+"""Where the manual's range is a better guide than the lenient lab's normal sperm."""
+_LEAST_KNOTS = {
+    "head_rear_width": 0.93,
+    "head_base_width": 0.473,
+    "midpiece_relative_width": 0.23,
+    "midpiece_relative_length": 1.4,
+}
+"""Real normal heads are slightly egg-shaped, but the manual's exact oval has to pass as well."""
+_STRICT_IMPORTANCE = 3
+"""HuSHeM is small, but three specialists agreed on each head."""
+_STRICT_NORMAL_PASSED = 0.83
+
+
+def fit_normality(judged: Judged) -> Score:
+    """Order sperm as both labs do, and cut off as the strict one does, if it is among them."""
+    sperm = [cell for _, cell in judged]
+    is_normal = np.array([crop.verdict == NORMAL for crop, _ in judged])
+    is_strict = np.array([crop.source == "hushem" for crop, _ in judged])
+    normal = [cell for cell, keep in zip(sperm, is_normal, strict=True) if keep]
+    blank = Score(terms=tuple(_blank_term(*term, normal) for term in TERMS), allowance=0)
+    importance = np.where(is_strict, _STRICT_IMPORTANCE, 1)
+    score = fit_score(blank, sperm, is_normal, is_strict.astype(int), importance)
+    if not is_strict.any():
+        return score
+    lost = score.penalties(sperm).sum(axis=1)[is_strict & is_normal]
+    allowance = round(float(np.quantile(lost, _STRICT_NORMAL_PASSED)), 4)
+    return Score(terms=score.terms, allowance=allowance)
+
+
+def _blank_term(defect: str, quantity: str, side: int, normal: Sequence[Measurements]) -> Term:
+    values = np.array([QUANTITIES[quantity].of(cell) for cell in normal], float)
+    values = values[~np.isnan(values)]
+    low, high = np.quantile(values, [0.16, 0.84])
+    knots = np.array(_FIXED_KNOTS.get((quantity, side), side * np.quantile(side * values, _KNOTS)))
+    if side > 0:
+        knots = np.unique(np.maximum(knots, _LEAST_KNOTS.get(quantity, -np.inf)))
+    term = Term(
+        defect=defect,
+        quantity=quantity,
+        side=1 if side > 0 else -1,
+        knots=knots.round(4).tolist(),
+        spread=round(float(high - low) / 2, 4) or 1 / MOST_SPREADS,
+        weights=(0,) * len(knots),
+        usual_excess=(0,) * len(knots),
+    )
+    usual = term.excess(normal).sum(axis=0) / len(values)
+    return term.model_copy(update={"usual_excess": tuple(usual.round(4).tolist())})
+
+
+def fit_shapes(judged: Judged) -> dict[str, np.ndarray]:
+    rows = [
+        shape_features(
+            head.head_ellipticity or 1,
+            head.head_taper or 0,
+            head.head_asymmetry or 0,
+            head.head_width_profile or (),
+        )
+        for _, head in judged
+    ]
+    classes = [LEARNED_SHAPES.index(crop.verdict) for crop, _ in judged]
+    mean, spread = np.mean(rows, axis=0), np.std(rows, axis=0)
+    model = LogisticRegression(C=3, class_weight="balanced").fit((rows - mean) / spread, classes)
+    slopes = np.ascontiguousarray(model.coef_ / spread)
+    return {"slopes": slopes, "offsets": model.intercept_ - slopes @ mean}
+
+
+def main(data: Path) -> None:
+    judged = []
+    for crop in [*smids_crops(data / "smids"), *hushem_crops(data / "hushem")]:
+        found = judged_sperm(crop) if crop.verdict != NOT_SPERM else None
+        if found and found[0].head_area_um2:
+            judged.append((crop, found[0]))
+    SCORE_FILE.write_text(fit_normality(judged).model_dump_json(indent=1) + "\n")
+    shapes = [
+        (crop, head) for crop, head in judged if crop.source == "hushem" and not crop.left_out
+    ]
+    WEIGHTS_FILE.write_bytes(save(fit_shapes(shapes)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
