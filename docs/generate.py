@@ -11,7 +11,7 @@ from sperm_core.base.columns import columns_of
 from sperm_core.settings import Settings
 from spermflow.cli.main import app as main_app
 from spermflow.console.words import TERMS, term
-from tasks.store.tables import TABLES
+from tasks.store.tables import DERIVED_TABLES, TABLES
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the code, then run `make docs`. -->"
 _UNITS = {
@@ -59,11 +59,13 @@ def columns_page() -> str:
         "What was not measured is null, never 0 or NaN. Pixel coordinates are those of the image",
         "as a viewer shows it. [Measuring](../research/measuring.md) and [grading](../grading.md)",
         "give the methods. [Flags](flags.md) lists the values of `flags` and `ungraded_reason`.",
+        "In rows that an earlier release published, each column that was added since is null.",
     ]
-    for table in reversed(TABLES):
+    tables = dict(reversed(TABLES.items())) | DERIVED_TABLES
+    for table, records in tables.items():
         lines += ["", f"## `{table}`", "", "| Column | Type | Unit | Definition | Null when |"]
         lines.append("|---|---|---|---|---|")
-        for column in (column for record in TABLES[table] for column in columns_of(record)):
+        for column in (column for record in records for column in columns_of(record)):
             unit = next((unit for end, unit in _UNITS.items() if column.name.endswith(end)), "")
             unit = "%" if column.name.startswith("percent_") else unit
             cells = _TYPES[column.type], unit, column.definition, column.null_when or "never"

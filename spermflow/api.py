@@ -35,12 +35,14 @@ def run(
     *,
     um_per_px: float | None = None,
     engine: str | None = None,
+    sheet: Place | None = None,
     labels: Place | None = None,
     drop_labels: bool = False,
     config: Place | None = None,
     set: Mapping[str, Any] | Sequence[str] = (),
     prefix: str = "",
     replace: bool = False,
+    analysis: str | None = None,
     direct: bool = False,
     workers: int | None = None,
     device: str = "auto",
@@ -59,6 +61,8 @@ def run(
         The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
     engine
         `parts`, `attention` or `speheatal`. By default the store's, or `parts`.
+    sheet
+        A sample sheet without `path`, which adds metadata to the slides of INPUT and the store.
     labels
         A folder of LabelMe files or parsing masks, used in place of the engine's masks.
     drop_labels
@@ -71,6 +75,9 @@ def run(
         Put before each slide_id, to keep sites apart.
     replace
         Allow other settings, a newer spermflow or other images to replace published results.
+        Those are kept under `analyses/`.
+    analysis
+        Publish under this name, beside the current analysis, and leave `tables/` alone.
     direct
         Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
@@ -104,7 +111,7 @@ def run(
         from spermflow.results import Results
         from tasks.runner.request import Request
         from tasks.storage.locations import STORAGE_ERRORS, cause, parse_location
-        from tasks.store.store import open_store
+        from tasks.store.analyses import open_analysis
 
         if isinstance(set, Mapping):
             set = [f"{name}={value}" for name, value in set.items()]
@@ -116,10 +123,12 @@ def run(
             settings=read_given(
                 Path(config) if config else None, [set] if isinstance(set, str) else set
             ),
+            sheet=parse_location(os.fspath(sheet)) if sheet else None,
             labels=Path(labels) if labels else None,
             drop_labels=drop_labels,
             prefix=prefix,
             replace=replace,
+            analysis=analysis,
             workers=workers,
             device=device,
             scheduler=scheduler,
@@ -130,27 +139,30 @@ def run(
         except (ServiceError, *STORAGE_ERRORS) as error:
             raise UnfinishedError(f"{cause(error)}. Call it again to finish.") from error
         _tell_what_is_left(record)
-        return Results(open_store(request.out), record)
+        return Results(open_analysis(request.out, analysis), record)
 
 
-def open(store: Place) -> "Results":
+def open(store: Place, analysis: str | None = None) -> "Results":
     """Open a store for reading.
 
     Parameters
     ----------
     store
         The folder or `s3://` URL that `out` named in a run.
+    analysis
+        The name or id of an analysis. By default the current one.
 
     Raises
     ------
     InputError
-        If there is no store there, or it needs a newer spermflow.
+        If there is no such store or analysis, or the store needs a newer spermflow.
     """
     with _as_a_library():
         from spermflow.results import Results
+        from tasks.store.analyses import find_analysis
         from tasks.verdicts.follow import open_up_to_date
 
-        return Results(open_up_to_date(os.fspath(store), warnings.warn))
+        return Results(find_analysis(open_up_to_date(os.fspath(store), warnings.warn), analysis))
 
 
 def _carry_out(request: "Request", direct: bool) -> "RunRecord":

@@ -15,6 +15,7 @@ from tasks.results.published import published_fields, published_tables, source_i
 from tasks.store.runs import RunRecord
 from tasks.store.slides import read_slide
 from tasks.store.store import Store
+from tasks.store.tables import DERIVED_TABLES
 
 _ORDER = ("slide_id", "field_id", "sperm_id")
 _COLOURS = {
@@ -65,7 +66,18 @@ class Results:
         """Of the run that gave them, with its `notes` and `problems`. None after `open`."""
 
     def __repr__(self) -> str:
-        return f"spermflow.open({str(self._store.root)!r})"
+        chosen = f", analysis={self._store.analysis!r}" if self._store.analysis else ""
+        return f"spermflow.open({str(self._store.root)!r}{chosen})"
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        """One row for each sample, with its slides pooled."""
+        return self.table("samples")
+
+    @cached_property
+    def problems(self) -> pd.DataFrame:
+        """One row for each slide or field that has no result, with the cause and the remedy."""
+        return self.table("problems")
 
     @cached_property
     def slides(self) -> pd.DataFrame:
@@ -88,11 +100,15 @@ class Results:
         Parameters
         ----------
         name
-            `slides`, `fields` or `sperm`.
+            `slides`, `fields` or `sperm`; or `samples` or `problems`, which have no such columns.
         """
+        if name in DERIVED_TABLES:
+            return whole_table(self._store, name).to_pandas()
         frame = _frame(whole_table(self._store, name))
         slides = frame if name == "slides" else _frame(whole_table(self._store, "slides"))
         sheet = pd.DataFrame(slides["metadata"].tolist(), slides["slide_id"])
+        if "sample_id" in frame:
+            sheet = sheet.drop(columns="sample_id", errors="ignore")
         # A sheet may well have a column such as `flags` or `status`.
         sheet.columns = [f"sheet_{column}" if column in frame else column for column in sheet]
         frame = frame.drop(columns="metadata", errors="ignore")

@@ -39,7 +39,8 @@ def write_slide(folder, *seeds):
 
 
 def rows(store, table):
-    order = {"slides": "slide_id", "fields": "slide_id, field_id"}
+    order = {"slides": "slide_id", "samples": "sample_id"}
+    order |= dict.fromkeys(("fields", "problems"), "slide_id, field_id")
     query = f"from read_parquet(?) order by {order.get(table, 'slide_id, field_id, sperm_id')}"
     result = duckdb.connect().execute(query, [f"{store}/tables/{table}/*.parquet"])
     names = [column[0] for column in result.description]
@@ -47,7 +48,9 @@ def rows(store, table):
 
 
 def all_rows(store):
-    return {table: rows(store, table) for table in ("slides", "fields", "sperm")}
+    """Without the time of publishing, in which two stores differ."""
+    tables = {table: rows(store, table) for table in ("slides", "fields", "sperm")}
+    return tables | {"slides": [row | {"analysed_at": None} for row in tables["slides"]]}
 
 
 def last_run(store):

@@ -4,7 +4,7 @@ from pathlib import Path
 from spermflow.console.terminal import warn
 
 
-def evaluate(store: str, /, *, labels: Path) -> None:
+def evaluate(store: str, /, *, labels: Path, analysis: str | None = None) -> None:
     """Score a store's masks against labels. Prints JSON, in percent.
 
     Example: `spermflow evaluate results --labels val/parsing`
@@ -15,11 +15,14 @@ def evaluate(store: str, /, *, labels: Path) -> None:
         The folder or `s3://` URL that `--out` named.
     labels
         LabelMe files or parsing masks, in a folder per slide unless the store has only one.
+    analysis
+        The name or id of an analysis. By default the current one.
     """
     from tasks.results.evaluate import evaluate
-    from tasks.store.store import open_store
+    from tasks.store.analyses import find_analysis
+    from tasks.verdicts.follow import open_up_to_date
 
-    scores, notes = evaluate(open_store(store), labels)
+    scores, notes = evaluate(find_analysis(open_up_to_date(store, warn), analysis), labels)
     print(json.dumps(scores))
     for note in notes:
         warn(note)

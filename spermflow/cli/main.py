@@ -10,6 +10,8 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from sperm_core.base.errors import InputError
+from spermflow.cli.analyses import analyses
+from spermflow.cli.compare import compare
 from spermflow.cli.demo import demo
 from spermflow.cli.evaluate import evaluate
 from spermflow.cli.export import export
@@ -40,6 +42,8 @@ _VERBS: list[Callable[..., int | None]] = [
     report,
     export,
     evaluate,
+    compare,
+    analyses,
     prune,
     ui,
     train,

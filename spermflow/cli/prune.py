@@ -12,9 +12,15 @@ if TYPE_CHECKING:
 
 
 def prune(
-    store: str, /, *, slide: str | None = None, yes: bool = False, lift: bool = False
+    store: str,
+    /,
+    *,
+    slide: str | None = None,
+    analysis: str | None = None,
+    yes: bool = False,
+    lift: bool = False,
 ) -> None:
-    """Free the artifacts that no published result uses, or remove a slide for good.
+    """Free the artifacts that no published result uses, or delete a slide or an analysis for good.
 
     Example: `spermflow prune results --yes`
 
@@ -24,6 +30,8 @@ def prune(
         The folder or `s3://` URL that `--out` named.
     slide
         Also remove every trace of the slide with this id, and keep runs from bringing it back.
+    analysis
+        Also delete the analysis with this name or id, with all its rows.
     yes
         Delete. Without it, only show what would go.
     lift
@@ -34,7 +42,11 @@ def prune(
     from tasks.store.store import open_store
 
     opened = open_store(store)
-    if slide is not None and lift:
+    if analysis is not None:
+        if slide is not None or lift:
+            raise InputError("--slide removes a slide from every analysis. Leave out --analysis.")
+        _delete_analysis(opened, analysis, yes)
+    elif slide is not None and lift:
         if lift_tombstone(opened, slide):
             say(f"The next run that finds {slide} analyses it again.")
         else:
@@ -48,6 +60,18 @@ def prune(
         total = _show(amount)
         advice = " Pass --yes to delete them." if amount.files else ""
         say(f"Deleted {total}." if yes else f"Unused: {total}.{advice}")
+
+
+def _delete_analysis(store: "Store", typed: str, yes: bool) -> None:
+    from tasks.maintenance.analyses import delete_analysis, plan_deletion
+    from tasks.store.analyses import find_analysis
+
+    analysis = find_analysis(store, typed)
+    if yes:
+        say(f"Deleted the analysis {analysis.analysis}: {_show(delete_analysis(analysis, warn))}.")
+    else:
+        total = _show(plan_deletion(analysis))
+        say(f"Deleting the analysis {analysis.analysis} frees {total}. Pass --yes to do it.")
 
 
 def _remove(store: "Store", slide_id: str, yes: bool) -> None:

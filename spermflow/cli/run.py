@@ -16,12 +16,14 @@ def run(
     out: str,
     um_per_px: float | None = None,
     engine: Literal["parts", "speheatal", "attention"] | None = None,
+    sheet: str | None = None,
     labels: Path | None = None,
     drop_labels: bool = False,
     config: Path | None = None,
     assignments: Annotated[list[str] | None, Parameter(name="--set")] = None,
     prefix: str = "",
     replace: bool = False,
+    analysis: str | None = None,
     direct: bool = False,
     workers: int | None = None,
     device: Device = "auto",
@@ -42,6 +44,8 @@ def run(
         The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
     engine
         What finds the sperm. By default the store's, or `parts`.
+    sheet
+        A sample sheet without `path`, which adds metadata to the slides of INPUT and the store.
     labels
         A folder of LabelMe files or parsing masks, used in place of the engine's masks.
     drop_labels
@@ -54,6 +58,9 @@ def run(
         Put before each slide_id, to keep sites apart.
     replace
         Allow other settings, a newer spermflow or other images to replace published results.
+        Those are kept under `analyses/`.
+    analysis
+        Publish under this name, beside the current analysis, and leave `tables/` alone.
     direct
         Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
@@ -78,10 +85,12 @@ def run(
         um_per_px=um_per_px,
         engine=engine,
         settings=read_given(config, assignments or []),
+        sheet=parse_location(sheet) if sheet else None,
         labels=labels,
         drop_labels=drop_labels,
         prefix=prefix,
         replace=replace,
+        analysis=analysis,
         workers=workers,
         device=device,
         scheduler=scheduler,
@@ -90,5 +99,9 @@ def run(
     recorder = run_with_bar(request, direct)
     print_summary(recorder.store, recorder.record, recorder.published)
     if recorder.published:
-        say(f"To check the results by eye: spermflow report {shlex.quote(out)}")
+        name = recorder.store.analysis
+        chosen = f" --analysis {name}" if name else ""
+        say(f"To check the results by eye: spermflow report {shlex.quote(out)}{chosen}")
+        if name:
+            say(f"To see what changed: spermflow compare {shlex.quote(out)} current {name}")
     return recorder.exit_status

@@ -9,9 +9,10 @@ def status(
     /,
     *,
     run: str | None = None,
+    analysis: str | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
 ) -> None:
-    """Show what a run published, what failed and why, and whether a retry helps.
+    """Show what a run published, and every problem that the store has now.
 
     Example: `spermflow status results --json`
 
@@ -21,17 +22,21 @@ def status(
         The folder or `s3://` URL that `--out` named.
     run
         A run's id, which is also its name in Prefect. By default the last run.
+    analysis
+        Show this analysis's last run and problems. By default the problems are the current one's.
     as_json
-        Print the run's whole record, with its settings, versions and weights.
+        Print the run's whole record. `open_problems` has the rows of the table `problems`.
     """
-    from spermflow.console.status import print_status
-    from tasks.store.runs import add_unsaved, read_run
-    from tasks.store.store import open_store
+    from spermflow.console.status import print_problems, print_status
+    from tasks.publishing.problems import read_problems
+    from tasks.store.analyses import open_analysis
+    from tasks.store.runs import add_unsaved, last_run_id, read_run
 
-    opened = open_store(store)
-    record = read_run(opened, run)
+    opened = open_analysis(store, analysis)
+    record = read_run(opened, last_run_id(opened) if analysis and not run else run)
     add_unsaved(opened, record)
     if as_json:
-        print(json.dumps(record.model_dump(), indent=2))
+        print(json.dumps(record.model_dump() | {"open_problems": read_problems(opened)}, indent=2))
     else:
         print_status(opened, record, is_last=run is None)
+        print_problems(opened, read_problems(opened))

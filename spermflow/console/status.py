@@ -3,6 +3,8 @@
 from sperm_core.base.wording import counted
 from spermflow.console.summary import plain_table, print_notes, print_settings
 from spermflow.console.terminal import results, say
+from tasks.storage.parquet import Row
+from tasks.store.analyses import CURRENT
 from tasks.store.deliveries import all_deliveries, describe_delivery
 from tasks.store.runs import Problem, RunRecord
 from tasks.store.store import Store
@@ -17,7 +19,8 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
     say(f"Input: {record.input}{source}, {counted(record.n_slides, 'slide')}{size}")
     say(f"Last delivery: {describe_delivery(record.last_delivery)}")
     if record.analysis:
-        say(f"Analysis: {record.analysis_id}, engine {record.analysis.engine}")
+        name = "" if record.analysis_name == CURRENT else f" ({record.analysis_name})"
+        say(f"Analysis: {record.analysis_id}{name}, engine {record.analysis.engine}")
         print_settings(record)
         _print_stages(record)
     _print_published(store, record, _MOST_PUBLISHED_OF_LAST_RUN if is_last else None)
@@ -32,6 +35,17 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
         for delivery in deliveries:
             delivered = describe_delivery(delivery.last_delivery)
             say(f"  {delivery.source}: last delivery {delivered}, last run {delivery.last_run_id}")
+
+
+def print_problems(store: Store, problems: list[Row]) -> None:
+    """Show the table `problems`, which also has what earlier runs found in other slides."""
+    where = f"the analysis {store.analysis}" if store.analysis else "the store"
+    lines = [f"Open in {where}: {counted(len(problems), 'problem')}{':' if problems else '.'}"]
+    for row in problems:
+        field = f", field {row['field_id']}" if row["field_id"] else ""
+        lines += [f"  {row['slide_id']}{field}, since {row['since'][:10]}"]
+        lines += [f"    {row['cause']} {row['remedy']}"]
+    say("\n".join(lines))
 
 
 def _print_stages(record: RunRecord) -> None:

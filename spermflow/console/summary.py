@@ -35,7 +35,7 @@ def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None
         written = counted(record.n_written, "slide")
         say(f"Published {written}{unchanged}, in {record.duration_s:.0f} s.")
     print_settings(record)
-    say(f"Tables: {store.root / layout.TABLES}")
+    say(f"Tables: {store.place(layout.TABLES)}")
     print_notes(record, warn)
     _print_problems(record)
 

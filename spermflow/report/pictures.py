@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm
+from sperm_core.geometry.pose import pixels_of, towards_tail
 from sperm_core.geometry.resample import resize
 from spermflow.console.words import term
 from tasks.storage.parquet import Row
@@ -22,8 +23,6 @@ _HEAD_VIEW_UM, _MARGIN_UM = 14.0, 2.5
 _HEAD_ABOVE_CENTRE_UM = 2.0
 """Leaves room for the midpiece below the head."""
 _LABEL_IN_FRONT_UM = 4.5
-_MIN_ELLIPTICITY = 1.15
-"""A rounder head has no long axis to speak of."""
 _FINEST_UM_PER_PX, _MOST_PX = 0.045, 900
 _OUTSIDE_FIELD = (176, 181, 189)
 _LABEL_PLACES = {"acrosome": (80, 14), "vacuole": (20, 14), "head": (18, 36)}
@@ -77,11 +76,11 @@ class SpermPicture:
 
 def draw_sperm(sperm: Sperm, row: Row, um_per_px: float) -> SpermPicture:
     """Outline a sperm, frame its two views, and mark the defects of its row of `sperm`."""
-    pixels = {name: _pixels(sperm, *parts) for name, parts in _PARTS.items()}
+    pixels = {name: pixels_of(sperm, *parts) for name, parts in _PARTS.items()}
     pixels = {name: points for name, points in pixels.items() if len(points)}
-    everything = _pixels(sperm, *Part)
+    everything = pixels_of(sperm, *Part)
     head = pixels.get("head", everything)
-    centre, down = head.mean(axis=0), _towards_tail(head, _pixels(sperm, *FLAGELLUM), um_per_px)
+    centre, down = head.mean(axis=0), towards_tail(head, pixels_of(sperm, *FLAGELLUM), um_per_px)
     middle = (everything.min(axis=0) + everything.max(axis=0)) / 2
     whole_um = max(_HEAD_VIEW_UM, max(sperm.parts.shape) * um_per_px + 2 * _MARGIN_UM)
 
@@ -138,10 +137,6 @@ def scale_bar(width_um: float, width: float) -> tuple[int, float]:
     return length_um, round(width * length_um / width_um, 2)
 
 
-def _pixels(sperm: Sperm, *parts: Part) -> np.ndarray:
-    return np.argwhere(sperm.mask(*parts))[:, ::-1] + np.array([sperm.left, sperm.top])
-
-
 def _point(position: np.ndarray) -> Point:
     return round(float(position[0]), 1), round(float(position[1]), 1)
 
@@ -151,20 +146,6 @@ def _tail_defect_index(row: Row) -> int:
     if row["defects"] and row["defects"][-1] == "short_tail":
         return -1
     return int(np.abs(row["centreline_curvature_per_um"]).argmax())
-
-
-def _towards_tail(head: np.ndarray, flagellum: np.ndarray, um_per_px: float) -> np.ndarray:
-    """Find the unit vector along the head's long axis that points to its neck."""
-    offsets = head - head.mean(axis=0)
-    variances, axes = np.linalg.eigh(offsets.T @ offsets)
-    if not len(flagellum):
-        return axes[:, 1]
-    around = flagellum - head.mean(axis=0)
-    distances = np.hypot(*around.T)
-    neck = around[distances <= distances.min() + 0.5 / um_per_px].mean(axis=0)
-    if variances[1] < _MIN_ELLIPTICITY**2 * variances[0] and neck.any():
-        return neck / np.hypot(*neck)
-    return axes[:, 1] if axes[:, 1] @ neck >= 0 else -axes[:, 1]
 
 
 def _frame(centre: np.ndarray, down: np.ndarray, side_px: float) -> np.ndarray:

@@ -6,11 +6,11 @@ from functools import partial
 
 from sperm_core.base.errors import InputError
 from spermflow.report.pages.standing import Slide, natural_order
+from tasks.publishing.columns import read_rows
 from tasks.results.published import incomplete
-from tasks.storage.parquet import Row, decode_rows
+from tasks.storage.parquet import Row
 from tasks.storage.threads import overlapped
 from tasks.store.analysis import read_analysis
-from tasks.store.layout import table_path
 from tasks.store.runs import read_run, run_ids
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
@@ -57,9 +57,7 @@ def read_store(store: Store) -> Contents:
 
 def _read_slide(store: Store, record: SlideRecord) -> tuple[SlideRecord, Slide | None]:
     key = store.key(record.slide_id)
-    try:
-        (row,) = decode_rows(store.read(table_path("slides", key)))
-    except (FileNotFoundError, ValueError):
+    if (row := next(iter(read_rows(store, "slides", key)), None)) is None:
         return record, None
     return record, Slide(
         key=key,

@@ -49,7 +49,7 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
     ]
     shown = [slide for slide in slides if slide.slide_id not in errors]
     store.write(layout.REPORT_INDEX, index_page(shown, problems))
-    return store.root / layout.REPORT_INDEX, [*map(str, errors.values()), *lacking_pictures]
+    return store.place(layout.REPORT_INDEX), [*map(str, errors.values()), *lacking_pictures]
 
 
 def _write_slide(store: Store, slide: Slide) -> int | InputError:

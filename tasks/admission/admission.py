@@ -18,6 +18,7 @@ from tasks.stages.work import Job, Slide
 from tasks.storage.files import fetch
 from tasks.storage.locations import stored_location
 from tasks.store import layout
+from tasks.store.analyses import read_known_slide, view
 from tasks.store.corrections import Corrections, read_corrections, save_corrections
 from tasks.store.layout import record_path
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
@@ -53,6 +54,9 @@ class Admission:
         slide_id = known.slide_id if known else source.slide_id
         key = store.key(slide_id)
         renamed_from = find_earlier_name(store, source, key, stamps, digests)
+        if renamed_from and store.analysis:
+            _refuse_early_rename(store, renamed_from)
+        own = read_slide(store, key) if store.analysis else known
         stored = read_corrections(store, key)
         before = stored
         if renamed_from and not stored.current.keys() & digests:
@@ -66,7 +70,8 @@ class Admission:
         if known and known.good_digests and not self._job.replace:
             if not is_same:
                 raise _another_patient(known, fields)
-            _refuse_other_settings(known, source)
+            if own:
+                _refuse_other_settings(own, source)
         if renamed_from and not self._job.replace:
             _refuse_other_settings(renamed_from, source)
 
@@ -75,7 +80,7 @@ class Admission:
         if renamed_from and owner == store.key(renamed_from.slide_id):
             owner = None
         notes = [f"It was {renamed_from.slide_id}, and was renamed."] if renamed_from else []
-        if owner and owner != key and not known and (first := read_slide(store, owner)):
+        if owner and owner != key and not known and (first := read_known_slide(store, owner)[1]):
             notes.append(f"It has the same images as {first.slide_id}.")
         if owner and owner != key and before == Corrections():
             before = self._inherited(owner)
@@ -95,11 +100,12 @@ class Admission:
             um_per_px=source.um_per_px,
             stain=source.stain or described.stain or "",
             metadata=described.metadata or {},
+            sample_id=described.sample_id,
             fields=fields,
             stamps=stamps,
             n_pixels={name: file.n_pixels for name, file in files.items()},
             corrections=corrections,
-            stored=known,
+            stored=own,
             has_new_labels=corrections != stored.current,
             is_duplicate=owner not in (None, key),
             renamed_from=renamed_from,
@@ -139,12 +145,12 @@ class Admission:
     def _known_as(self, source: SlideSource, digests: set[str]) -> tuple[SlideRecord | None, bool]:
         """Give the stored slide that this one would replace, and whether it is the same smear."""
         store = self._store
-        known = read_slide(store, store.key(source.slide_id))
-        if known and is_same_slide(store, known, source, digests):
+        shown, known = read_known_slide(store, store.key(source.slide_id))
+        if known and is_same_slide(shown, known, source, digests):
             return known, True
         alias = follow(store, folder_pointer(store, str(source.location)))
         is_free = alias and alias.slide_id not in self._ids_in_run
-        if alias and is_free and is_same_slide(store, alias, source, digests):
+        if alias and is_free and is_same_slide(shown, alias, source, digests):
             return alias, True
         return known, False
 
@@ -155,7 +161,7 @@ class Admission:
         if not (key := read_pointer(self._store, record_path(layout.CONTENT_INDEX, content))):
             return None
         is_known = known and self._store.key(known.slide_id) == key
-        record = known if is_known else read_slide(self._store, key)
+        record = known if is_known else read_known_slide(self._store, key)[1]
         return key if record and record.content == content else None
 
 
@@ -169,6 +175,14 @@ def _another_patient(known: SlideRecord, fields: list[FieldRecord]) -> HeldBackE
         "images: it may be another patient. Pass --replace to overwrite it, or use --prefix or "
         "another folder name."
     )
+
+
+def _refuse_early_rename(store: Store, earlier: SlideRecord) -> None:
+    """Renaming moves the slide in every analysis, and a named one must leave `tables/` alone."""
+    if read_slide(view(store), store.key(earlier.slide_id)):
+        raise HeldBackError(
+            f"It was {earlier.slide_id}, and was renamed. Run it once without --analysis first."
+        )
 
 
 def _refuse_other_settings(known: SlideRecord, source: SlideSource) -> None:

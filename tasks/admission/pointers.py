@@ -5,7 +5,8 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from tasks.store import layout
-from tasks.store.slides import SlideRecord, read_slide
+from tasks.store.analyses import read_known_slide
+from tasks.store.slides import SlideRecord
 from tasks.store.store import DamagedRecordError, Store
 
 
@@ -27,7 +28,7 @@ def read_pointer(store: Store, path: str) -> str | None:
 
 def follow(store: Store, path: str) -> SlideRecord | None:
     key = read_pointer(store, path)
-    return read_slide(store, key) if key else None
+    return read_known_slide(store, key)[1] if key else None
 
 
 def point(store: Store, path: str, slide_key: str) -> None:

@@ -10,14 +10,15 @@ from pathlib import Path
 from tasks.admission.identity import is_same_slide
 from tasks.admission.pointers import folder_pointer, point, read_pointer
 from tasks.inputs.sources import SlideSource
+from tasks.publishing.renaming import move_slide
 from tasks.stages.work import Slide
 from tasks.storage.files import image_stamp
 from tasks.storage.locations import stored_location
 from tasks.store import layout
+from tasks.store.analyses import read_known_slide
 from tasks.store.corrections import read_corrections
 from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES
 
 
 def find_earlier_name(
@@ -29,7 +30,7 @@ def find_earlier_name(
     is_new = store.size(layout.slide_path(key)) is None
     for stamp in stamps.values() if is_new else _marks(stamps):
         other = read_pointer(store, folder_pointer(store, stamp))
-        if other and other != key and (earlier := read_slide(store, other)):
+        if other and other != key and (earlier := read_known_slide(store, other)[1]):
             # Through a link, one file may lie in two folders.
             old_stamps = (image_stamp(stored_location(field.file)) for field in earlier.fields)
             has_left = set(stamps.values()).isdisjoint(old_stamps)
@@ -52,19 +53,8 @@ def finish_rename(slide: Slide) -> None:
     # Another patient may have taken the old name meanwhile.
     if read_slide(store, store.key(earlier.slide_id)) == earlier:
         _take_labels(store, store.key(earlier.slide_id), slide.key)
-        retire(store, earlier)
+        move_slide(store, earlier, slide.slide_id)
     mark_files(slide)
-
-
-def retire(store: Store, earlier: SlideRecord) -> None:
-    """Delete a slide's rows. The record goes last, so that a killed run does this again."""
-    key = store.key(earlier.slide_id)
-    for table in reversed(TABLES):
-        store.delete(layout.table_path(table, key))
-    for path in list(store.sizes(layout.report_folder(key))):
-        store.delete(path)
-    store.delete(layout.record_path(layout.KNOWN_FAILURES, key))
-    store.delete(layout.slide_path(key))
 
 
 def _take_labels(store: Store, old_key: str, new_key: str) -> None:

@@ -2,16 +2,37 @@
 
 from pathlib import Path
 
-from tasks.inputs.sample_sheet import read_sheet
+from sperm_core.base.errors import InputError
+from tasks.inputs.descriptions import Known, describe, unmatched_note
+from tasks.inputs.sample_sheet import find_beside, read_sheet
 from tasks.inputs.sheet_cells import SHEET_SUFFIXES
 from tasks.inputs.sources import Sources, find_slides
 from tasks.storage.locations import Location, check_reach, local_only
+from tasks.store.store import Store
 
 
-def find_sources(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
+def find_sources(
+    typed: Location,
+    prefix: str = "",
+    labels: Path | None = None,
+    sheet: Location | None = None,
+    store: Store | None = None,
+) -> Sources:
     check_reach(typed)
     if labels:
         local_only(labels, "--labels")
+    known = Known(store)
     if typed.suffix.lower() in SHEET_SUFFIXES and typed.is_file():
-        return read_sheet(typed, prefix)
-    return find_slides(typed, prefix, labels)
+        sources = read_sheet(typed, prefix)
+        descriptions, sources.described = sources.described, {}
+        if unknown := describe(sources, typed, descriptions, known):
+            sources.slides = find_beside(typed, {name: descriptions[name] for name in unknown})
+    else:
+        sources = find_slides(typed, prefix, labels)
+    if sheet:
+        check_reach(sheet)
+        if not (descriptions := read_sheet(sheet, prefix).described):
+            raise InputError(f"{sheet} has a column `path`. Give it as INPUT, or take that out.")
+        if unknown := describe(sources, sheet, descriptions, known):
+            sources.notes.append(unmatched_note(unknown))
+    return sources

@@ -22,6 +22,9 @@ from tasks.inputs.sources import Sources
 from tasks.storage.locations import local_only
 from tasks.storage.names import as_text, slide_folder
 
+PROVENANCE_FILE = "provenance.json"
+"""Every export has one at its top. It holds no labels."""
+
 LabelFiles = dict[str, tuple[Path, ...]]
 """By field."""
 
@@ -58,7 +61,7 @@ def match_labels(
         for file in sorted(root.rglob("*"))
         if file.suffix.lower() in (".json", ".png") and file not in used and file not in images
         if not file.name.startswith(".") and file.name not in (RECEIPTS_FILE, SCORES_FILE)
-        if not _is_labelled(file)
+        if not _is_labelled(file) and file != root / PROVENANCE_FILE
     ]
     if not used:
         slide_id = next(iter(field_ids))
@@ -98,7 +101,7 @@ def attach_labels(sources: Sources, root: Path, known_as: Mapping[str, str | Non
             by_file[_file_of(field_id, field_ids[slide.slide_id])][field_id] = own
         fields = (replace(file, labels=by_file[file.field_id]) for file in slide.fields)
         slides.append(replace(slide, fields=tuple(fields)) if by_file else slide)
-    return Sources(slides, sources.notes + notes)
+    return replace(sources, slides=slides, notes=sources.notes + notes)
 
 
 def _is_labelled(file: Path) -> bool:

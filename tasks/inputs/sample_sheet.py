@@ -13,8 +13,16 @@ from sperm_core.base.stains import STAIN_PROFILES
 from tasks.inputs.file_kinds import images_among, is_clutter
 from tasks.inputs.folders import files_on_disk, files_on_s3
 from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
-from tasks.inputs.sources import EmptyInputError, Sources, prefixed, slide_of
+from tasks.inputs.sources import (
+    Description,
+    EmptyInputError,
+    SlideSource,
+    Sources,
+    prefixed,
+    slide_of,
+)
 from tasks.storage.locations import Location, S3Path, check_reach, parse_location
+from tasks.store.slides import sample_in_sheet
 
 _OURS = {
     "slideid": "slide_id",
@@ -25,13 +33,14 @@ _OURS = {
 }
 _STAINS = {re.sub(r"\W", "", name): name for name in STAIN_PROFILES}
 _STAINS |= {"pap": "papanicolaou", "diffquick": "diff-quik"}
-_SAMPLE_SHEET = SheetKind("sample sheet", "slides", _OURS, required=("slide_id", "path"))
+_SAMPLE_SHEET = SheetKind("sample sheet", "slides", _OURS, required=("slide_id",))
 
 
 @dataclass
 class _Draft:
     """A slide, from all its rows so far."""
 
+    row: int
     places: list[Location] = field(default_factory=list)
     images: list[Location] = field(default_factory=list)
     values: Row = field(default_factory=dict)
@@ -39,31 +48,19 @@ class _Draft:
 
 
 def read_sheet(sheet: Location, prefix: str = "") -> Sources:
-    """All of the sheet's errors are reported together."""
+    """Report all of the sheet's errors together. One without paths only describes its slides."""
     sources, errors = Sources(), []
     drafts: dict[str, _Draft] = {}
-    claimed: dict[str, int] = {}
-    finder = _Finder(sheet)
-    for number, row in sheet_rows(sheet, _SAMPLE_SHEET):
+    finder, rows = _Finder(sheet), sheet_rows(sheet, _SAMPLE_SHEET)
+    has_paths = any("path" in row for _, row in rows)
+    for number, row in rows:
         slide_id, path = row.pop("slide_id", ""), row.pop("path", "")
         faults = _normalise(row)
         if not slide_id:
             faults.append("slide_id is empty")
-        try:
-            place, files = finder.find(path)
-        except InputError as error:
-            raise InputError(f"Row {number} of {sheet}: {error}") from None
-        draft = drafts.setdefault(slide_id, _Draft())
-        images = images_among(files, draft.notes)
-        if not images:
-            faults.append(f"there are no images at {place}" if path else "path is empty")
-        if earlier := {claimed.setdefault(str(image.resolve()), number) for image in images} - {
-            number
-        }:
-            faults.append(f"row {min(earlier)} already has some of these images")
-
-        draft.places.append(place)
-        draft.images += images
+        draft = drafts.setdefault(slide_id, _Draft(number))
+        if has_paths:
+            faults += finder.add_images(draft, number, path)
         faults += [
             f"{name} is '{value}', but '{draft.values[name]}' in an earlier row of this slide"
             for name, value in row.items()
@@ -75,20 +72,44 @@ def read_sheet(sheet: Location, prefix: str = "") -> Sources:
         raise EmptyInputError(f"{sheet} lists no slides. Add a row for each below the header.")
 
     _note_gaps(list(drafts.values()))
-    for slide_id, draft in drafts.items():
+    for typed_id, draft in drafts.items():
         size, stain = draft.values.pop("um_per_px", None), draft.values.pop("stain", "")
-        slide = slide_of(prefixed(prefix, slide_id), draft.places[0], draft.images)
-        size_um = float(size) if size else None
-        sources.slides.append(
-            replace(
-                slide,
-                um_per_px=size_um,
-                stain=stain,
-                metadata=draft.values,
-                notes=tuple(draft.notes),
-            )
+        sample = sample_in_sheet(draft.values)
+        description = Description(
+            row=draft.row,
+            typed_id=typed_id,
+            um_per_px=float(size) if size else None,
+            stain=stain,
+            metadata=draft.values,
+            sample_id=sample and prefixed(prefix, sample),
         )
+        if has_paths:
+            sources.slides.append(_slide(prefixed(prefix, typed_id), draft, description))
+        else:
+            sources.described[prefixed(prefix, typed_id)] = description
     return sources
+
+
+def find_beside(sheet: Location, descriptions: dict[str, Description]) -> list[SlideSource]:
+    """Take each slide's id for its path."""
+    finder, slides, errors = _Finder(sheet), [], []
+    for slide_id, description in descriptions.items():
+        draft = _Draft(description.row)
+        if finder.add_images(draft, description.row, description.typed_id):
+            fault = (
+                f"the store has no slide '{slide_id}', and no such folder of images lies beside "
+                "the sheet. Correct the id, or add a column `path`"
+            )
+            errors.append((description.row, fault))
+        else:
+            slides.append(_slide(slide_id, draft, description))
+    refuse_faults(sheet, errors)
+    return slides
+
+
+def _slide(slide_id: str, draft: _Draft, description: Description) -> SlideSource:
+    slide = slide_of(slide_id, draft.places[0], draft.images)
+    return replace(description.of(slide), notes=tuple(draft.notes))
 
 
 def _note_gaps(drafts: list[_Draft]) -> None:
@@ -128,6 +149,23 @@ class _Finder:
         self._base = sheet.absolute().parent
         self._entries = lru_cache(maxsize=64)(S3Path.entries)
         self._buckets: set[str] = set()
+        self._sheet = sheet
+        self._claimed: dict[str, int] = {}
+
+    def add_images(self, draft: _Draft, number: int, path: str) -> list[str]:
+        """Add the images of one row to its slide, and say what is wrong."""
+        try:
+            place, files = self.find(path)
+        except InputError as error:
+            raise InputError(f"Row {number} of {self._sheet}: {error}") from None
+        images = images_among(files, draft.notes)
+        draft.places.append(place)
+        draft.images += images
+        if not images:
+            return [f"there are no images at {place}" if path else "path is empty"]
+        rows = {self._claimed.setdefault(str(image.resolve()), number) for image in images}
+        earlier = rows - {number}
+        return [f"row {min(earlier)} already has some of these images"] if earlier else []
 
     def find(self, typed: str) -> tuple[Location, list[Location]]:
         path = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111 (it keeps "" empty)

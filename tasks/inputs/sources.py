@@ -85,7 +85,8 @@ class SlideSource:
     is_size_from_metadata: bool = False
     stain: str | None = None
     metadata: dict[str, str] | None = None
-    """This and `stain` come from a sample sheet. None leaves what the store knows."""
+    sample_id: str | None = None
+    """These and `stain` come from a sample sheet. None leaves what the store knows."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -101,11 +102,31 @@ class SlideSource:
         return max(times, default=0) or None
 
 
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a sample sheet says of a slide, besides where it is."""
+
+    row: int
+    typed_id: str
+    um_per_px: float | None
+    stain: str
+    metadata: dict[str, str]
+    sample_id: str | None
+
+    def of(self, slide: SlideSource) -> SlideSource:
+        said = {
+            name: getattr(self, name) for name in ("um_per_px", "stain", "metadata", "sample_id")
+        }
+        return replace(slide, **said)
+
+
 @dataclass
 class Sources:
     slides: list[SlideSource] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_one_image: bool = False
+    described: dict[str, Description] = field(default_factory=dict)
+    """By `slide_id`, the stored slides that only get metadata."""
 
 
 def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:

@@ -38,6 +38,17 @@ class Mentions:
             if after != before:
                 yield path, json.dumps(after, indent=1).encode()
 
+    def problem_without(self, row: dict[str, Any]) -> dict[str, Any] | None:
+        """Take the slide out of a row of `problems`, or give None if the row is about it."""
+        problem = {"slide_id": row["slide_id"], "message": f"{row['cause']} {row['remedy']}"}
+        after = self._without({"input": row["input"], "notes": [], "problems": [problem]})
+        if not after["problems"]:
+            return None
+        row = row | {"input": after["input"]}
+        if after["problems"] != [problem]:
+            row |= {"cause": REMOVED, "remedy": "Run it again.", "path": None}
+        return row
+
     def is_listed(self) -> bool:
         """Whether a run met a slide of just this id, though it may never have been published."""
         return any(self._slide_id in _slides_of(run) for _, run in self._records(layout.RUNS))

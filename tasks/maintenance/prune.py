@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
+from tasks.stages import untangle
 from tasks.storage.fingerprints import Fingerprints
 from tasks.store import layout
+from tasks.store.analyses import all_analyses, is_history
 from tasks.store.leases import Say, without_runs
 from tasks.store.runs import LEASE_S
-from tasks.store.slides import SlideRecord, all_slides
+from tasks.store.slides import all_slides
 from tasks.store.store import Store
 
 Sized = tuple[str, int]
@@ -32,24 +34,35 @@ class Amount:
     def add(self, objects: Iterable[Sized]) -> "Amount":
         for path, size in objects:
             top, *below = path.split("/")
-            folder = f"{top}/{below[0]}" if top == layout.ARTIFACTS and len(below) > 1 else top
+            is_split = top in (layout.ARTIFACTS, layout.ANALYSES) and len(below) > 1
+            folder = f"{top}/{below[0]}" if is_split else top
             self.files[folder] += 1
             self.sizes[folder] += size
         return self
 
 
 def find_unused(store: Store) -> Amount:
-    return Amount().add(unused_objects(store, all_slides(store)))
+    return Amount().add(unused_objects(store, all_analyses(store)))
 
 
 def delete_unused(store: Store, on_wait: Say) -> Amount:
     with without_runs(store, on_wait) as check:
-        return delete_objects(store, unused_objects(store, all_slides(store)), check)
+        return delete_objects(store, unused_objects(store, all_analyses(store)), check)
 
 
-def unused_objects(store: Store, slides: Iterable[SlideRecord]) -> Iterator[Sized]:
-    """List what these slides' results do not use, and what killed runs left half-written."""
-    artifacts = (artifact for slide in slides for artifact in slide.artifacts.values())
+def unused_objects(store: Store, analyses: list[Store], but_for: str = "") -> Iterator[Sized]:
+    """List what these analyses do not use, but for one slide, and what killed runs left.
+
+    History keeps only its masks, which its report and its exports show.
+    """
+    artifacts = (
+        artifact
+        for shown in analyses
+        for slide in all_slides(shown)
+        if slide.slide_id != but_for
+        for artifact in slide.artifacts.values()
+        if artifact.stage == untangle.NAME or not is_history(shown)
+    )
     used = Fingerprints(path for artifact in artifacts for path, _ in artifact.objects)
     unused = (sized for sized in store.walk(layout.ARTIFACTS) if sized[0] not in used)
     return chain(unused, store.walk(layout.STAGING), _half_written(store))
@@ -71,7 +84,7 @@ def delete_objects(store: Store, objects: Iterable[Sized], check: Callable[[], N
 def _delete_file(root: Path, path: str) -> None:
     (root / path).unlink(missing_ok=True)
     # Readers expect the tables' folders to stay.
-    if path.startswith((f"{layout.ARTIFACTS}/", f"{layout.REPORT}/")):
+    if path.startswith((f"{layout.ARTIFACTS}/", f"{layout.REPORT}/", f"{layout.SAMPLES}/")):
         with suppress(OSError):
             for folder in list(Path(path).parents)[:-2]:
                 (root / folder).rmdir()

@@ -9,25 +9,25 @@ from tasks.admission.identity import digests_with_sperm
 from tasks.admission.pointers import read_pointer
 from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
+from tasks.publishing.problems import edit_unpublished
+from tasks.publishing.upgrade import upgrade
+from tasks.publishing.write import files_of, withdraw
 from tasks.stages.ingest import indexed_digests
 from tasks.storage.names import as_text
 from tasks.storage.threads import overlapped
 from tasks.store import layout
+from tasks.store.analyses import all_analyses, is_history
 from tasks.store.corrections import masks_in_use
 from tasks.store.layout import (
     corrections_path,
     masks_path,
     record_key,
     record_path,
-    report_folder,
-    slide_path,
-    table_path,
     tombstone_path,
 )
 from tasks.store.leases import Say, without_runs
 from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES
 from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone
 from tasks.store.verdicts import files_about, short
 from tasks.verdicts.lock import slide_lock
@@ -52,6 +52,9 @@ def plan_erasure(store: Store, typed_id: str) -> Erasure:
 
 def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
     """If this is cut short, it can be done again: the slide's record goes last."""
+    # A mistyped id must not upgrade the store.
+    _Traces(store, as_text(typed_id))
+    upgrade(store, on_wait)
     with without_runs(store, on_wait) as check:
         traces = _Traces(store, as_text(typed_id))
         objects = traces.objects()
@@ -63,7 +66,9 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
         for path, data in traces.mentions.runs():
             store.write(path, data)
         traces.erasure.amount = delete_objects(store, objects, check)
-        store.delete(slide_path(traces.key))
+        for shown in reversed(traces.analyses):
+            edit_unpublished(shown, traces.mentions.problem_without)
+            withdraw(shown, traces.key)
         return traces.erasure
 
 
@@ -82,7 +87,9 @@ def lift_tombstone(store: Store, typed_id: str) -> bool:
 class _Traces:
     def __init__(self, store: Store, slide_id: str) -> None:
         self._store, self._slide_id, self.key = store, slide_id, store.key(slide_id)
-        record = read_slide(store, self.key)
+        self.analyses = all_analyses(store)
+        found = ((shown, read_slide(shown, self.key)) for shown in self.analyses)
+        self._home, record = next((pair for pair in found if pair[1]), (store, None))
         self.mentions = Mentions(store, slide_id, record)
         self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
         self._digests = record.good_digests if record else set()
@@ -99,14 +106,10 @@ class _Traces:
     def objects(self) -> Iterator[Sized]:
         """Artifacts hold no names, so any that no other slide uses may be an older one of its."""
         store, key = self._store, self.key
-        unused = unused_objects(store, self._other_slides())
+        self._meet_other_slides()
+        unused = unused_objects(store, self.analyses, but_for=self._slide_id)
         named = [
-            # In the reverse order of writing, so that `slides` never has a row without the rest.
-            *(table_path(table, key) for table in reversed(TABLES)),
-            layout.REPORT_INDEX,
-            # A duplicate's page names it.
-            *(layout.slide_page_path(store.key(other)) for other in self.erasure.sharing),
-            record_path(layout.KNOWN_FAILURES, key),
+            *(shown.full_path(path) for shown in self.analyses for path in self._files_in(shown)),
             corrections_path(key),
             *self._index(),
             *self.mentions.requests(),
@@ -114,15 +117,14 @@ class _Traces:
         sized = [(path, size) for path in named if (size := store.size(path)) is not None]
         in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
         masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
-        pages = chain(store.walk(report_folder(key)), store.walk(layout.SAMPLE_PAGES))
-        return chain(sized, pages, masks, *self._verdicts.values(), unused)
+        return chain(sized, store.walk(layout.COMPARISONS), masks, *self._verdicts.values(), unused)
 
     def own_digests(self) -> list[str]:
         """Leave out pictures that other patients may have too, such as a stage micrometer's."""
         record = self.erasure.record
         if not (record and self._digests):
             return []
-        return [record.content, *digests_with_sperm(self._store, record) - self._common]
+        return [record.content, *digests_with_sperm(self._home, record) - self._common]
 
     def _was_met(self) -> bool:
         """By a run that reported it, or that was killed before it could."""
@@ -130,16 +132,26 @@ class _Traces:
             path.startswith(layout.FOLDER_INDEX) for path in self._index()
         )
 
-    def _other_slides(self) -> Iterator[SlideRecord]:
-        for slide in all_slides(self._store):
-            if slide.slide_id != self._slide_id:
+    def _files_in(self, analysis: Store) -> list[str]:
+        return [
+            *files_of(analysis, self.key),
+            # A duplicate's page names it.
+            *(layout.slide_page_path(analysis.key(other)) for other in self.erasure.sharing),
+        ]
+
+    def _meet_other_slides(self) -> None:
+        sharing = set()
+        for shown in self.analyses:
+            for slide in all_slides(shown):
+                if slide.slide_id == self._slide_id:
+                    continue
                 for digest in (slide.content, *slide.digests):
                     self._verdicts.pop(short(digest), None)
                 if shared := slide.good_digests & self._digests:
-                    self.erasure.sharing.append(slide.slide_id)
-                    if shared != self._digests:
+                    sharing.add(slide.slide_id)
+                    if shared != self._digests and not is_history(shown):
                         self._common |= shared
-                yield slide
+        self.erasure.sharing = sorted(sharing)
 
     def _index(self) -> Iterator[str]:
         """Also of the folders in which it lay before."""

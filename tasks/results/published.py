@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,18 +11,20 @@ import pyarrow as pa
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
+from tasks.publishing.columns import is_one_result, read_table, table_keys, widened
+from tasks.publishing.problems import read_problems
+from tasks.publishing.samples import read_samples
 from tasks.stages import untangle
 from tasks.stages.ingest import image_digest
 from tasks.stages.untangle import read_masks
 from tasks.storage.locations import cause, stored_location
-from tasks.storage.parquet import Row, decode_table, rows_of, schema_of
+from tasks.storage.parquet import Row, decode_table, rows_of
 from tasks.storage.threads import overlapped
-from tasks.store import layout
 from tasks.store.artifacts import is_whole
 from tasks.store.layout import table_path
 from tasks.store.slides import FieldRecord, SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store
-from tasks.store.tables import TABLES
+from tasks.store.tables import SCHEMAS, TABLES
 
 
 def published_slides(store: Store) -> Iterator[SlideRecord]:
@@ -44,39 +45,42 @@ def published_fields(
 ) -> Iterator[tuple[FieldRecord, list[Sperm], Shape]]:
     """Each field that did not fail, with its sperm in the order of their ids."""
     artifact = slide.artifacts[untangle.NAME]
-    if not (is_published(store, slide) and is_whole(store, artifact)):
+    if not (slide.table_sizes and is_whole(store, artifact)):
         raise incomplete(slide)
+    if not is_published(store, slide):
+        # A killed upgrade leaves whole tables of other sizes. This raises for any others.
+        published_tables(store, slide)
     for field in slide.fields:
         if field.index is not None and not field.failure:
             yield field, *read_masks(store, artifact, field.index)
 
 
 def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
-    """All of one result, though a run may be replacing it."""
+    """Read all of one result, with today's columns, though a run may be replacing it."""
     key = store.key(slide.slide_id)
     for attempt in range(8):
-        with suppress(FileNotFoundError, ValueError):
-            tables = {name: decode_table(store.read(table_path(name, key))) for name in TABLES}
-            results = {
-                value.as_py() for table in tables.values() for value in table["result_id"][:1]
-            }
-            # An empty `sperm` file has no result_id to tell its age by.
-            n_sperm = sum(filter(None, tables["fields"]["n_sperm"].to_pylist()))
-            if len(results) == 1 and n_sperm == len(tables["sperm"]):
-                return tables
+        found = {name: read_table(store, name, key) for name in TABLES}
+        tables = {name: table for name, table in found.items() if table is not None}
+        if len(tables) == len(TABLES) and is_one_result(tables):
+            return tables
         time.sleep(0.01 * 2**attempt)
     raise incomplete(slide)
 
 
 def whole_table(store: Store, name: str) -> pa.Table:
     """Read one table of all slides. Rows from before an upgrade get null in the newer columns."""
-    if name not in TABLES:
-        raise InputError(f"'{name}' is not a table. Use one of {', '.join(TABLES)}.")
-    files = store.sizes(f"{layout.TABLES}/{name}")
-    paths = [path for path in files if path.endswith(".parquet") and "/." not in path]
-    parts = map(decode_table, overlapped(store.root, store.read, paths))
-    empty = schema_of(*TABLES[name]).empty_table()
-    return pa.concat_tables([empty, *parts], promote_options="default")
+    if name not in SCHEMAS:
+        raise InputError(f"'{name}' is not a table. Use one of {', '.join(SCHEMAS)}.")
+    if name == "problems":
+        return pa.Table.from_pylist(read_problems(store), SCHEMAS[name])
+    if name == "samples":
+        rows = sorted(read_samples(store), key=lambda row: row["sample_id"])
+        return pa.Table.from_pylist(rows, SCHEMAS[name])
+    paths = (table_path(name, key) for key in table_keys(store, name))
+    parts = (
+        widened(name, decode_table(data)) for data in overlapped(store.root, store.read, paths)
+    )
+    return pa.concat_tables([SCHEMAS[name].empty_table(), *parts])
 
 
 def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:

@@ -3,13 +3,14 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from sperm_core.base.errors import InputError
 from tasks.errors import ABORTED, DONE, DONE_EXCEPT, REFUSED
 from tasks.inputs.sources import SlideSource
-from tasks.stages.table import INGEST, STAGES, Stage
+from tasks.publishing.problems import note_unpublished
+from tasks.stages.table import INGEST, PUBLISH, STAGES, Stage
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import STORAGE_ERRORS, cause
@@ -42,6 +43,7 @@ class Recorder:
         self._began = time.monotonic()
         self._failures: dict[str, set[str]] = defaultdict(set)
         self._keys_done: set[str] = set()
+        self._places: dict[str, str] = {}
         self._was_cut_short = self._was_refused = False
 
     @property
@@ -49,6 +51,9 @@ class Recorder:
         if self._was_refused:
             return REFUSED
         return ABORTED if self._was_cut_short else DONE_EXCEPT if self.record.problems else DONE
+
+    def met(self, sources: Iterable[SlideSource]) -> None:
+        self._places = {self.store.key(source.slide_id): str(source.location) for source in sources}
 
     def count(self, stage: Stage, outcome: Outcome) -> None:
         with self._lock:
@@ -89,6 +94,14 @@ class Recorder:
                 self.record.published.append(result.slide_id)
             self.record.notes += notes
             self._keys_done |= {slide.key, self.store.key(asked_id)}
+
+    def described(self, slide_id: str, was_written: bool) -> None:
+        """Note a slide that only got metadata."""
+        self.count(PUBLISH, "computed" if was_written else "cached")
+        with self._lock:
+            self.published.append(slide_id)
+            if was_written:
+                self.record.published.append(slide_id)
 
     def slide_failed(
         self, source: SlideSource, stage: Stage, message: str, retry_helps: bool = False
@@ -155,7 +168,11 @@ class Recorder:
             record.state = "finished"
         else:
             record.state = "refused" if self._was_refused else "aborted"
-        self._save()
+        try:
+            # While the record still says "running", which keeps `prune --slide` away.
+            note_unpublished(self.store, record, self._places, self._keys_done)
+        finally:
+            self._save()
         # What an aborted run found stays new: its alert was about something else.
         if record.state == "finished":
             save_known_failures(self.store, self._failures, self._keys_done)

@@ -15,16 +15,19 @@ from tasks.admission.admission import Admission, other_id
 from tasks.inputs.find import find_sources
 from tasks.inputs.label_files import attach_labels
 from tasks.inputs.pixel_sizes import check_usable, with_pixel_sizes
-from tasks.inputs.sources import SlideSource
+from tasks.inputs.sources import Description, SlideSource
+from tasks.publishing.upgrade import upgrade
 from tasks.runner.analysis import describe_analysis
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
 from tasks.stages.work import Job
 from tasks.storage.locations import STORAGE_ERRORS, Location
-from tasks.store.analysis import adopt_analysis, read_analysis
+from tasks.store.analyses import CURRENT, analysis_to_run, view
+from tasks.store.analysis import adopt_analysis, read_analysis, refuse_another_analysis
 from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.store import check_conditional_writes, create_store, find_store, unwritable
+from tasks.verdicts.follow import catch_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +40,12 @@ class Request:
     engine: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """As `{"stage.key": value}`, and not yet checked."""
+    sheet: Location | None = None
     labels: Path | None = None
     drop_labels: bool = False
     prefix: str = ""
     replace: bool = False
+    analysis: str | None = None
     workers: int | None = None
     device: str = "auto"
     scheduler: str | None = None
@@ -55,6 +60,11 @@ class Request:
     def __post_init__(self) -> None:
         if self.device not in ("auto", "cpu", "cuda"):
             raise InputError(f"'{self.device}' is not a device. Use auto, cpu or cuda.")
+        if self.drop_labels and self.analysis not in (None, CURRENT):
+            raise InputError(
+                "All analyses share the labels, so --drop-labels would change the current one too. "
+                "Leave it out, or leave out --analysis."
+            )
         if self.workers is not None and self.workers not in range(1, 257):
             raise InputError("Give --workers a whole number from 1 to 256.")
         if self.field_timeout_s is not None and not 1 <= self.field_timeout_s <= 86400:
@@ -68,6 +78,7 @@ class Run:
     request: Request
     job: Job
     sources: list[SlideSource]
+    described: dict[str, Description]
     admission: Admission
     recorder: Recorder
     watcher: Watcher
@@ -91,20 +102,31 @@ def prepare(
     """Check all that the user gave, and only then write. Raises InputError."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
     began = time.time()
-    sources = find_sources(request.input, request.prefix, request.labels)
+    store = find_store(request.out)
+    name = analysis_to_run(store, request.analysis)
+    store = store and view(store, name)
+    sources = find_sources(request.input, request.prefix, request.labels, request.sheet, store)
     changes = [source.modified_at for source in sources.slides]
     settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
     if sources.is_one_image and settled:
         check_usable(sources.slides[0])
-    store = find_store(request.out)
+    if not sources.slides and (request.labels or request.engine or request.settings):
+        raise InputError(
+            "This sheet has no paths, so it only adds metadata. To analyse its slides again, give "
+            "their folder as INPUT and the sheet as --sheet."
+        )
     if request.labels:
         known_as = (
             {slide.slide_id: other_id(store, slide) for slide in sources.slides} if store else {}
         )
         sources = attach_labels(sources, request.labels, known_as)
     stored = read_analysis(store) if store else None
-    analysis = describe_analysis(stored, request.engine, request.settings)
+    # A new named analysis begins with the choices of the current one.
+    inherited = stored or (read_analysis(view(store)) if store else None)
+    analysis = describe_analysis(inherited, request.engine, request.settings)
+    if sources.slides:
+        refuse_another_analysis(stored, analysis, request.replace)
     settings = make_settings(analysis.given)
     model = analysis.engine, settings.segment, request.device
     # A store must not adopt a model that cannot be loaded. Later, the workers' checks suffice.
@@ -112,7 +134,7 @@ def prepare(
     if request.scheduler is None and is_new and not is_usual_model(*model):
         check(*model)
 
-    store = store or create_store(request.out)
+    store = store or view(create_store(request.out), name)
     newest = max(filter(None, changes), default=None)
     record = RunRecord(
         source=request.source,
@@ -120,14 +142,19 @@ def prepare(
         waiting=[source.slide_id for source in arriving],
         input=str(request.input.absolute()),
         um_per_px=um_per_px,
-        n_slides=len(sources.slides),
+        n_slides=len(sources.slides) + len(sources.described),
+        analysis_name=name,
         analysis_id=analysis.id,
         analysis=analysis,
         notes=sources.notes,
     )
     try:
         check_conditional_writes(store)
-        adopt_analysis(store, analysis, request.replace)
+        upgrade(store, watcher.waiting)
+        catch_up(store)
+        # Metadata can be added to the results of any release.
+        if sources.slides:
+            adopt_analysis(store, analysis, request.replace)
         if request.source:
             record.last_delivery = note_delivery(
                 store, request.source, record.run_id, record.last_delivery
@@ -137,7 +164,8 @@ def prepare(
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
     job = Job(store, analysis, settings, request.device, request.replace, request.drop_labels)
-    return Run(request, job, sources.slides, Admission(job, sources.slides), recorder, watcher)
+    admission = Admission(job, sources.slides)
+    return Run(request, job, sources.slides, sources.described, admission, recorder, watcher)
 
 
 def _split_by_age(

@@ -8,6 +8,7 @@ from sperm_core.engines.driver import why_gpu_is_unused
 from tasks.admission.admission import Admission
 from tasks.errors import RemovedError, ServiceError
 from tasks.inputs.sources import SlideSource
+from tasks.publishing.renaming import add_metadata
 from tasks.runner.finished import SlideCheck, check_slides
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
@@ -15,9 +16,10 @@ from tasks.runner.request import Request, Run, check_model, is_usual_model, prep
 from tasks.runner.slides import SLIDES_PER_GROUP, Runner
 from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
+from tasks.store.analyses import live_analyses
 from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
-from tasks.store.slides import all_slides
-from tasks.verdicts.follow import catch_up
+from tasks.store.slides import all_slides, read_slide
+from tasks.verdicts.lock import slide_lock
 
 
 def run_directly(request: Request, watcher: Watcher) -> Recorder:
@@ -35,13 +37,14 @@ def run_directly(request: Request, watcher: Watcher) -> Recorder:
 def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> None:
     """Hand the slides that need work to `analyse`, and keep the run's record."""
     recorder = run.recorder
+    recorder.met(run.sources)
     with recorder.recording():
         try:
-            catch_up(run.job.store)
             waiting = set(recorder.record.waiting)
             settled = [source for source in run.sources if source.slide_id not in waiting]
             checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
             todo = [check.source for check in checks if _needs_work(check, recorder)]
+            _add_metadata(run)
             is_here = todo and run.job.device == "auto" and not run.request.scheduler
             if is_here and (unused := why_gpu_is_unused()):
                 recorder.note(unused)
@@ -63,6 +66,24 @@ def _analyse_directly(run: Run, todo: list[SlideSource]) -> None:
     runner = Runner(run, todo)
     for first in range(0, len(todo), SLIDES_PER_GROUP):
         runner.analyse(runner.group(todo[first : first + SLIDES_PER_GROUP]))
+
+
+def _add_metadata(run: Run) -> None:
+    """Give stored slides what a sheet says of them. That holds for their named analyses too."""
+    store, recorder = run.job.store, run.recorder
+    others = [] if store.analysis or not run.described else live_analyses(store)[1:]
+    for slide_id, said in run.described.items():
+        if run.admission.removed.has_id(slide_id) and not read_slide(store, store.key(slide_id)):
+            recorder.removed()
+            continue
+        outcomes = []
+        for shown in (store, *others):
+            with slide_lock(store, store.key(slide_id)):
+                outcomes.append(add_metadata(shown, slide_id, said.metadata, said.sample_id))
+        if outcomes[0] is None:
+            recorder.note(f"{slide_id}: it has no whole result here to add metadata to. Run it.")
+        else:
+            recorder.described(slide_id, was_written=outcomes[0])
 
 
 def _needs_work(check: SlideCheck, recorder: Recorder) -> bool:

@@ -8,6 +8,9 @@ from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
 from tasks.errors import HeldBackError
+from tasks.publishing.columns import read_rows
+from tasks.publishing.history import keep_in_history
+from tasks.publishing.write import write_tables
 from tasks.stages import grade, preprocess
 from tasks.stages.code_digest import code_digest
 from tasks.stages.dedupe import read_best_views
@@ -20,13 +23,13 @@ from tasks.storage.parquet import Row
 from tasks.store.analysis import read_analysis
 from tasks.store.artifacts import Artifacts
 from tasks.store.corrections import read_corrections
+from tasks.store.runs import now
 from tasks.store.slides import (
     FieldRecord,
     SlideRecord,
     is_published,
     read_slide,
     save_slide,
-    write_tables,
 )
 from tasks.store.store import Store
 from tasks.store.verdicts import has_verdicts
@@ -54,7 +57,7 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
     if any(field.failure and field.failure.transient for field in record.fields):
         wait_for_reach(slide.location)
     stored = read_slide(store, slide.key)
-    if stored and stored.engine_result_id == record.result_id and is_published(store, stored):
+    if stored and _has_same_rows(stored, record) and is_published(store, stored):
         if record == stored.as_computed():
             return stored, False
         # With verdicts about, even a record is written in turn, below.
@@ -69,15 +72,43 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
         _protect_newer_analysis(store, stored, record)
 
     tables = _rows(slide, artifacts, record)
+    tables["slides"][0]["analysed_at"] = _analysed_at(store, earlier, record)
 
     def write() -> bool:
         nonlocal record
+        _keep_displaced(slide, record)
         record, overruled = overrule(record, tables, read_said(store, record))
         return write_tables(store, record, overruled)
 
     while not in_turn(store, slide.key, write):
         time.sleep(random.random())
     return record, True
+
+
+def _has_same_rows(stored: SlideRecord, record: SlideRecord) -> bool:
+    # A sheet without paths changes the metadata of rows, and leaves their id.
+    return (stored.engine_result_id, stored.metadata, stored.sample_id) == (
+        record.result_id,
+        record.metadata,
+        record.sample_id,
+    )
+
+
+def _analysed_at(store: Store, stored: SlideRecord | None, record: SlideRecord) -> str:
+    if stored and stored.has_grades_of(record):
+        for row in read_rows(store, "slides", store.key(stored.slide_id)):
+            if row["analysed_at"] and row["result_id"].startswith(stored.engine_result_id):
+                return str(row["analysed_at"])
+    return now()
+
+
+def _keep_displaced(slide: Slide, record: SlideRecord) -> None:
+    store = slide.job.store
+    stored = read_slide(store, slide.key)
+    if stored and stored.engine_result_id != record.engine_result_id:
+        is_replaced = slide.job.replace or stored.analysis_id != record.analysis_id
+        if is_replaced or not stored.has_grades_of(record):
+            keep_in_history(store, stored, is_replaced)
 
 
 def _protect_newer_analysis(store: Store, stored: SlideRecord, record: SlideRecord) -> None:
@@ -145,6 +176,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         "um_per_px": record.um_per_px,
         "stain": record.thresholds["stain"],
         "metadata": record.metadata,
+        "sample_id": record.sample,
         "n_fields": len(fields),
         "n_fields_failed": n_failed,
         "flags": [*summary["flags"], *raised(doubts)],
@@ -182,7 +214,7 @@ def _describe(
 
 def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
     """Name a result without writing it. That is enough to tell whether the store has it."""
-    fields = [_with_outcome(artifacts, field) for field in slide.fields]
+    fields = [_with_outcome(slide, artifacts, field) for field in slide.fields]
     content = [field.model_dump(exclude={"file"}) | {"name": field.file_name} for field in fields]
     result_id = digest_of(
         slide.slide_id,
@@ -193,6 +225,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         ],
         slide.is_duplicate,
         slide.metadata,
+        slide.sample_id,
         artifacts[grade.NAME].key,
         code_digest(
             __name__, "tasks.store.tables", "tasks.verdicts.overrule", "tasks.verdicts.heads"
@@ -205,6 +238,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         stain=slide.stain,
         metadata=slide.metadata,
         thresholds=slide.grade_settings.in_force(),
+        sample_id=slide.sample_id,
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,
@@ -213,9 +247,10 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
     )
 
 
-def _with_outcome(artifacts: Artifacts, field: FieldRecord) -> FieldRecord:
+def _with_outcome(slide: Slide, artifacts: Artifacts, field: FieldRecord) -> FieldRecord:
     if field.index is None:
         return field
     is_image = field.index not in artifacts[preprocess.NAME].failures
     failure = field.failure or artifacts[grade.NAME].failures.get(field.index)
-    return field.model_copy(update={"is_image": is_image, "failure": failure})
+    outcome = {"is_image": is_image, "failure": failure, "labels": slide.labels_of(field)}
+    return field.model_copy(update=outcome)

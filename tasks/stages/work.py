@@ -92,6 +92,7 @@ class Slide:
     stain: str
     """Empty unless a sample sheet gave one."""
     metadata: dict[str, str]
+    sample_id: str | None = None
     fields: list[FieldRecord]
     stamps: dict[str, str]
     """By file, as ingest found them."""

@@ -30,8 +30,12 @@ def schema_of(*records: type) -> pa.Schema:
 
 
 def encode_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> bytes:
+    return encode_table(pa.Table.from_pylist(list(rows), schema))
+
+
+def encode_table(table: pa.Table) -> bytes:
     file = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(list(rows), schema), file, compression="zstd")
+    pq.write_table(table, file, compression="zstd")
     return file.getvalue().to_pybytes()
 
 

@@ -1,4 +1,4 @@
-"""The one analysis that a store holds: engine, settings, weights and science code."""
+"""What defines an analysis: engine, settings, weights and science code."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,18 +47,23 @@ def read_analysis(store: Store) -> Analysis | None:
     return store.load(layout.ANALYSIS, Analysis)
 
 
-def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:
-    """Make this the store's analysis, unless it has another and the user did not say so."""
-    stored = read_analysis(store)
-    if stored is None:
-        if not store.create(layout.ANALYSIS, encode(analysis)):
-            adopt_analysis(store, analysis, replace)
-    elif (differences := stored.differences(analysis)) and not replace:
+def refuse_another_analysis(stored: Analysis | None, analysis: Analysis, replace: bool) -> None:
+    if stored and not replace and (differences := stored.differences(analysis)):
         raise InputError(
             "This run differs from the analysis that the store holds:\n"
             + "".join(f"  {difference}\n" for difference in differences)
-            + "Pass --replace to analyse these slides again, or give --out a new store."
+            + "Pass --replace to analyse these slides again; their present results are kept. Or "
+            "give --analysis a new name, to analyse them beside those."
         )
+
+
+def adopt_analysis(store: Store, analysis: Analysis, replace: bool) -> None:
+    """Make this the store's analysis, unless it has another and the user did not say so."""
+    stored = read_analysis(store)
+    refuse_another_analysis(stored, analysis, replace)
+    if stored is None:
+        if not store.create(layout.ANALYSIS, encode(analysis)):
+            adopt_analysis(store, analysis, replace)
     elif stored != analysis:
         store.save(layout.ANALYSIS, analysis)
 

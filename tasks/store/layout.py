@@ -2,9 +2,12 @@
 
 MARKER = "spermflow-store.json"
 ANALYSIS = "analysis.json"
+COLUMNS = "columns.json"
 
 TABLES = "tables"
 SLIDES = "slides"
+SAMPLES = "samples"
+ANALYSES = "analyses"
 ARTIFACTS = "artifacts"
 LABELS = "labels"
 VERDICTS = "verdicts"
@@ -18,6 +21,8 @@ REPORT = "report"
 FOLDERS = (
     TABLES,
     SLIDES,
+    SAMPLES,
+    ANALYSES,
     ARTIFACTS,
     LABELS,
     VERDICTS,
@@ -53,6 +58,12 @@ OPEN_FLOW_RUNS = f"{INDEX}/flow-runs"
 PROBE = f"{INDEX}/probe"
 REPORT_INDEX = f"{REPORT}/index.html"
 SAMPLE_PAGES = f"{REPORT}/samples"
+COMPARISONS = f"{REPORT}/compare"
+
+OF_ONE_ANALYSIS = tuple(
+    f"{path}/" for path in (ANALYSIS, COLUMNS, TABLES, SLIDES, SAMPLES, REPORT, KNOWN_FAILURES)
+)
+"""Each analysis has its own: the current one at the top, the others under `analyses/NAME/`."""
 
 
 def record_path(folder: str, key: str) -> str:
@@ -69,6 +80,10 @@ def table_path(table: str, slide_key: str) -> str:
 
 def slide_path(slide_key: str) -> str:
     return record_path(SLIDES, slide_key)
+
+
+def members_folder(sample_key: str) -> str:
+    return f"{SAMPLES}/{sample_key}"
 
 
 def run_path(run_id: str) -> str:

@@ -1,9 +1,10 @@
-"""Keeping pruning and runs apart.
+"""Keeping runs apart from pruning, and from other work on a whole store.
 
 Each side first writes its lease, and then looks for the other's, so at least one sees the other.
 A prune that sees a run steps back. A run that sees a prune waits.
 """
 
+import os
 import secrets
 import threading
 import time
@@ -17,7 +18,7 @@ from tasks.storage.s3 import PATIENCE_S
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import record_path, run_path
-from tasks.store.runs import LEASE_S, read_run, run_ids
+from tasks.store.runs import LEASE_S, is_gone, process_table, read_run, run_ids
 from tasks.store.store import Store
 
 PRUNE_LEASE_S = LEASE_S + PATIENCE_S
@@ -33,6 +34,12 @@ class _Lease(BaseModel):
 
     lease_until: float
     state: str = "running"
+    pid: int = 0
+    process_table: str | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self.lease_until > time.time() and not is_gone(self.pid, self.process_table)
 
 
 def wait_for_pruning(store: Store, on_wait: Say) -> None:
@@ -40,10 +47,10 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
 
     def is_pruning() -> bool:
         leases = (store.load(path, _Lease) for path in store.records(layout.LEASES))
-        return any(lease and lease.lease_until > time.time() for lease in leases)
+        return any(lease and lease.is_held for lease in leases)
 
     if is_pruning():
-        on_wait("Waiting for `spermflow prune` to end.")
+        on_wait("Waiting for `spermflow prune` or other work on the whole store to end.")
         while is_pruning():
             time.sleep(_POLL_S)
 
@@ -86,18 +93,23 @@ def _is_live(store: Store, run_id: str) -> bool:
 def _held(store: Store) -> Iterator[Callable[[], None]]:
     path, is_over = record_path(layout.LEASES, f"prune-{secrets.token_hex(6)}"), threading.Event()
     renewed_at = time.time()
-    store.save(path, _Lease(lease_until=renewed_at + PRUNE_LEASE_S))
+
+    def save(at: float) -> None:
+        until = at + PRUNE_LEASE_S
+        store.save(path, _Lease(lease_until=until, pid=os.getpid(), process_table=process_table()))
+
+    save(renewed_at)
 
     def check() -> None:
         if time.time() - renewed_at > LEASE_S:
-            raise OSError("pruning was held up, and a run may have begun. Prune again")
+            raise OSError("the work was held up, and a run may have begun. Give the command again")
 
     def renew() -> None:
         nonlocal renewed_at
         while not is_over.wait(LEASE_S / 12):
             with suppress(*STORAGE_ERRORS):
                 now = time.time()
-                store.save(path, _Lease(lease_until=now + PRUNE_LEASE_S))
+                save(now)
                 check()
                 renewed_at = now
 

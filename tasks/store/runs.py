@@ -4,7 +4,7 @@ import os
 import platform
 import secrets
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -15,10 +15,12 @@ from pydantic import BaseModel, Field
 
 from sperm_core.base.errors import InputError
 from tasks.storage.digests import digest_of
+from tasks.storage.threads import overlapped
 from tasks.store import layout
+from tasks.store.analyses import CURRENT, is_history, name_of, view
 from tasks.store.analysis import Analysis
 from tasks.store.layout import record_key, record_path, run_path
-from tasks.store.slides import all_slides
+from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import DamagedRecordError, Store
 
 INTERRUPTED = "Interrupted."
@@ -53,6 +55,10 @@ class Problem(BaseModel):
         return f"{self.slide_id}{field}: {self.message}{retry}"
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat("T", "seconds")
+
+
 def _new_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
 
@@ -61,7 +67,7 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
 
 
-def _process_table() -> str | None:
+def process_table() -> str | None:
     """The same for two processes only if they see the same process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -74,11 +80,11 @@ class RunRecord(BaseModel):
     run_id: str = Field(default_factory=_new_id)
     state: Literal["running", "finished", "aborted", "refused"] = "running"
     exit_code: int | None = None
-    started_at: str = Field(default_factory=lambda: datetime.now(UTC).isoformat("T", "seconds"))
+    started_at: str = Field(default_factory=now)
     duration_s: float = 0
     lease_until: float = 0
     pid: int = Field(default_factory=os.getpid)
-    process_table: str | None = Field(default_factory=_process_table)
+    process_table: str | None = Field(default_factory=lambda: process_table())
     source: str | None = None
     """A deployment's name for the input. Unlike `input`, Prefect may see it."""
     input: str
@@ -86,6 +92,7 @@ class RunRecord(BaseModel):
     n_slides: int
     last_delivery: str | None = None
     """When a file of the input last changed."""
+    analysis_name: str = CURRENT
     analysis_id: str | None = None
     analysis: Analysis | None = None
     versions: dict[str, str] = Field(default_factory=_versions)
@@ -127,6 +134,29 @@ def run_ids(store: Store) -> list[str]:
     return sorted(map(record_key, store.records(layout.RUNS)))
 
 
+def all_runs(store: Store, newest_first: bool = False) -> Iterator[RunRecord]:
+    paths = map(run_path, sorted(run_ids(store), reverse=newest_first))
+    return filter(None, overlapped(store.root, lambda path: store.load(path, RunRecord), paths))
+
+
+def last_run_id(store: Store) -> str:
+    """Find the last run that wrote to the analysis that the store shows."""
+    for run in all_runs(store, newest_first=True):
+        if is_history(store):
+            if run.analysis_id == store.analysis.partition("-")[0]:
+                return run.run_id
+        elif run.analysis_name == name_of(store):
+            return run.run_id
+    raise InputError(f"No run has written to the analysis {name_of(store)}.")
+
+
+def find_run_of(store: Store, slide: SlideRecord) -> RunRecord | None:
+    """Find a run with the slide's analysis, for its settings, weights and versions."""
+    if slide.run_id and (own := store.load(run_path(slide.run_id), RunRecord)):
+        return own
+    return next((run for run in all_runs(store) if run.analysis_id == slide.analysis_id), None)
+
+
 def read_run(store: Store, run_id: str | None = None) -> RunRecord:
     """The last run, unless one is named."""
     known = run_ids(store)
@@ -147,6 +177,7 @@ def read_run(store: Store, run_id: str | None = None) -> RunRecord:
 def add_unsaved(store: Store, record: RunRecord) -> None:
     """Add the slides that a killed run published after it last saved its record."""
     if record.state == "aborted" and record.exit_code is None:
+        store = view(store, record.analysis_name)
         own = (slide for slide in all_slides(store) if slide.run_id == record.run_id)
         # `slides` is written last, and a moment before the slide's record says so.
         written = (
@@ -159,14 +190,19 @@ def add_unsaved(store: Store, record: RunRecord) -> None:
 
 
 def _has_died(record: RunRecord) -> bool:
-    if record.process_table and record.process_table == _process_table():
+    return is_gone(record.pid, record.process_table) or record.lease_until < time.time()
+
+
+def is_gone(pid: int, its_process_table: str | None) -> bool:
+    """Tell whether a process is known to have ended. One on another machine never is."""
+    if its_process_table and its_process_table == process_table():
         try:
-            os.kill(record.pid, 0)  # Signal 0 only asks whether it exists.
+            os.kill(pid, 0)  # Signal 0 only asks whether it exists.
         except ProcessLookupError:
             return True
         except PermissionError:
             pass
-    return record.lease_until < time.time()
+    return False
 
 
 class _Known(BaseModel):

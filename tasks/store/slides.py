@@ -1,14 +1,14 @@
 """What the store knows about each slide. Unlike artifacts, these records hold names."""
 
-from collections.abc import Iterator
-from posixpath import basename
+import re
+from collections.abc import Iterator, Mapping
+from posixpath import basename, dirname, join
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from tasks.storage.digests import digest_of
 from tasks.storage.names import as_text
-from tasks.storage.parquet import Row, encode_rows, schema_of
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.artifacts import Artifact, Failure
@@ -25,6 +25,8 @@ class FieldRecord(BaseModel):
     index: int | None = None
     """Its place in the slide's artifacts."""
     corrected: bool = False
+    labels: str | None = None
+    """The key of the masks that a person gave it."""
     is_size_disputed: bool = False
     """Its metadata gives another pixel size than the user did."""
     is_image: bool = False
@@ -43,6 +45,8 @@ class SlideRecord(BaseModel):
     stain: str
     """Empty unless a sample sheet gave one."""
     metadata: dict[str, str]
+    sample_id: str | None = None
+    """None unless a sample sheet gave one."""
     thresholds: dict[str, Any]
     """The grade settings that applied."""
     analysis_id: str
@@ -53,12 +57,29 @@ class SlideRecord(BaseModel):
     """By stage."""
     table_sizes: dict[str, int]
     """Empty while the tables are being written."""
+    leaving: list[str] = []
+    """Meanwhile, the samples that the slide was in before."""
     run_id: str = ""
-    """Of the run that wrote them."""
+    """Of the run that computed them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        if "sample_id" in stored or not {"slide_id", "metadata"} <= set(stored):
+            return stored
+        return stored | {"sample_id": sample_in_old_sheet(stored["slide_id"], stored["metadata"])}
+
+    @property
+    def sample(self) -> str:
+        return self.sample_id or self.slide_id
 
     @property
     def engine_result_id(self) -> str:
         return self.result_id.partition("-")[0]
+
+    def has_grades_of(self, other: "SlideRecord") -> bool:
+        """Tell whether both come from the same images, labels, settings and science code."""
+        return self.artifacts["grade"].key == other.artifacts["grade"].key
 
     def as_computed(self) -> "SlideRecord":
         """Give the record as it was before verdicts were applied and tables written."""
@@ -79,6 +100,20 @@ class SlideRecord(BaseModel):
         return {field.digest for field in self.fields if field.is_image and field.digest}
 
 
+def sample_in_sheet(metadata: Mapping[str, str]) -> str | None:
+    """Give the cell under `sample_id`, however that heading is spelt."""
+    cells = (
+        cell for name, cell in metadata.items() if re.sub(r"[\W_]", "", name.lower()) == "sampleid"
+    )
+    return next(cells, None)
+
+
+def sample_in_old_sheet(slide_id: str, metadata: Mapping[str, str]) -> str | None:
+    """Name the sample of a format 1 slide. Its folder may be the prefix that keeps sites apart."""
+    typed = sample_in_sheet(metadata)
+    return typed and join(dirname(slide_id), typed)
+
+
 def content_digest(image_digests: list[str | None]) -> str:
     return digest_of(sorted({digest for digest in image_digests if digest}))
 
@@ -89,22 +124,6 @@ def read_slide(store: Store, key: str) -> SlideRecord | None:
 
 def save_slide(store: Store, record: SlideRecord) -> None:
     store.save(slide_path(store.key(record.slide_id)), record)
-
-
-def write_tables(store: Store, record: SlideRecord, tables: dict[str, list[Row]]) -> bool:
-    """Publish a slide. Give False if another did so meanwhile, so that the tables may be mixed."""
-    key = store.key(record.slide_id)
-    files = {table: encode_rows(tables[table], schema_of(*TABLES[table])) for table in TABLES}
-    # Without its sizes the record says "not published", however the next lines end.
-    save_slide(store, record)
-    for table in TABLES:
-        store.publish(table_path(table, key), files[table])
-    now = read_slide(store, key)
-    if now and now.result_id != record.result_id:
-        return False
-    record.table_sizes = {table: len(data) for table, data in files.items()}
-    save_slide(store, record)
-    return True
 
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:

@@ -30,17 +30,22 @@ from tasks.storage.s3 import PATIENCE_S, s3_client
 from tasks.store import layout
 from tasks.store.layout import MARKER
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Record = TypeVar("Record", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Store:
-    """Every write is atomic: an object is there whole, or not at all."""
+    """A store, showing one of its analyses. Every write is atomic: whole, or not at all.
+
+    Paths are those of `layout`. The ones that each analysis has for itself lead to this one's.
+    """
 
     root: Location = field(repr=False)
     secret: str = field(repr=False)
+    analysis: str = ""
+    """Its folder under `analyses/`, or nothing for the current one."""
 
     @cached_property
     def objects(self) -> LocalStore | S3Store:
@@ -50,7 +55,16 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without `objects`, which holds the credentials."""
-        return Store, (self.root, self.secret)
+        return Store, (self.root, self.secret, self.analysis)
+
+    def full_path(self, path: str) -> str:
+        """Give the path from the top of the store."""
+        if self.analysis and f"{path}/".startswith(layout.OF_ONE_ANALYSIS):
+            return f"{layout.ANALYSES}/{self.analysis}/{path}"
+        return path
+
+    def place(self, path: str) -> Location:
+        return self.root / self.full_path(path)
 
     def key(self, name: str) -> str:
         """Make what stands for a name outside the store, where it might identify a patient."""
@@ -58,33 +72,34 @@ class Store:
 
     def read(self, path: str) -> bytes:
         if isinstance(self.root, S3Path):
-            return bytes(self.objects.get(path).bytes())
-        return (self.root / path).read_bytes()
+            return bytes(self.objects.get(self.full_path(path)).bytes())
+        return (self.root / self.full_path(path)).read_bytes()
 
     def write(self, path: str, data: bytes) -> None:
         if not isinstance(self.root, S3Path):
-            write_file(self.root / path, data, _is_synced(path))
+            write_file(self.root / self.full_path(path), data, _is_synced(path))
             return
         # A browser shows the report from S3 only if it is told what each file is.
         kind = mimetypes.guess_type(path)[0] if path.startswith(f"{layout.REPORT}/") else None
         attributes = {"Content-Type": kind} if kind else None
-        self.objects.put(path, data, attributes=attributes, use_multipart=False)
+        self.objects.put(self.full_path(path), data, attributes=attributes, use_multipart=False)
 
     def publish(self, path: str, data: bytes) -> None:
         """Write into a folder whose readers take every file, even a temporary one."""
         if isinstance(self.root, S3Path):
             self.write(path, data)
         else:
-            write_file(self.root / path, data, _is_synced(path), self.root / layout.STAGING)
+            staging = self.root / layout.STAGING
+            write_file(self.root / self.full_path(path), data, _is_synced(path), staging)
 
     def create(self, path: str, data: bytes) -> bool:
         """Write only if nothing is there. Of several writers, one is told True."""
         if not isinstance(self.root, S3Path):
-            return create_file(self.root / path, data, _is_synced(path))
+            return create_file(self.root / self.full_path(path), data, _is_synced(path))
         deadline = time.monotonic() + PATIENCE_S
         while time.monotonic() < deadline:
             with suppress(AlreadyExistsError):
-                self.objects.put(path, data, mode="create")
+                self.objects.put(self.full_path(path), data, mode="create")
                 return True
             # The library reports 409 so too, which means that another write was under way.
             if self.size(path) is not None:
@@ -94,14 +109,14 @@ class Store:
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self.objects.delete(path)
+            self.objects.delete(self.full_path(path))
 
     def size(self, path: str) -> int | None:
         try:
             if isinstance(self.root, S3Path):
-                return self.objects.head(path)["size"]
+                return self.objects.head(self.full_path(path))["size"]
             # The storage library's hop to another thread costs many times the look itself.
-            return os.stat(f"{self.root}/{path}").st_size  # noqa: PTH116
+            return os.stat(f"{self.root}/{self.full_path(path)}").st_size  # noqa: PTH116
         except FileNotFoundError:
             return None
 
@@ -111,8 +126,9 @@ class Store:
 
     def walk(self, folder: str) -> Iterator[tuple[str, int]]:
         """Yield paths and sizes as they are listed, for a folder that grows with the store."""
-        for batch in self.objects.list(folder, chunk_size=1000):
-            yield from ((meta["path"], meta["size"]) for meta in batch)
+        above = self.full_path(folder).removesuffix(folder)
+        for batch in self.objects.list(above + folder, chunk_size=1000):
+            yield from ((meta["path"].removeprefix(above), meta["size"]) for meta in batch)
 
     def records(self, folder: str) -> Iterator[str]:
         """The paths of our JSON files there, without what a file manager may have added."""
@@ -131,7 +147,7 @@ class Store:
     def damaged(self, path: str) -> "DamagedRecordError":
         is_vital = path.startswith(layout.IRREPLACEABLE)
         remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
-        return DamagedRecordError(f"{self.root / path} is damaged. {remedy}.")
+        return DamagedRecordError(f"{self.place(path)} is damaged. {remedy}.")
 
     def save(self, path: str, record: BaseModel) -> None:
         self.write(path, encode(record))
@@ -207,6 +223,16 @@ def create_store(typed: Location | str) -> Store:
     except STORAGE_ERRORS as error:
         raise unwritable(location, error) from None
     return open_store(location)
+
+
+def format_of(store: Store) -> int:
+    version = store.load(MARKER, _Version)
+    return version.format_version if version else FORMAT_VERSION
+
+
+def raise_format(store: Store) -> None:
+    if format_of(store) < FORMAT_VERSION:
+        store.save(MARKER, _Marker(format_version=FORMAT_VERSION, secret=store.secret))
 
 
 def check_conditional_writes(store: Store) -> None:

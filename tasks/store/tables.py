@@ -1,16 +1,25 @@
-"""The three published tables. Their other columns are declared where they are computed."""
+"""The published tables. Their other columns are declared where they are computed."""
 
 from dataclasses import dataclass
 
 from sperm_core.base.columns import column
 from sperm_core.grade.results import Grade, SlideSummary
+from sperm_core.grade.sample import SampleSummary
 from sperm_core.measure.measurements import Measurements
+from tasks.storage.parquet import schema_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfSlide:
     slide_id: str = column(
         "The slide's folder below INPUT, INPUT's name or its id in a sheet, after any prefix."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfSample:
+    sample_id: str = column(
+        "The sample sheet's `sample_id`, after any prefix. Without one, it is the `slide_id`."
     )
 
 
@@ -90,6 +99,28 @@ class SlideVerdicts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dated:
+    analysed_at: str | None = column(
+        "When these grades were first published, in UTC, as `2027-01-31T09:30:00+00:00`. A "
+        "verdict, a sample sheet or a new name does not change it.",
+        "an earlier release published them",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProblemRow:
+    field_id: str | None = column("The field that failed.", "the whole slide was not published")
+    cause: str = column("What is wrong.")
+    remedy: str = column("What to do about it.")
+    since: str = column("When a run first found it, in UTC.")
+    retry_helps: bool = column("Whether it may pass by itself, as a fault of the network does.")
+    path: str | None = column(
+        "The field's file, or the slide's folder.", "an earlier release found the problem"
+    )
+    input: str | None = column("The INPUT of the run that found it.", "it is a field's")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Provenance:
     analysis_id: str = column("Stands for the engine, settings, weights and science code.")
     result_id: str = column("The same in all three tables for one version of one slide.")
@@ -99,5 +130,12 @@ TABLES: dict[str, tuple[type, ...]] = {
     # In the order of writing: a slide's row appears last.
     "sperm": (OfSlide, OfField, SpermRow, Grade, SpermVerdict, Measurements, Provenance),
     "fields": (OfSlide, OfField, FieldRow, Provenance),
-    "slides": (OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance),
+    "slides": (OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance, OfSample, Dated),
 }
+"""Those with a file for each slide."""
+DERIVED_TABLES: dict[str, tuple[type, ...]] = {
+    "samples": (OfSample, SampleSummary),
+    "problems": (OfSlide, ProblemRow),
+}
+SCHEMAS = {name: schema_of(*records) for name, records in (TABLES | DERIVED_TABLES).items()}
+"""A column may be added. None may be dropped or change its type, since old rows have it."""

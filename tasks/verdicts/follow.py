@@ -4,11 +4,14 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from tasks.publishing.upgrade import upgrade
+from tasks.publishing.write import write_tables
 from tasks.storage.locations import STORAGE_ERRORS, Location, cause
 from tasks.storage.parquet import decode_rows
 from tasks.storage.threads import overlapped
+from tasks.store.analyses import live_analyses, view
 from tasks.store.layout import table_path
-from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide, write_tables
+from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store, open_store
 from tasks.store.tables import TABLES
 from tasks.store.tombstones import read_tombstone
@@ -37,7 +40,8 @@ def catch_up(store: Store) -> None:
     digests = set(marks.values())
     slide_keys = {
         store.key(record.slide_id)
-        for record in all_slides(store)
+        for shown in live_analyses(store)
+        for record in all_slides(shown)
         if not digests.isdisjoint(map(short, {record.content, *record.digests}))
     }
     follow(store, slide_keys)
@@ -45,7 +49,14 @@ def catch_up(store: Store) -> None:
 
 
 def follow(store: Store, slide_keys: Iterable[str]) -> None:
-    """Update these slides."""
+    """Update these slides in each analysis. It may upgrade the store, so no run may call it."""
+    upgrade(view(store))
+    slide_keys = list(slide_keys)
+    for shown in live_analyses(store):
+        _follow_in(shown, slide_keys)
+
+
+def _follow_in(store: Store, slide_keys: Iterable[str]) -> None:
     for slide_key in slide_keys:
         with slide_lock(store, slide_key) as renew:
             record = read_slide(store, slide_key)

@@ -84,7 +84,7 @@ def test_a_slide_that_is_still_arriving_waits(lab, store):
     state, summary = sweep(replace(lab, settle_s=3600))
     assert (state.name, last_run(store).waiting) == ("Completed", [PATIENT])
     assert "| 0 | 0 | 1 | 0 | 0 |" in summary
-    assert not (store / "tables").exists()
+    assert not (store / "tables" / "slides").exists()
 
     sweep(replace(lab, settle_s=0.001, stain="Papanicolaou"))
     assert [row["stain"] for row in rows(store, "slides")] == ["papanicolaou"]

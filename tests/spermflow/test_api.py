@@ -12,7 +12,6 @@ from PIL import Image
 import spermflow
 from spermflow.cli.run import run as command
 from tasks.runner.slides import Runner
-from tasks.store.store import Store
 from tests.conftest import ROOT
 from tests.support import UM_PER_PX, rows, small_smear, write_slide
 
@@ -101,7 +100,7 @@ def test_a_run_that_stops_raises_and_the_same_call_finishes(tmp_path, store, mon
 
     slide = write_slide(tmp_path / "slide", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "publish", no_room)
+        patch.setattr("tasks.stages.publish.write_tables", no_room)
         with pytest.raises(spermflow.UnfinishedError, match=r"No space left.*again"):
             run(slide, store)
         patch.setattr(Runner, "try_stage", ctrl_c)

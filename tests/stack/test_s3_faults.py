@@ -102,7 +102,7 @@ def test_an_input_that_is_down_is_not_published_as_failed_fields(
             assert "S3 does not answer" in run(f"{archive}/b", out=store, expect=1).err
         finally:
             servers.run(reach_s3_at, real, 60)
-    assert not (store / "tables").exists()
+    assert not (store / "tables" / "slides").exists()
     run(archive, out=store)
     assert all_rows(store) == all_rows(first_run / "store")
 

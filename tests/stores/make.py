@@ -33,8 +33,10 @@ def make(archive, labels, store):
     (labels / "corrected").mkdir(parents=True)
     mask = drawn.sperm[0].in_field(drawn.image.shape[:2])
     Image.fromarray(mask).save(labels / "corrected" / "f1-1.png")
-    options = "--um-per-px", UM_PER_PX, "--labels", labels, "--workers", 1
+    options = "--um-per-px", UM_PER_PX, "--labels", labels, "--direct"
     spermflow("run", archive, "--out", store, *options, expect=3)
+    trial = "--analysis", "trial", "--set", "grade.min_sperm=1"
+    spermflow("run", archive, "--out", store, *options, *trial, expect=3)
     spermflow("prune", store, "--slide", "removed", "--yes")
 
 

@@ -1,15 +1,19 @@
 """Choosing the exporter for a format."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from sperm_core.base.errors import InputError
+from tasks.inputs.label_files import PROVENANCE_FILE
 from tasks.results.exports import tables
 from tasks.results.exports.coco import export_coco
+from tasks.results.exports.crops import export_crops
 from tasks.results.exports.geojson import export_geojson
 from tasks.results.exports.label_files import export_label_files
 from tasks.results.exports.target import Target
+from tasks.results.provenance import describe_provenance
 from tasks.results.published import published_slides
 from tasks.storage.locations import cause, local_only
 from tasks.store import layout
@@ -20,6 +24,7 @@ _WHOLE_STORE = {
     "parquet": tables.export_parquet,
     "csv": tables.export_csv,
     "xlsx": tables.export_xlsx,
+    "crops": export_crops,
 }
 _EACH_SLIDE: dict[str, Callable[[Store, SlideRecord, Target], None]] = {
     "parsing": partial(export_label_files, "parsing"),
@@ -42,7 +47,15 @@ def export(store: Store, form: str, root: Path) -> Target:
         raise InputError(
             f"Cannot write {root}: {cause(error)}. Give --to another folder."
         ) from error
-    target = Target(root)
+    target = Target(root, describe_provenance(store, published_slides(store)))
+    notes = {
+        PROVENANCE_FILE: json.dumps(target.provenance, indent=1, ensure_ascii=False),
+        "methods.txt": target.provenance["methods"],
+    }
+    for name, text in notes.items():
+        with target.new_file(root / name) as file:
+            file.write_text(f"{text}\n", "utf-8")
+    target.n_written = 0
     if form in _WHOLE_STORE:
         _WHOLE_STORE[form](store, slides, target)
         return target

@@ -1,4 +1,4 @@
-"""The three tables as one snapshot: in Parquet, CSV or a workbook."""
+"""The tables as one snapshot: in Parquet, CSV or a workbook."""
 
 import csv
 import json
@@ -14,73 +14,81 @@ from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 
 from sperm_core.base.errors import InputError
+from tasks.results.exports.cells import CELL_COLUMNS, as_cell, as_csv_cell, sheet_headings
 from tasks.results.exports.target import Target
-from tasks.results.published import published_tables
-from tasks.storage.parquet import Row, rows_of, schema_of
+from tasks.results.published import published_tables, whole_table
+from tasks.storage.parquet import Row, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.store.tables import TABLES
+from tasks.store.tables import DERIVED_TABLES, SCHEMAS, TABLES
 
 Slides = Iterator[SlideRecord]
 
-_NAMES = list(reversed(TABLES))
-_SCHEMAS = {name: schema_of(*TABLES[name]) for name in _NAMES}
-# A list of numbers, such as a centreline, is no use in one cell.
-_HEADERS = {
-    name: [column.name for column in schema if column.type != pa.list_(pa.float32())]
-    for name, schema in _SCHEMAS.items()
-}
+_NAMES = [*reversed(TABLES), *DERIVED_TABLES]
 _SLIDES_PER_GROUP = 100
 _ROWS_PER_SHEET = 1_048_575
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def export_parquet(store: Store, slides: Slides, target: Target) -> None:
+    about = {"spermflow": json.dumps(_in_brief(target))}
     with ExitStack() as stack:
         writers = {}
-        for name, schema in _SCHEMAS.items():
+        for name in _NAMES:
             file = stack.enter_context(target.new_file(target.root / f"{name}.parquet"))
-            writers[name] = stack.enter_context(pq.ParquetWriter(file, schema, compression="zstd"))
+            writer = pq.ParquetWriter(file, SCHEMAS[name].with_metadata(about), compression="zstd")
+            writers[name] = stack.enter_context(writer)
         snapshot = _snapshot(store, slides, target)
         while group := list(islice(snapshot, _SLIDES_PER_GROUP)):
-            for name, schema in _SCHEMAS.items():
-                # Rows from before an upgrade may lack a column.
-                parts = [schema.empty_table(), *(tables[name] for tables in group)]
-                joined = pa.concat_tables(parts, promote_options="default")
-                writers[name].write_table(joined.select(schema.names).cast(schema))
+            for name in TABLES:
+                writers[name].write_table(pa.concat_tables(tables[name] for tables in group))
+        for name in DERIVED_TABLES:
+            writers[name].write_table(whole_table(store, name))
 
 
 def export_csv(store: Store, slides: Slides, target: Target) -> None:
     with ExitStack() as stack:
         writers = {}
-        for name, header in _HEADERS.items():
+        for name in _NAMES:
             file = stack.enter_context(target.new_file(target.root / f"{name}.csv"))
             # Without the byte order mark Excel garbles accents.
             text = stack.enter_context(file.open("w", encoding="utf-8-sig", newline=""))
             writers[name] = csv.writer(text)
-            writers[name].writerow(header)
-        for name, row in _rows(store, slides, target):
-            writers[name].writerow(_not_a_formula(_flat(row.get(key))) for key in _HEADERS[name])
+        for name, cells in _lines(store, slides, target):
+            writers[name].writerow(map(as_csv_cell, cells))
 
 
 def export_xlsx(store: Store, slides: Slides, target: Target) -> None:
     book = Workbook(write_only=True)
 
+    def add(sheet: Any, cells: list[Any]) -> None:
+        sheet.append([_cell(sheet, as_cell(value)) for value in cells])
+
     def new_sheet(name: str, title: str) -> Any:
         sheet = book.create_sheet(title)
         sheet.freeze_panes = "B2"
-        sheet.append(_HEADERS[name])
+        add(sheet, headers[name])
         return sheet
 
+    lines = _lines(store, slides, target)
+    headers = dict(islice(lines, len(_NAMES)))
     sheets, counts = {name: new_sheet(name, name) for name in _NAMES}, dict.fromkeys(_NAMES, 0)
-    for name, row in _rows(store, slides, target):
+    for name, cells in lines:
         if counts[name] and counts[name] % _ROWS_PER_SHEET == 0:
             sheets[name] = new_sheet(name, f"{name} {counts[name] // _ROWS_PER_SHEET + 1}")
-        sheets[name].append([_cell(sheets[name], _flat(row.get(key))) for key in _HEADERS[name]])
+        add(sheets[name], cells)
         counts[name] += 1
+    about = book.create_sheet("provenance")
+    for fact in _in_brief(target).items():
+        add(about, list(fact))
     with target.new_file(target.root / "spermflow.xlsx") as file:
         book.save(file)
+
+
+def _in_brief(target: Target) -> Row:
+    """Leave out the list of slides, which the tables hold."""
+    return {name: fact for name, fact in target.provenance.items() if name != "slides"}
 
 
 def _snapshot(store: Store, slides: Slides, target: Target) -> Iterator[dict[str, pa.Table]]:
@@ -94,20 +102,19 @@ def _snapshot(store: Store, slides: Slides, target: Target) -> Iterator[dict[str
     return filter(None, overlapped(store.root, read, slides))
 
 
-def _rows(store: Store, slides: Slides, target: Target) -> Iterator[tuple[str, Row]]:
+def _lines(store: Store, slides: Slides, target: Target) -> Iterator[tuple[str, list[Any]]]:
+    """Give each table's header, and then all rows. A slide's end with its sample sheet's cells."""
+    headings = {name: sheet_headings(store, CELL_COLUMNS[name]) for name in TABLES}
+    for name in _NAMES:
+        yield name, [*CELL_COLUMNS[name], *headings.get(name, {}).values()]
     for tables in _snapshot(store, slides, target):
-        yield from ((name, row) for name, table in tables.items() for row in rows_of(table))
-
-
-def _flat(value: Any) -> Any:
-    if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False)
-    return " ".join(value) if isinstance(value, list) else value
-
-
-def _not_a_formula(value: Any) -> Any:
-    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_risky else value
+        metadata = rows_of(tables["slides"])[0]["metadata"]
+        for name, table in tables.items():
+            described = [metadata.get(heading) for heading in headings[name]]
+            for row in rows_of(table.select(CELL_COLUMNS[name])):
+                yield name, [*row.values(), *described]
+    for name in DERIVED_TABLES:
+        yield from ((name, list(row.values())) for row in rows_of(whole_table(store, name)))
 
 
 def _cell(sheet: Any, value: Any) -> Any:

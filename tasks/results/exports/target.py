@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tasks.storage.digests import file_digest
 
@@ -15,6 +16,7 @@ _WRITTEN = ".spermflow-written.jsonl"
 @dataclass
 class Target:
     root: Path
+    provenance: dict[str, Any]
     n_written: int = 0
     skipped: list[str] = field(default_factory=list)
     """A message for each file, field or slide that was not written."""

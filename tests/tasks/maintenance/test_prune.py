@@ -82,7 +82,7 @@ def test_a_prune_that_was_suspended_deletes_nothing_more_and_holds_no_run_up(sto
         later = time.time() + leases.PRUNE_LEASE_S + 1
         monkeypatch.setattr(time, "time", lambda: later)
         leases.wait_for_pruning(store, pytest.fail)
-        with pytest.raises(OSError, match="Prune again"):
+        with pytest.raises(OSError, match="Give the command again"):
             check()
 
 

@@ -46,7 +46,7 @@ def test_the_three_table_formats_hold_the_rows(export, first_run):
     assert text[0]["duplicate_of"] == ""
 
     book = openpyxl.load_workbook(export("xlsx") / "spermflow.xlsx")
-    assert book.sheetnames == ["slides", "fields", "sperm"]
+    assert book.sheetnames == ["slides", "fields", "sperm", "samples", "problems", "provenance"]
     header, *body = book["sperm"].values
     assert [row[header.index("head_length_um")] for row in body] == pytest.approx(lengths)
 

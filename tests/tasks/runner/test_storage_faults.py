@@ -71,7 +71,7 @@ def test_an_artifact_that_is_cut_short_while_in_use(
 
     after_writing(monkeypatch, "artifacts/measure", truncate, "create")
     run(first_run / "archive" / "b", expect=3)
-    assert not (store / "tables").exists()
+    assert not (store / "tables" / "slides").exists()
     run(first_run / "archive")
     assert all_rows(store) == undisturbed
 

@@ -1,0 +1,50 @@
+import json
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from spermflow.console.terminal import say, warn
+from tasks.errors import DONE, DONE_EXCEPT
+
+
+def compare(
+    store: str, a: str, b: str, /, *, as_json: Annotated[bool, Parameter(name="--json")] = False
+) -> int:
+    """Show what changed from one analysis to another, and write a page with the details.
+
+    Example: `spermflow compare results current strict`
+
+    Parameters
+    ----------
+    store
+        The folder or `s3://` URL that `--out` named.
+    a
+        The name or id of the analysis to start from. `current` is the one in `tables/`.
+    b
+        That of the other. Each difference is B less A.
+    as_json
+        Print every figure, slide and changed verdict.
+    """
+    from spermflow.console.comparison import print_comparison
+    from spermflow.report.comparison import write_comparison
+    from tasks.results.compare import compare
+    from tasks.storage.locations import STORAGE_ERRORS, cause
+    from tasks.store.analyses import find_analysis
+    from tasks.verdicts.follow import open_up_to_date
+
+    opened = open_up_to_date(store, warn)
+    comparison = compare(find_analysis(opened, a), find_analysis(opened, b))
+    page = None
+    try:
+        page = write_comparison(opened, comparison)
+    except STORAGE_ERRORS as error:
+        warn(f"Cannot write the page into the store: {cause(error)}.")
+    if as_json:
+        print(json.dumps(comparison.as_json() | {"page": page and str(page)}, indent=2))
+    else:
+        print_comparison(comparison)
+        if page:
+            say(f"Page: {page}")
+    for message in comparison.not_compared:
+        warn(f"Not compared: {message}")
+    return DONE_EXCEPT if comparison.not_compared else DONE
