@@ -64,3 +64,12 @@ def test_pages_that_the_code_names_exist():
 def test_the_readme_lists_every_page():
     listed = {ROOT / link for link in links(ROOT / "README.md")}
     assert [page for page in MANUAL if page not in listed] == []
+
+
+def test_every_dask_command_in_the_docs_stays_on_loopback():
+    text = "\n".join(page.read_text("utf-8") for page in MANUAL).replace("\\\n", "")
+    commands = re.findall(r"\bdask (?:scheduler|worker)\b.*", text)
+    assert commands
+    for command in commands:
+        assert "--host 127.0.0.1" in command or "tls" in command
+        assert "--dashboard-address 127.0.0.1:" in command

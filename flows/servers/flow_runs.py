@@ -71,7 +71,7 @@ def settle_tasks(
     for task in list(_unfinished_tasks(client, ours)):
         ending = states.get(task["name"])
         state = State(type=ending.kind, name=ending.name) if ending else Crashed()
-        client.set_task_run_state(task["id"], state, force=True)
+        client.set_task_run_state(UUID(task["id"]), state, force=True)
     # A task that ran wholly within an outage is not there at all.
     recorded = {task["name"] for task in _pages(client, "/task_runs/filter", {"flow_runs": ours})}
     for task_name, (task_run_id, kind, name) in states.items():
@@ -91,7 +91,7 @@ def unfinished(client: SyncPrefectClient, which: Filter) -> list[UUID]:
 def mark_crashed(client: SyncPrefectClient, which: Filter) -> None:
     """Mark as crashed those of these flow runs, and of their tasks, that have not ended."""
     for task in list(_unfinished_tasks(client, which)):
-        client.set_task_run_state(task["id"], Crashed(message=_DIED), force=True)
+        client.set_task_run_state(UUID(task["id"]), Crashed(message=_DIED), force=True)
     for flow_run_id in unfinished(client, which):
         client.set_flow_run_state(flow_run_id, Crashed(message=_DIED), force=True)
 

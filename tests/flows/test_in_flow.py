@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tasks.runner.request import Request
-from tests.flows.prefect_api import ask, flow_states, of_run, task_states
+from tests.flows.prefect_api import ask, flow_states, of_run, post, task_states
 from tests.support import STAGES, UM_PER_PX, last_run, rows, write_slide
 
 PATIENT = "Quillfeather"
@@ -91,6 +91,35 @@ def test_a_slide_that_is_still_arriving_waits(lab, store):
 
     assert sweep(replace(lab, stain="diff-quik"))[0].name == "NewFailures"
     assert [row["stain"] for row in rows(store, "slides")] == ["papanicolaou"]
+
+
+def test_a_run_outside_a_deployment_sends_heartbeats_as_often(lab, run, monkeypatch):
+    from prefect import flow_engine
+
+    send, intervals = flow_engine._send_heartbeats, []
+
+    def spy(engine, *others, **options):
+        intervals.append(engine.heartbeat_seconds)
+        return send(engine, *others, **options)
+
+    monkeypatch.setattr(flow_engine, "_send_heartbeats", spy)
+    run(write_slide(lab.input.parent / "other", 1))
+    assert set(intervals) == {30}
+
+
+@pytest.mark.filterwarnings("error:Pydantic serializer")
+def test_a_killed_runs_tasks_are_closed_without_warnings(servers):
+    from prefect import get_client
+
+    from flows.servers.flow_runs import mark_crashed, named
+
+    running = {"name": "killed", "state": {"type": "RUNNING"}}
+    flow_run = post("flow_runs/", running | {"flow_id": post("flows/", {"name": "x"})["id"]})
+    task = {"flow_run_id": flow_run["id"], "task_key": "a", "dynamic_key": "a"}
+    post("task_runs/", running | task)
+    with get_client(sync_client=True) as client:
+        mark_crashed(client, named("killed"))
+    assert task_states("killed") == [("killed", "Crashed")]
 
 
 def test_a_source_with_nothing_in_it_is_green(lab, store, tmp_path):

@@ -10,6 +10,9 @@ import zarr
 from PIL import Image
 
 import sperm_core
+from tasks.runner.recorder import Recorder
+from tasks.store.layout import run_path
+from tasks.store.store import open_store
 from tests.support import SHAPE, STAGES, UM_PER_PX, rows, small_smear, write_field, write_slide
 
 
@@ -117,3 +120,19 @@ def test_odd_names_stay_text(tmp_path, run, store):
     (field,) = rows(store, "fields")
     assert (field["slide_id"], field["field_id"]) == ("site/[bold] Müller 精子", "caf\\xe9")
     assert "[bold]" in outcome.out
+
+
+def test_status_knows_what_a_killed_run_published(archive, run, cli, store, monkeypatch):
+    saved = []
+    monkeypatch.setattr(
+        Recorder, "_save", lambda self: saved.append(self.record.model_copy(deep=True))
+    )
+    write_slide(archive / "c", 4)
+    run(archive)
+    # All that is left of it is the record from its start, whose lease has run out.
+    assert (saved[0].state, saved[0].published) == ("running", [])
+    open_store(store).save(
+        run_path(saved[0].run_id), saved[0].model_copy(update={"lease_until": 0})
+    )
+    record = json.loads(cli("status", store, "--json").out)
+    assert (record["state"], record["published"]) == ("aborted", ["c"])
