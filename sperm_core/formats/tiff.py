@@ -48,6 +48,7 @@ class Tiff:
             raise InputError("The file is a whole-slide scan (SVS or NDPI). Export fields from it.")
         _check_count(len(tiff.pages))
         check_size(tiff.pages.first.imagelength * tiff.pages.first.imagewidth)
+        self._pages = list(tiff.pages)
         self.metadata = TiffMetadata(tiff)
         self._check_pages_whole()
         if self.metadata.is_part_of_set() and self.metadata.has_separate_channels():
@@ -55,7 +56,7 @@ class Tiff:
                 "It is one part of a multi-file OME-TIFF with separate channels. Export each "
                 "field as one RGB file."
             )
-        if self.metadata.is_part_of_set() or not _describes_its_pages(tiff):
+        if self.metadata.is_part_of_set() or not _describes(tiff, self._pages):
             file.seek(0)
             self._file = tiff = TiffFile(file, name="image", **_BY_PAGES_ALONE)
         self._series = _without_previews(tiff)
@@ -129,7 +130,8 @@ class Tiff:
         """tifffile reads as many pages as are left of a truncated file."""
         file, pages = self._file.filehandle, self._file.pages
         file.seek(pages.next_page_offset or 0)
-        if any(file.read(self._file.tiff.offsetsize)) or not all(page.shape for page in pages):
+        has_lost_pages = any(file.read(self._file.tiff.offsetsize))
+        if has_lost_pages or not all(page.shape for page in self._pages):
             raise TruncatedError
         if len(pages) == 1 and (n_pictures := self.metadata.n_imagej_pictures) > 1:
             # With nothing after its one picture, the file only kept a stack's description.
@@ -145,7 +147,7 @@ class Tiff:
             for series in self._series
             if series.is_truncated
         ]
-        pages = [*self._file.pages, *(page for series in self._series for page in series.pages)]
+        pages = [*self._pages, *(series.pages[-1] for series in self._series)]
         ends += [
             (max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))), page.keyframe)
             for page in pages
@@ -206,11 +208,12 @@ def _check_count(n_pages: int) -> None:
         raise InputError(f"It has {n_pages} pages, and the limit is {MAX_PAGES}. Split it.")
 
 
-def _describes_its_pages(tiff: TiffFile) -> bool:
+def _describes(tiff: TiffFile, pages: list[Any]) -> bool:
     """Tell whether the metadata fits. Tools that add or drop pages often leave it as it was."""
-    pages = [page for series in tiff.series for level in series.levels for page in level.pages]
-    n_full_size = sum(page.shape == tiff.pages.first.shape for page in tiff.pages)
-    return all(page is not None for page in pages) and len(pages) >= n_full_size
+    levels = [level for series in tiff.series for level in series.levels]
+    n_full_size = sum(page.shape == pages[0].shape for page in pages)
+    lacks_pages = tiff.is_ome and any(page is None for level in levels for page in level.pages)
+    return not lacks_pages and sum(len(level.pages) for level in levels) >= n_full_size
 
 
 def _without_previews(tiff: TiffFile) -> list[Any]:

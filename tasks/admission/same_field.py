@@ -67,6 +67,15 @@ def _scenes(pictures: list[_Picture], least_likeness: float) -> Iterator[list[_P
             is_alike = likenesses[earlier] >= least_likeness or _are_channels(pair)
             if is_alike and pair[0].stem != pair[1].stem:
                 scene_of[scene_of == scene_of[number]] = scene_of[earlier]
+    # Channels may only be numbered, as in `a_1` to `a_3`. Two that agree vouch for the third.
+    by_prefix = defaultdict(list)
+    for number, picture in enumerate(pictures):
+        by_prefix[picture.stem[:-1]].append(number)
+    for trio in (numbers for numbers in by_prefix.values() if len(numbers) == 3):
+        are_alike = (sketches[trio] @ sketches[trio].T).min() >= _SAME_SCENE_OTHER_CHANNEL
+        are_grey = all(pictures[number].look.is_one_channel for number in trio)
+        if are_alike and are_grey and len(set(scene_of[trio])) == 2:
+            scene_of[trio] = scene_of[trio[0]]
     for scene in np.unique(scene_of):
         members = [pictures[number] for number in np.flatnonzero(scene_of == scene)]
         # Exact copies keep their rows, as `duplicate_field`.
