@@ -128,7 +128,9 @@ def _protect_good_fields(stored: SlideRecord, record: SlideRecord, slide: Slide)
         if field.failure and {field.field_id, field.file_name} & names:
             is_mendable = field.failure.transient or field.field_id in with_bad_labels
             if is_mendable or not slide.job.replace:
-                remedy = "" if is_mendable else " To publish it without this field, pass --replace."
+                remedy = (
+                    "" if is_mendable else " Restore the file, or drop the field with --replace."
+                )
                 raise HeldBackError(
                     f"Field {field.field_id} failed, so the slide's earlier result stays "
                     f"published: {field.failure.message}{remedy}",
