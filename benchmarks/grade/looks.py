@@ -43,7 +43,7 @@ LOOKS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], float]] = {
 
 def write_looks(images: Sequence[Path], folder: Path) -> Path:
     """Write a slide for each look, and give their sample sheet."""
-    lines = ["path,um_per_px"]
+    lines = ["slide_id,path,um_per_px"]
     for name, (look, um_per_px) in LOOKS.items():
         (folder / name).mkdir()
         for image in images:
@@ -51,6 +51,6 @@ def write_looks(images: Sequence[Path], folder: Path) -> Path:
             # The description keeps equal pictures from being taken for copies of one slide.
             file = folder / name / f"{image.stem}.tif"
             tifffile.imwrite(file, pixels.astype(np.uint8), description=name)
-        lines.append(f"{name},{um_per_px}")
+        lines.append(f"{name},{name},{um_per_px}")
     (folder / "sheet.csv").write_text("\n".join(lines))
     return folder / "sheet.csv"

@@ -39,7 +39,7 @@ def print_masks() -> None:
                 heads.append([share, acrosome[truth].mean(), overlap, cap, rest])
     print_table(
         ["Heads", "Acrosome's share", "Experts' share", "Dice: head", "Acrosome", "Nucleus"],
-        [[f"{len(heads)} of {n_masked}", *(f"{mean:.3f}" for mean in np.mean(heads, axis=0))]],
+        [[f"{len(heads)} of {n_masked}", *(f"{mean:.4f}" for mean in np.mean(heads, axis=0))]],
     )
     print(f"{n_poor} of {n_sperm} sperm are in poor images.\n")
 
