@@ -49,7 +49,9 @@ def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideReco
     sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
     (slide,) = tables["slides"]
     if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
-        summary = summary_of(sperm, tables["fields"], grade_settings(record))
+        # A release with no `method` counted the sperm of poor fields, and its figures stay.
+        field_rows = tables["fields"] if "method" in record.thresholds else []
+        summary = summary_of(sperm, field_rows, grade_settings(record))
         others = [flag for flag in slide["flags"] if flag not in _FLAGS_OF_COUNTS]
         slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
     # That a speck is no longer found is what its reader wanted.
@@ -105,8 +107,7 @@ def summary_of(sperm: Iterable[Row], field_rows: Iterable[Row], settings: GradeS
     grades = [as_record(Grade, row) for row in counted]
     analysed = [row for row in field_rows if row["status"] != "failed"]
     n_poor = sum(not set(ImageFlag).isdisjoint(row["flags"]) for row in analysed)
-    # An earlier release counted the sperm of such fields, and its figures stay as they were.
-    poor_share = n_poor / len(analysed) if n_poor and "method" in settings.model_fields_set else 0
+    poor_share = n_poor / len(analysed) if n_poor else 0
     return dict(vars(summarise_slide(measurements, grades, settings, poor_share)))
 
 

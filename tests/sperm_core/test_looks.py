@@ -75,23 +75,35 @@ def test_a_black_head_at_the_edge_is_not_taken_for_an_unlit_part():
     assert preprocess(image, UM_PER_PX, PreprocessSettings()).lit is None
 
 
-def test_a_scale_bar_and_a_watermark_are_not_sperm():
-    image = cv2.rectangle(IMAGE.copy(), (340, 320), (434, 328), (0, 0, 0), -1)
+def captioned(image):
+    image = cv2.rectangle(image.copy(), (340, 320), (434, 328), (0, 0, 0), -1)
     cv2.putText(image, "10 um", (345, 310), cv2.FONT_HERSHEY_SIMPLEX, 0.9, (0, 0, 0), 2)
     cv2.putText(image, "Shot on Q9", (15, 330), cv2.FONT_HERSHEY_SIMPLEX, 1.1, (255, 255, 255), 3)
-    assert only_sperm(image)[1].is_normal
+    return image
+
+
+def test_a_scale_bar_and_a_watermark_are_not_sperm():
+    assert only_sperm(captioned(IMAGE))[1].is_normal
 
 
 @pytest.mark.parametrize(
     ("flag", "image", "um_per_px"),
     [
         ("out_of_focus", cv2.GaussianBlur(IMAGE, (0, 0), 3.5), UM_PER_PX),
+        ("out_of_focus", captioned(cv2.GaussianBlur(IMAGE, (0, 0), 3.5)), UM_PER_PX),
         ("overexposed", IMAGE * np.array([1, 1.3, 1]), UM_PER_PX),
         ("overexposed", IMAGE * np.array([1.3, 1, 1.3]), UM_PER_PX),
         ("underexposed", IMAGE * 0.2, UM_PER_PX),
         ("coarse_pixels", cv2.resize(IMAGE, (160, 117), interpolation=cv2.INTER_AREA), 0.318),
     ],
-    ids=["blurred", "green clipped", "red and blue clipped", "dark", "coarse"],
+    ids=[
+        "blurred",
+        "blurred, with sharp text",
+        "green clipped",
+        "red and blue clipped",
+        "dark",
+        "coarse",
+    ],
 )
 def test_a_poor_image_is_measured_but_gives_no_figure(flag, image, um_per_px):
     sperm, grade, found = only_sperm(image, um_per_px)
