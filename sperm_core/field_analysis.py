@@ -15,8 +15,9 @@ from sperm_core.base.sperm import Sperm
 from sperm_core.engines.registry import DEFAULT_ENGINE, engine_named
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import as_rgb, check_resampled_size
+from sperm_core.grade.calibration import read_calibration
 from sperm_core.grade.eligibility import is_crowded
-from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.grade import grade_calibrated
 from sperm_core.grade.results import FieldFlag, Grade, SlideSummary
 from sperm_core.measure.measure import measure_field
 from sperm_core.measure.measurements import Measurements
@@ -72,10 +73,11 @@ def analyse(
             chosen.grade.stain,
         ),
     )
+    calibration = read_calibration(Path(file)) if (file := chosen.grade.calibration) else None
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
     sperm = method.untangler().find_sperm(replace(segmentation, lit=field.lit), chosen.untangle)
     measurements = measure_field(sperm, field, um_per_px, chosen.measure)
-    grades, summary = grade_slide(measurements, chosen.grade)
+    grades, summary = grade_calibrated(measurements, chosen.grade, calibration)
     flags = field.flags + raised(
         {FieldFlag.CROWDED: is_crowded(len(sperm), field.shape, um_per_px)}
     )

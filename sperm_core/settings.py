@@ -11,12 +11,13 @@ from pydantic import ValidationError
 from sperm_core.base.errors import InputError
 from sperm_core.base.section import Section
 from sperm_core.engines.settings import SegmentSettings
-from sperm_core.grade.settings import GradeSettings
+from sperm_core.grade.settings import NO_CALIBRATION, GradeSettings
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.preprocess.settings import PreprocessSettings
 from sperm_core.untangle.settings import UntangleSettings
 
-_WEIGHTS = "segment.weights"
+CALIBRATION = "grade.calibration"
+_FILES = ("segment.weights", CALIBRATION)
 
 
 class Settings(Section):
@@ -42,7 +43,7 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
             )
         if isinstance(value, bool) and not isinstance(defaults[name], bool):
             raise InputError(f"Bad setting: {name} cannot be true or false.")
-        is_choice = isinstance(value, str) and name != _WEIGHTS
+        is_choice = isinstance(value, str) and name not in _FILES
         stage, key = name.split(".")
         sections.setdefault(stage, {})[key] = value.lower() if is_choice else value
     # These two name the head's shape, and a user who sets one means it as a limit too.
@@ -80,9 +81,11 @@ def read_given(config: Path | None, assignments: Iterable[str]) -> dict[str, Any
 
 def _anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Later runs inherit a path, and may start in another folder."""
-    if given.get(_WEIGHTS) and isinstance(given[_WEIGHTS], str):
-        return given | {_WEIGHTS: str((folder / Path(given[_WEIGHTS]).expanduser()).resolve())}
-    return given
+    return given | {
+        name: str((folder / Path(given[name]).expanduser()).resolve())
+        for name in _FILES
+        if isinstance(given.get(name), str) and given[name].lower() not in NO_CALIBRATION
+    }
 
 
 def _flattened(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The named defects of each part, after the WHO manual (5th and 6th editions), and their rules."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,11 @@ DEFECTS = {
     ),
     "tail": ("short_tail", "multiple_tails", "bent_tail", "coiled_tail", "uneven_tail"),
 }
+PERSONS_DEFECTS = {part: f"{part}_defect" for part in DEFECTS}
+"""For a person who says which part is abnormal, but not how."""
+UNSPECIFIED_DEFECT = "unspecified_defect"
+"""For one who says only that a sperm is abnormal."""
+OF_PART = {part: (*names, PERSONS_DEFECTS[part]) for part, names in DEFECTS.items()}
 
 Finding = tuple[str, str]
 """A defect, and a sentence that says why."""
@@ -43,6 +48,13 @@ class Rule(NamedTuple):
     quantity: str
     setting: str
     """A value over a `max` setting, or under a `min` one, is the defect."""
+
+    def excess(self, sperm: Measurements, settings: GradeSettings) -> tuple[float, float] | None:
+        """Give the sperm's value and the limit, if it breaks this rule."""
+        value, limit = QUANTITIES[self.quantity].of(sperm), settings.limit(self.setting)
+        if value is not None and (value > limit if "_max_" in self.setting else value < limit):
+            return value, limit
+        return None
 
 
 RULES = (
@@ -66,6 +78,7 @@ RULES = (
     Rule("coiled_tail", "tail_winding_deg", "tail_max_winding_deg"),
     Rule("uneven_tail", "tail_width_variation", "tail_max_width_variation"),
 )
+HEAD_AND_NECK_RULES = {rule.setting: rule for rule in RULES if rule.defect not in DEFECTS["tail"]}
 
 _NAMED_SHARE = 0.5
 """Besides the worst, a defect is named if it alone takes this share of the score's allowance."""
@@ -76,15 +89,18 @@ def defects_the_user_limits(settings: GradeSettings) -> set[str]:
     return {rule.defect for rule in RULES if getattr(settings, rule.setting) is not None}
 
 
-def broken_rules(sperm: Measurements, settings: GradeSettings) -> Iterator[Finding]:
+def broken_rules(
+    sperm: Measurements, settings: GradeSettings, rules_off: Collection[str] = ()
+) -> Iterator[Finding]:
+    """Check every limit, but for those in `rules_off` that the user has not set herself."""
     if (sperm.head_count or 0) > 1:
         yield "double_head", _beyond("head_count", sperm.head_count or 0, 1)
     if Flag.TAIL_CLUMPED in sperm.flags:
         yield "coiled_tail", "The tail lies in a clump, so it winds through more than a full turn."
-    for defect, quantity, setting in RULES:
-        value, limit = QUANTITIES[quantity].of(sperm), settings.limit(setting)
-        if value is not None and (value > limit if "_max_" in setting else value < limit):
-            yield defect, _beyond(quantity, value, limit)
+    for rule in RULES:
+        is_off = rule.setting in rules_off and getattr(settings, rule.setting) is None
+        if not is_off and (excess := rule.excess(sperm, settings)):
+            yield rule.defect, _beyond(rule.quantity, *excess)
     if settings.method == "limits" and sperm.head_shape in ("tapered", "pyriform", "amorphous"):
         yield (
             f"{sperm.head_shape}_head",
@@ -122,3 +138,8 @@ def counted_against(sperm: Measurements, score: Score, penalties: np.ndarray) ->
 def _beyond(quantity: str, value: float, limit: float) -> str:
     said, bound = QUANTITIES[quantity].compared(value, limit)
     return f"{said}. The {'upper' if value > limit else 'lower'} limit is {bound}."
+
+
+def in_order(defects: Collection[str]) -> tuple[str, ...]:
+    """Sort defects as the tables have them, and leave out what is none."""
+    return tuple(name for names in OF_PART.values() for name in names if name in defects)

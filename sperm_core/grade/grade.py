@@ -1,10 +1,11 @@
 """Grading one slide."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from sperm_core.base.flags import Flag
+from sperm_core.grade.calibration import Calibration
 from sperm_core.grade.defects import (
     DEFECTS,
     broken_rules,
@@ -25,9 +26,12 @@ _CATEGORIES = (*DEFECTS, "cytoplasm")
 
 
 def grade_slide(
-    sperm: Sequence[Measurements], settings: GradeSettings, score: Score | None = None
+    sperm: Sequence[Measurements],
+    settings: GradeSettings,
+    score: Score | None = None,
+    rules_off: Collection[str] = (),
 ) -> tuple[list[Grade], SlideSummary]:
-    """Grade each sperm, in the same order, and sum them up. `score` replaces the shipped one."""
+    """Grade each sperm, in the same order, and sum them up. A calibration gives the last two."""
     trusted = [cell for cell in sperm if Flag.POOR_IMAGE not in cell.flags]
     is_misscaled = scale_is_implausible(trusted, settings)
     score = score or shipped_score()
@@ -39,8 +43,17 @@ def grade_slide(
         elif is_misscaled:
             grades.append(_ungraded(Ungraded.IMPLAUSIBLE_SCALE))
         else:
-            grades.append(_grade_sperm(cell, settings, score, lost, formless))
+            grades.append(_grade_sperm(cell, settings, score, lost, formless, rules_off))
     return grades, summarise_slide(sperm, grades, settings)
+
+
+def grade_calibrated(
+    sperm: Sequence[Measurements], settings: GradeSettings, calibration: Calibration | None
+) -> tuple[list[Grade], SlideSummary]:
+    """Grade by a lab's own standard or, without one, by the default."""
+    if calibration is None:
+        return grade_slide(sperm, settings)
+    return grade_slide(sperm, settings, calibration.score, calibration.rules_off)
 
 
 def summarise_slide(
@@ -62,12 +75,13 @@ def _grade_sperm(
     score: Score,
     penalties: np.ndarray,
     formless: set[str],
+    rules_off: Collection[str],
 ) -> Grade:
     normality = None if sperm.head_area_um2 is None else float(score.normality(penalties))
     if reason := reason_not_to_grade(sperm):
         return _ungraded(reason, normality)
     reasons: dict[str, str] = {}
-    findings = [*broken_rules(sperm, settings), *without_form(formless, settings)]
+    findings = [*broken_rules(sperm, settings, rules_off), *without_form(formless, settings)]
     assessed = parts_assessed(sperm) | formless
     if "midpiece" not in assessed:
         # What was not judged counts for nothing.

@@ -16,6 +16,7 @@ class Ungraded(StrEnum):
     MIDPIECE_OUT_OF_VIEW = "midpiece_out_of_view"
     FREE_HEAD = "free_head"
     DUPLICATE = "duplicate"
+    NOT_SPERM = "not_sperm"
 
 
 class FieldFlag(StrEnum):
@@ -37,10 +38,11 @@ class SlideFlag(StrEnum):
     PIXEL_SIZE_MISMATCH = "pixel_size_mismatch"
     FAILED_FIELDS = "failed_fields"
     FLAGGED_FIELDS = "flagged_fields"
+    UNMATCHED_VERDICTS = "unmatched_verdicts"
 
 
 _NONE_ASSESSED = "`n_assessed` is 0, or most of the slide is in poor images"
-_NONE_ABNORMAL = "no fully assessed sperm is abnormal, or most of the slide is in poor images"
+_NONE_ABNORMAL = "no assessed sperm has a known defect, or most of the slide is in poor images"
 
 
 @dataclass(frozen=True, kw_only=True)

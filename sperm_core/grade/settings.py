@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from sperm_core.base.section import Section
 from sperm_core.base.stains import STAIN_PROFILES
 
+NO_CALIBRATION = ("auto", "none", "")
 _USUAL_LIMITS = {
     "head_min_ellipticity": 1.25,
     "head_max_ellipticity": 2.0,
@@ -36,6 +37,9 @@ class GradeSettings(Section):
     limits alone. A limit that you set decides its defect either way. Set `auto` to undo that."""
     min_normality: float = Field(0.5, ge=0, le=1)
     """With the score, a head and neck of lower `normality` are abnormal. Ours, and strict."""
+    calibration: str | None = None
+    """A file from `spermflow calibrate`: your lab's own score and cut-off. The store keeps a copy,
+    and shows its id here. `auto` goes back to the default."""
     head_min_area_um2: float | None = Field(None, ge=0, le=100)
     """A smaller head is small. Ours: 7.8 (6.5 for `papanicolaou`), and 17% less with the score."""
     head_max_area_um2: float | None = Field(None, ge=0, le=100)
@@ -105,10 +109,17 @@ class GradeSettings(Section):
     def _auto_is_unset(cls, given: Any) -> Any:
         return None if given == "auto" else given
 
+    @field_validator("calibration", mode="before")
+    @classmethod
+    def _none_is_unset(cls, given: Any) -> Any:
+        return None if given is None or str(given).lower() in NO_CALIBRATION else str(given)
+
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.method == "limits" and self.min_normality != 0.5:
             raise ValueError("min_normality does nothing with grade.method=limits")
+        if self.calibration and (self.method, self.min_normality) != ("score", 0.5):
+            raise ValueError("a calibration needs grade.method=score and grade.min_normality=0.5")
         values = self.in_force()
         for low in values:
             high = low.replace("_min_", "_max_")

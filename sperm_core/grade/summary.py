@@ -7,7 +7,7 @@ from typing import Any
 from scipy.special import betaincinv
 
 from sperm_core.base.flags import raised
-from sperm_core.grade.defects import DEFECTS
+from sperm_core.grade.defects import DEFECTS, OF_PART, UNSPECIFIED_DEFECT
 from sperm_core.grade.results import Grade, SlideFlag, SlideSummary, Ungraded
 from sperm_core.grade.settings import GradeSettings
 
@@ -60,19 +60,23 @@ def exact_interval_percent(hits: int, total: int) -> tuple[float, float]:
 def _rates(assessed: list[Grade], n_normal: int) -> dict[str, Any]:
     total, n_abnormal = len(assessed), len(assessed) - n_normal
     named = Counter(defect for grade in assessed for defect in grade.defects)
+    # A sperm that a person only called abnormal says nothing of how many defects one has.
+    n_unspecified = named[UNSPECIFIED_DEFECT]
+    n_described = n_abnormal - n_unspecified
     by_part = {
         part: sum(any(defect in names for defect in grade.defects) for grade in assessed)
-        for part, names in DEFECTS.items()
+        for part, names in OF_PART.items()
     }
-    n_head_defects = sum(named[name] for name in DEFECTS["head"])
+    n_head_defects = sum(named[name] for name in OF_PART["head"])
     low, high = exact_interval_percent(n_normal, total)
     return {
         "percent_normal": 100 * n_normal / total,
         "percent_normal_low": low,
         "percent_normal_high": high,
         **{f"percent_{part}_defects": 100 * count / total for part, count in by_part.items()},
-        "defect_counts": {name: named[name] for names in DEFECTS.values() for name in names},
-        "tzi": sum(by_part.values()) / n_abnormal if n_abnormal else None,
-        "sdi": (n_head_defects + by_part["midpiece"] + by_part["tail"]) / total,
-        "mai": named.total() / n_abnormal if n_abnormal else None,
+        "defect_counts": {name: named[name] for names in DEFECTS.values() for name in names}
+        | named,
+        "tzi": sum(by_part.values()) / n_described if n_described else None,
+        "sdi": (n_head_defects + n_unspecified + by_part["midpiece"] + by_part["tail"]) / total,
+        "mai": (named.total() - n_unspecified) / n_described if n_described else None,
     }

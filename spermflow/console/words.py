@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from sperm_core.grade.defects import PERSONS_DEFECTS
 from sperm_core.grade.settings import GradeSettings
 
 WHO_LIMIT_PERCENT = 4
@@ -147,6 +148,12 @@ SLIDE_FLAGS = {
         "Fields in doubt",
         "Some fields have a flag of their own, such as for blur or crowding.",
         "Look at those fields in the report.",
+    ),
+    "unmatched_verdicts": Term(
+        "Verdicts without a sperm",
+        "A person judged sperm that this analysis does not find. Those verdicts are kept, but do "
+        "not count.",
+        "`spermflow verdicts` lists them. If the sperm are there, correct the field's labels.",
     ),
     "duplicate_slide": Term(
         "Duplicate slide",
@@ -295,6 +302,7 @@ UNGRADED = {
     "free_head": Term(
         "Free head", "The head has neither midpiece nor tail, and lies away from the edge."
     ),
+    "not_sperm": Term("Not a sperm", "A person said that this is not a sperm."),
     "duplicate": Term(
         "Counted in another field",
         "Another field shows the same sperm better. This view is in none of the slide's counts.",
@@ -342,6 +350,13 @@ DEFECTS = {
         "Coiled tail", "The tail winds round on itself, or lies in a clump.", part="tail"
     ),
     "uneven_tail": Term("Uneven tail", "The tail has thick and thin stretches.", part="tail"),
+    **{
+        f"{part}_defect": Term(
+            f"{part.capitalize()} defect", f"A person found a defect of the {part}.", part=part
+        )
+        for part in PERSONS_DEFECTS
+    },
+    "unspecified_defect": Term("Defect not named", "A person called it abnormal."),
 }
 
 TERMS = {

@@ -1,11 +1,13 @@
 """Working out which analysis a run would do."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from sperm_core.base.errors import InputError
 from sperm_core.engines.registry import DEFAULT_ENGINE, engine_named
-from sperm_core.settings import Settings, make_settings
+from sperm_core.grade.calibration import Calibration, read_calibration
+from sperm_core.settings import CALIBRATION, Settings, make_settings
 from tasks.stages.code_digest import code_digest, weights_digests
 from tasks.stages.table import CACHED_STAGES
 from tasks.storage.digests import file_digest
@@ -21,6 +23,9 @@ def describe_analysis(
     merged = {**inherited, **given}
     settings = make_settings(merged)
     flat = settings.flat()
+    calibration = _calibration(settings.grade.calibration, stored)
+    if calibration:
+        flat[CALIBRATION] = calibration.id
     engine = engine or (stored.engine if stored else DEFAULT_ENGINE)
     method = engine_named(engine, settings.segment, settings.untangle)
     weights_file = method.weights_file(settings.segment)
@@ -45,4 +50,12 @@ def describe_analysis(
         settings=flat,
         weights=weights,
         code=code,
+        calibration=calibration,
     )
+
+
+def _calibration(named: str | None, stored: Analysis | None) -> Calibration | None:
+    """Read the file, unless the setting is inherited. Then the store's own copy serves."""
+    if stored and stored.calibration and named == stored.calibration.id:
+        return stored.calibration
+    return read_calibration(Path(named)) if named else None

@@ -16,12 +16,13 @@ _FILE = "grades.parquet"
 
 
 def run(slide: Slide, artifacts: Artifacts) -> Files:
-    from sperm_core.grade.grade import grade_slide
+    from sperm_core.grade.grade import grade_calibrated
 
     store = slide.job.store
     duplicates = read_best_views(store, artifacts)
     counted = [row for row in read_measured(store, artifacts) if place_of(row) not in duplicates]
-    grades, _ = grade_slide([as_record(Measurements, row) for row in counted], slide.grade_settings)
+    sperm = [as_record(Measurements, row) for row in counted]
+    grades, _ = grade_calibrated(sperm, slide.grade_settings, slide.job.analysis.calibration)
     rows = [row | vars(grade) for row, grade in zip(counted, grades, strict=True)]
     schema = pa.schema([("index", pa.int64()), ("sperm_id", pa.int64()), *schema_of(Grade)])
     return {_FILE: encode_rows(rows, schema)}

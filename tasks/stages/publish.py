@@ -184,6 +184,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         "flags": [*summary["flags"], *raised(doubts)],
     }
     shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
+    shared["calibration_id"] = slide.grade_settings.calibration
     tables = {"sperm": sperm, "fields": fields, "slides": [summary]}
     return {table: [row | shared for row in rows] for table, rows in tables.items()}
 

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
+from sperm_core.grade.calibration import Calibration
 from tasks.storage.digests import digest_of
 from tasks.store import layout
 from tasks.store.store import Store, encode
@@ -19,6 +20,8 @@ class Analysis(BaseModel):
     weights: dict[str, str]
     code: dict[str, str]
     """A digest for each stage that has artifacts, in their order."""
+    calibration: Calibration | None = None
+    """The content of the file that a user gave. The settings have its id."""
 
     @property
     def id(self) -> str:

@@ -123,6 +123,7 @@ class ProblemRow:
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
     analysis_id: str = column("Stands for the engine, settings, weights and science code.")
+    calibration_id: str | None = column("The calibration that graded it.", "the default score did")
     result_id: str = column("The same in all three tables for one version of one slide.")
 
 

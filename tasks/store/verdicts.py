@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from itertools import chain
 from posixpath import basename
 from typing import Literal
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from pydantic import BaseModel, ConfigDict
 
@@ -63,6 +63,8 @@ def reader_name(typed: str) -> str:
     name = " ".join(normalize("NFC", typed).split())
     if not 0 < len(name) <= _MOST_NAME_CHARACTERS:
         raise InputError(f"A reader's name must have 1 to {_MOST_NAME_CHARACTERS} characters.")
+    if any(category(character) in ("Cc", "Cs") for character in name):
+        raise InputError("A reader's name cannot hold control characters.")
     if name.casefold() == ENGINE:
         raise InputError("The name 'engine' stands for spermflow's own verdicts. Give another.")
     return name
@@ -113,6 +115,11 @@ def in_force(verdicts: Collection[Verdict]) -> list[Verdict]:
     """Leave out what was withdrawn."""
     withdrawn = {verdict.withdraws for verdict in verdicts}
     return [kept for kept in verdicts if not kept.withdraws and kept.id not in withdrawn]
+
+
+def slides_read_blind(store: Store) -> set[str]:
+    """Give the keys of the slides on which blind readings were made."""
+    return {basename(path).partition("-")[0] for path in store.records(f"{VERDICTS}/blind")}
 
 
 def last_review(store: Store, content: str) -> Review | None:

@@ -23,7 +23,7 @@ class Heads:
             for field in tables["fields"]
             if field["image_sha256"]
         }
-        self._field_of = {image: field_id for field_id, image in self.images.items()}
+        self.field_of = {image: field_id for field_id, image in self.images.items()}
         self._um_per_px = tables["slides"][0]["um_per_px"]
         self._by_name = {
             f"{row['field_id']}/{row['sperm_id']}": place for place, row in enumerate(self.rows)
@@ -49,7 +49,7 @@ class Heads:
 
     def of(self, verdict: Verdict) -> int | None:
         """Find the sperm that a verdict is about, if this analysis has it."""
-        field_ids = [self._field_of.get(verdict.image, "")]
+        field_ids = [self.field_of.get(verdict.image, "")]
         near = self._by_distance(field_ids, verdict.x_px, verdict.y_px)
         return self._counted(near[0][1]) if near and near[0][0] <= _SAME_HEAD_UM else None
 
@@ -79,4 +79,4 @@ class Heads:
         return math.hypot(row["head_x_px"] - x_px, row["head_y_px"] - y_px) * self._um_per_px
 
     def _counted(self, place: int) -> int:
-        return self._by_name.get(self.rows[place]["duplicate_of"], place)
+        return self._by_name.get(self.rows[place].get("duplicate_of", ""), place)

@@ -45,7 +45,7 @@ def slide_lock(store: Store, slide_key: str) -> Iterator[Callable[[], None]]:
         held_until = claim()
         while _is_claimed(store, slide_key, but_for=own):
             store.delete(own)
-            time.sleep(random.uniform(0.02, 0.3))
+            _wait()
             held_until = claim()
         yield renew
     finally:
@@ -70,3 +70,8 @@ def _is_claimed(store: Store, slide_key: str, but_for: str) -> bool:
         if claim:
             store.delete(path)
     return False
+
+
+def _wait() -> None:
+    """Pause for a random time, so that two who stepped back together do not meet again."""
+    time.sleep(random.uniform(0.02, 0.3))

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from sperm_core.grade.results import Grade, SlideFlag
+from sperm_core.grade.defects import UNSPECIFIED_DEFECT
+from sperm_core.grade.results import Grade, SlideFlag, Ungraded
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
 from tasks.storage.digests import digest_of
@@ -16,9 +17,11 @@ from tasks.store.verdicts import ENGINE, Review, Verdict, in_force, last_review,
 from tasks.verdicts.heads import Heads
 
 PERSON = "person"
-UNSPECIFIED_DEFECT = "unspecified_defect"
-_UNMATCHED_VERDICTS = "unmatched_verdicts"
-_FLAGS_OF_COUNTS = (SlideFlag.TOO_FEW_SPERM, SlideFlag.MANY_FREE_HEADS, _UNMATCHED_VERDICTS)
+_FLAGS_OF_COUNTS = (
+    SlideFlag.TOO_FEW_SPERM,
+    SlideFlag.MANY_FREE_HEADS,
+    SlideFlag.UNMATCHED_VERDICTS,
+)
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
 
 Tables = dict[str, list[Row]]
@@ -61,8 +64,8 @@ def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideReco
         "n_reviewed": sum(row["verdict_source"] == PERSON for row in sperm),
         "n_verdicts_unmatched": n_unmatched,
         "reviewed_by": review and review.reader,
-        "reviewed_at": review and f"{review.at[:19]}Z",
-        "flags": [*slide["flags"], *([_UNMATCHED_VERDICTS] if n_unmatched else [])],
+        "reviewed_at": review and f"{review.at[:19]}+00:00",
+        "flags": [*slide["flags"], *([SlideFlag.UNMATCHED_VERDICTS] if n_unmatched else [])],
     }
     version = {"result_id": said.result_id(record)}
     changed = tables | {"sperm": sperm, "slides": [slide]}
@@ -119,7 +122,7 @@ def grade_settings(record: SlideRecord) -> GradeSettings:
 def _grade_by(verdict: Verdict, row: Row) -> Row:
     no_defects: Row = {"defects": (), "defect_reasons": ()}
     if verdict.verdict == "not_sperm":
-        left_out = {"graded": False, "fully_assessed": False, "ungraded_reason": "not_sperm"}
+        left_out = {"graded": False, "fully_assessed": False, "ungraded_reason": Ungraded.NOT_SPERM}
         return no_defects | left_out | {"is_normal": None}
     judged: Row = {"fully_assessed": True, "is_normal": verdict.verdict == "normal"}
     if verdict.verdict == "normal":

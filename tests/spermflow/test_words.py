@@ -3,7 +3,7 @@
 import pytest
 
 from sperm_core.base.flags import Flag
-from sperm_core.grade.defects import DEFECTS
+from sperm_core.grade.defects import DEFECTS, OF_PART, UNSPECIFIED_DEFECT
 from sperm_core.grade.results import FieldFlag, SlideFlag, Ungraded
 from sperm_core.preprocess.preprocess import ImageFlag
 from spermflow.console.words import TERMS, term
@@ -17,7 +17,7 @@ from spermflow.report.templating import percent
         ("field", [*ImageFlag, *FieldFlag]),
         ("sperm", Flag),
         ("ungraded", Ungraded),
-        ("defect", sum(DEFECTS.values(), ())),
+        ("defect", sum(OF_PART.values(), (UNSPECIFIED_DEFECT,))),
     ],
 )
 def test_every_name_in_the_code_has_its_row_and_no_other_has(kind, names):

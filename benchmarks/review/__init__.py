@@ -1,0 +1,1 @@
+"""What a person's verdicts are worth, and what they cost."""

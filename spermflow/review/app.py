@@ -1,0 +1,76 @@
+"""Putting the app together, and serving it on loopback."""
+
+import secrets
+import socket
+import threading
+import webbrowser
+from contextlib import suppress
+from functools import partial
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+
+from sperm_core.base.errors import InputError
+from spermflow.console.terminal import say, warn
+from spermflow.review import judging, pages
+from spermflow.review.desk import Desk
+from spermflow.review.guard import guard
+from tasks.storage.locations import STORAGE_ERRORS, cause
+from tasks.store.store import Store
+
+
+def review_app(desk: Desk, key: str) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.desk = desk
+    app.middleware("http")(partial(guard, key))
+    app.include_router(pages.router, prefix=f"/{key}")
+    app.include_router(judging.router, prefix=f"/{key}/api")
+    app.mount(f"/{key}/static", StaticFiles(packages=[("spermflow.review", "static")]))
+    for error in (InputError, *STORAGE_ERRORS):
+        app.add_exception_handler(error, _explain)
+    return app
+
+
+def serve_review(store: Store, port: int, open_browser: bool) -> None:
+    """Serve until Ctrl-C."""
+    desk, key = Desk(store, warn), secrets.token_urlsafe(24)
+    if not desk.slide_keys():
+        raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
+    config = uvicorn.Config(
+        review_app(desk, key),
+        log_level="error",
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=5,
+    )
+    with _listening(port) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/{key}/"
+        say(f"Review: {url}\nWhoever has this address can give verdicts. Ctrl-C ends it.")
+        if open_browser:
+            # A browser that runs in the terminal would not return.
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+    desk.write_now(everywhere=True)
+
+
+def _listening(port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"Port {port} is taken or reserved. Give another --port.") from error
+    # Its connections inherit this. Without it each answer would wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    is_refusal = isinstance(error, InputError)
+    message = str(error) if is_refusal else f"The store cannot be used: {cause(error)}."
+    status = 409 if is_refusal else 503
+    if "/api/" in request.url.path:
+        return JSONResponse({"message": message}, status)
+    reader = request.query_params.get("reader", "")
+    return pages.page("problem.html", status, message=message, reader=reader)

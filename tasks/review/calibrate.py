@@ -1,0 +1,103 @@
+"""Calibrating the grade to a store's blind readings, and saying how much that helps."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from sperm_core.base.errors import InputError
+from sperm_core.grade.calibrate import (
+    Reading,
+    check_enough,
+    cross_validated,
+    fit_calibration,
+    readings_of,
+)
+from sperm_core.grade.calibration import Calibration
+from sperm_core.grade.score import shipped_score
+from sperm_core.measure.measurements import Measurements
+from sperm_core.metrics.agreement import Agreement, agreement
+from sperm_core.settings import make_settings
+from tasks.review.judged import JudgedSperm, read_judged
+from tasks.storage.parquet import as_record
+from tasks.store.analysis import read_analysis
+from tasks.store.store import Store
+from tasks.store.verdicts import ENGINE, read_verdicts
+
+_HOW_TO_READ = "Choose Blind reading in `spermflow review`, or use `spermflow verdicts --blind`."
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    calibration: Calibration
+    before: Agreement
+    """Of the engine as the store has it, with the readers."""
+    after: Agreement
+    """Of calibrations that had each sperm left out, with the readers."""
+    n_left_out: int
+    """Sperm that were read, but are not assessed, not sperm, or no longer found."""
+
+
+def calibrate(store: Store) -> Calibrated:
+    """Fit to the blind readings alone. People overrule what strikes them, which is no sample."""
+    judged = read_judged(store, "blind")
+    if any(sperm.row.get("defect_reasons") is None for sperm in judged.sperm):
+        raise InputError(
+            "Some slides that were read have results of an earlier release. Run them again with "
+            "--replace. The readings are kept."
+        )
+    usable = _usable(store, judged.sperm)
+    readings = [reading for _, reading in usable]
+    try:
+        check_enough(readings)
+    except InputError as error:
+        has_others = bool(read_verdicts(store, "overruling"))
+        why = (
+            " A review's verdicts are not a random sample, and do not count." if has_others else ""
+        )
+        raise InputError(f"{error} {_HOW_TO_READ}{why}") from None
+
+    # Each sperm counts once in κ, with its readers taken in turn.
+    calls = [_readers_calls(sperm) for sperm, _ in usable]
+    by_reader = [said[number % len(said)] for number, said in enumerate(calls)]
+    before = agreement([sperm.row["is_normal"] for sperm, _ in usable], by_reader)
+    if before.kappa_high is not None and before.kappa_high < 0:
+        raise InputError(
+            f"The readings contradict the engine on {before.n_differ} of {before.n} sperm, which "
+            f"is more than chance would. They cannot be a random sample. {_HOW_TO_READ}"
+        )
+    start = shipped_score()
+    after = agreement(cross_validated(readings, start), by_reader)
+    if (after.kappa_low or 0) <= 0:
+        raise InputError(
+            "No calibration agrees with these readings clearly better than chance. Check that they "
+            "are of the right sperm, or read more."
+        )
+    return Calibrated(
+        calibration=fit_calibration(readings, start),
+        before=before,
+        after=after,
+        n_left_out=len(judged.sperm) + len(judged.unmatched) - len(usable),
+    )
+
+
+def _usable(store: Store, judged: list[JudgedSperm]) -> list[tuple[JudgedSperm, Reading]]:
+    """Keep the sperm that a slide's figure would count."""
+    by_stain = defaultdict(list)
+    for sperm in judged:
+        if sperm.row["fully_assessed"] and _readers_calls(sperm):
+            by_stain[sperm.stain].append(sperm)
+    usable, analysis = [], read_analysis(store)
+    for stain, group in by_stain.items():
+        settings = make_settings(
+            (analysis.given if analysis else {}) | {"grade.stain": stain}
+        ).grade
+        measured = [as_record(Measurements, sperm.row) for sperm in group]
+        shares = [float(np.mean(_readers_calls(sperm))) for sperm in group]
+        readings = zip(group, readings_of(measured, shares, settings), strict=True)
+        usable += [(sperm, reading) for sperm, reading in readings if reading]
+    return usable
+
+
+def _readers_calls(sperm: JudgedSperm) -> list[bool]:
+    return [is_normal for who, is_normal in sperm.calls().items() if who != ENGINE]

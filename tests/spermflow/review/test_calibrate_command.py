@@ -1,0 +1,75 @@
+"""From readings to calibrated results. The lab passes heads up to 2.4 times as long as wide."""
+
+import json
+import random
+
+import pytest
+
+import sperm_core
+from tests.support import UM_PER_PX, rows
+
+
+@pytest.fixture
+def read(cli, store, tmp_path, markup, monkeypatch):
+    """Add a verdict on each of the slide's 40 sperm, which are made to be enough."""
+    monkeypatch.setattr("sperm_core.grade.calibrate.MIN_SPERM", 40)
+    monkeypatch.setattr("sperm_core.grade.calibrate.MIN_OF_EACH", 5)
+
+    def call(is_normal, *options):
+        lines = [
+            f"{markup}\t{row['sperm_id']}\t{'normal' if is_normal(row) else 'abnormal'}\tQuacken"
+            for row in rows(store, "sperm")
+        ]
+        (sheet := tmp_path / "read.tsv").write_text(
+            "\n".join(["slide_id\tsperm_id\tverdict\treader", *lines])
+        )
+        assert cli("verdicts", store, "--add", sheet, *options).exit_status == 0
+
+    return call
+
+
+def is_short(row):
+    return row["head_ellipticity"] < 2.4
+
+
+def test_a_store_keeps_its_calibration(read, cli, run, store, lab, tmp_path, computed):
+    file, sheet, before = tmp_path / "Our Lab.json", lab / "sheet.csv", rows(store, "slides")[0]
+    read(is_short, "--blind")
+    result = json.loads(cli("calibrate", store, "--to", file, "--json").out)
+    assert result["before"]["kappa"] < 0.4
+    assert result["after"]["kappa"] > 0.7
+    assert not any(name in file.read_text() for name in ("Quacken", "onerror"))
+
+    run(sheet, "--set", f"grade.calibration={file}", expect=2)
+    run(sheet, "--set", f"grade.calibration={file}", "--replace")
+    assert computed() == {"grade": 1, "publish": 1}
+    (slide,), sperm = rows(store, "slides"), rows(store, "sperm")
+    assert {row["calibration_id"] for row in [slide, *sperm]} == {result["calibration_id"]}
+    assert slide["n_normal"] == pytest.approx(sum(map(is_short, sperm)), abs=1)
+    assert slide["n_normal"] > before["n_normal"] + 10
+
+    in_python = sperm_core.analyse(lab / "f.png", UM_PER_PX, settings={"grade.calibration": file})
+    assert (
+        in_python.summary.n_normal > sperm_core.analyse(lab / "f.png", UM_PER_PX).summary.n_normal
+    )
+
+    file.unlink()
+    run(sheet)
+    assert computed() == {}
+    run(sheet, "--set", "grade.calibration=auto", "--replace")
+    (slide,) = rows(store, "slides")
+    assert (slide["calibration_id"], slide["n_normal"]) == (None, before["n_normal"])
+
+
+def test_overruled_verdicts_do_not_pass_for_a_random_sample(read, cli, store, tmp_path):
+    read(is_short)
+    refusal = cli("calibrate", store, "--to", tmp_path / "lab.json")
+    assert refusal.exit_status == 2
+    assert "Read about 40 more" in refusal.err
+    assert "not a random sample" in refusal.err
+    read(lambda row: not row["engine_is_normal"], "--blind")
+    assert "cannot be a random sample" in cli("calibrate", store, "--to", tmp_path / "lab.json").err
+    lots = random.Random(0)
+    read(lambda _: lots.random() < 0.5, "--blind")
+    assert "than chance" in cli("calibrate", store, "--to", tmp_path / "lab.json").err
+    assert not (tmp_path / "lab.json").exists()

@@ -1,0 +1,78 @@
+import json
+import re
+import uuid
+from urllib.parse import urlsplit
+
+import httpx
+import psutil
+
+from tasks.review.blind_sample import blind_sample
+from tasks.review.open_slide import OpenSlide
+from tasks.store.store import open_store
+from tests.support import rows
+
+
+def judgements(url):
+    """Open the slide as the page does, and give what it would send to call each sperm normal."""
+    listing = httpx.get(f"{url}slides?reader=Ana").text
+    key = re.search(r"slide=(\w+)", listing)[1]
+    page = httpx.get(f"{url}review?reader=Ana&slide={key}").text
+    start = json.loads(re.search(r'id="start">(.*?)</script>', page)[1])
+    return [
+        {"slide": key, "version": version, "place": place, "kind": "overruling"}
+        | {"id": str(uuid.uuid4()), "reader": "Ana", "verdict": "normal"}
+        for _, version, place in start["sperm"]
+    ]
+
+
+def test_only_its_own_pages_get_in(start, store):
+    with start() as (process, url):
+        listening = psutil.Process(process.pid).net_connections()
+        assert {socket.laddr.ip for socket in listening} == {"127.0.0.1"}
+        verdict, address = judgements(url)[0], urlsplit(url)
+        for base, headers in [
+            (f"http://{address.netloc}/", {}),
+            (f"{url[:-2]}é/", {}),
+            (url, {"Origin": "http://127.0.0.1:1"}),
+            (url, {"Origin": "null"}),
+            (url, {"Host": f"other.example:{address.port}"}),
+        ]:
+            assert httpx.get(f"{base}slides?reader=A", headers=headers).status_code == 403
+            assert httpx.post(f"{base}api/judge", json=verdict, headers=headers).status_code == 403
+        assert "frame-ancestors 'none'" in httpx.get(url).headers["content-security-policy"]
+        early = httpx.post(f"{url}api/finish", json=verdict)
+        assert "no verdict yet" in early.json()["message"]
+    assert not (store / "verdicts").exists()
+
+
+def test_two_people_at_once_and_a_kill(start, store, cli, tmp_path):
+    with start() as (first, one_url), start() as (second, other_url):
+        sent = judgements(one_url)
+        for url, verdict in [(one_url, sent[-1]), (one_url, sent[-1]), (other_url, sent[-2])]:
+            assert httpx.post(f"{url}api/judge", json=verdict).status_code == 200
+        state = httpx.get(f"{one_url}api/state", params=sent[0]).json()
+        assert (len(state["said"]), state["progress"]["nSeen"]) == (2, 2)
+        not_hers = httpx.post(f"{one_url}api/withdraw", json=sent[-2] | {"reader": "Bo"})
+        assert not_hers.status_code == 409
+        assert httpx.post(f"{other_url}api/judge", json=sent[-3]).status_code == 200
+        first.kill()
+        second.kill()
+    assert cli("export", store, "--format", "csv", "--to", tmp_path / "out").exit_status == 0
+    assert rows(store, "slides")[0]["n_reviewed"] == 3
+    assert (tmp_path / "out" / "sperm.csv").read_text("utf-8").count("person,Ana") == 3
+
+
+def test_a_blind_sample_is_not_in_the_engines_order_and_goes_on_where_it_stopped(store, markup):
+    opened = open_store(store)
+    slide = OpenSlide(opened, opened.key(markup))
+
+    def drawn(reader, n_sperm):
+        sample = blind_sample(opened, [slide.key], lambda _: slide, reader, n_sperm)
+        return [sperm.place for sperm in sample]
+
+    everything = drawn("Ana", 99)
+    assert sorted(everything) == sorted(slide.order) != everything != slide.order
+    for place in everything[20:25]:
+        slide.judge("blind", place, str(place), "Ana", "normal", ())
+    assert drawn("ana", 99) == everything[:20] + everything[25:]
+    assert drawn("Bo", 7) == everything[20:25] + everything[:2]
