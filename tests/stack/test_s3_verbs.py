@@ -49,7 +49,8 @@ def test_from_s3_to_s3(first_run, s3, s3_url, upload, run, cli, store, computed,
     assert index.attributes["Content-Type"] == "text/html"
     for form in ("parquet", "parsing", "labelme"):
         assert cli("export", store, "--format", form, "--to", tmp_path / form).exit_status == 0
-    assert json.loads((tmp_path / "labelme/a/f1.json").read_text())["imageData"]
+    picture = json.loads((tmp_path / "labelme/a/f1.json").read_text())["imagePath"]
+    assert (tmp_path / "labelme" / "a" / picture).stat().st_size
     scores = json.loads(cli("evaluate", store, "--labels", tmp_path / "parsing").out)
     assert scores["ap_50"] == 100
 
