@@ -30,7 +30,7 @@ cron = "0 2 29 2 *"
 timezone = "Europe/London"
 
 [sources.unplugged]
-input = "s3://archive/{PATIENT}'s scans"
+input = "/not-mounted/{PATIENT}'s scans"
 um_per_px = 0.053
 [sources.main]
 input = "s3://archive/main"
