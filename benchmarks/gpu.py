@@ -21,8 +21,11 @@ from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import BATCH_SIZE, segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.model import Model, cached_model, load_model
-from sperm_core.engines.parts.segment import predict_fields
+from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.runtimes.model import Model
+from sperm_core.engines.parts.runtimes.pytorch import pytorch_model
+from sperm_core.engines.parts.runtimes.weights import read_weights
+from sperm_core.engines.parts.segment import first_look, predict_fields
 from sperm_core.engines.parts.untangle import find_sperm
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.preprocess.preprocess import preprocess
@@ -43,15 +46,16 @@ def main() -> None:
     parser.add_argument("--fields", type=int, default=256)
     given = parser.parse_args()
     device = choose_device(given.device)
-    print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", torch.__version__)
+    print(torch.cuda.get_device_name() if device == "cuda" else "CPU", torch.__version__)
     distinct = [_file(seed) for seed in range(min(given.fields, 8))]
     files = [distinct[number % len(distinct)] for number in range(given.fields)]
-    plain, fast = (load(SHIPPED_WEIGHTS, device.type) for load in (load_model, cached_model))
+    plain = pytorch_model(read_weights(SHIPPED_WEIGHTS), device, torch.float)
+    fast = cached_model(SHIPPED_WEIGHTS, device)
 
-    unit_s = yardstick_s(device.type)
+    unit_s = yardstick_s(device)
     ways = {
         "float32, a field at a time": partial(_in_turn, plain),
-        "folded, half precision": partial(_in_turn, fast),
+        "half precision": partial(_in_turn, fast),
         "and decoding on threads": partial(_overlapped, fast, 1),
         f"and batches of {BATCH_SIZE}": partial(_overlapped, fast, BATCH_SIZE),
     }
@@ -59,11 +63,11 @@ def main() -> None:
     rates = {"Mask R-CNN, the yardstick": 1 / unit_s} | rates
     rows = [[name, f"{rate:.1f}", f"{rate * unit_s:.1f}×"] for name, rate in rates.items()]
     print_table(["Segmenting", "Fields a second", "Against the yardstick"], rows)
-    if device.type == "cuda":
+    if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         _overlapped(fast, BATCH_SIZE, files[:_FIELDS_PER_CALL])
         print(f"Peak of tensors on the GPU: {torch.cuda.max_memory_allocated() / 1e6:.0f} MB")
-    _print_network_alone(fast)
+    _print_network_alone(fast, distinct[0])
     cpu_s = _other_stages_s(fast, distinct)
     cores = cpu_s * [*rates.values()][-1]
     print(f"The other stages take {1e3 * cpu_s:.0f} ms a field: {cores:.0f} cores to keep up.")
@@ -102,25 +106,10 @@ def _seconds(work: Callable[[], object]) -> float:
     return min(seconds)
 
 
-@torch.inference_mode()
-def _print_network_alone(model: Model) -> None:
-    """What it would gain, and change, to put a whole batch through the network at once."""
-    batch = torch.rand(BATCH_SIZE, 512, 640, 3).permute(0, 3, 1, 2)
-    batch, passes = (
-        batch.to(model.device, model.precision),
-        10 if model.device.type == "cuda" else 1,
-    )
-    logits, rows = [], []
-    for size in (1, BATCH_SIZE):
-
-        def forward(size: int = size) -> float:
-            parts = [model.network(part) for _ in range(passes) for part in batch.split(size)]
-            return parts[-1][0, 0, 0, 0].item()
-
-        field_ms = 1e3 * _seconds(forward) / passes / BATCH_SIZE
-        logits.append(torch.cat([model.network(part) for part in batch.split(size)]))
-        rows.append([size, f"{field_ms:.2f}", f"{(logits[-1] != logits[0]).float().mean():.1%}"])
-    print_table(["Fields in a pass", "Network alone, ms a field", "Logits that change"], rows)
+def _print_network_alone(model: Model, file: File) -> None:
+    density, passes = first_look(model, _decoded(file))[1], 10
+    seconds = _seconds(lambda: [model.field(density) for _ in range(passes)])
+    print(f"The field network, with its copies, takes {1e3 * seconds / passes:.2f} ms a field.")
 
 
 def _other_stages_s(model: Model, files: list[File]) -> float:

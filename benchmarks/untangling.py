@@ -14,7 +14,8 @@ from benchmarks.markdown_table import print_table
 from sperm_core.base.flags import Flag
 from sperm_core.base.sperm import FLAGELLUM
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.model import Model, load_model
+from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.runtimes.model import Model
 from sperm_core.engines.parts.untangle import untangle
 from sperm_core.metrics.parsing import ScoredField, score_fields
 from sperm_core.synthetic import random_smear
@@ -85,7 +86,7 @@ def main() -> None:
     names = parser.parse_args().sets or _SETS
     if unknown := set(names) - set(_SETS):
         parser.error(f"no such set: {', '.join(sorted(unknown))}")
-    model = load_model(SHIPPED_WEIGHTS, "cpu")
+    model = cached_model(SHIPPED_WEIGHTS, "cpu")
     print_table(
         ["Fields", "Method", *_MEASURES.values(), "Wrong, flagged", "Wrong, others", "CPU s"],
         [row for name in names for row in rows_of(name, model)],

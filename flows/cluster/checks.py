@@ -41,7 +41,7 @@ def try_gpu(job: Job) -> bool:
     from sperm_core.engines.device import choose_device
     from sperm_core.preprocess.preprocess import preprocess
 
-    if choose_device(job.device).type != "cuda":
+    if choose_device(job.device) != "cuda":
         return False
     blank, um_per_px = np.full((256, 256, 3), 200, np.uint8), 0.1
     glass = preprocess(blank, um_per_px, job.settings.preprocess).glass

@@ -1,6 +1,5 @@
 """The Dask cluster that a run owns, and connecting to that one or to the user's."""
 
-import ctypes
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flows.servers.processes import Workspace, end_with_parent, start_module
+from sperm_core.engines.driver import count_gpus
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import Needs
@@ -116,15 +116,7 @@ def _default_workers(needs: Needs, n_cores: int, memory_bytes: float, n_gpus: in
 
 
 def _visible_gpus() -> list[str]:
-    try:
-        # Without the driver's library there is no need to spend seconds on importing PyTorch.
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    import torch
-
-    # A GPU whose driver is too old for this PyTorch is counted all the same.
-    n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    n_gpus = count_gpus()
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
 

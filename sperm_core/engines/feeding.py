@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BATCH_SIZE = 8
-_THREADS = min(os.cpu_count() or 1, 8)
+N_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def segment_in_batches(
@@ -25,7 +25,7 @@ def segment_in_batches(
 
     All of them may be in memory at once.
     """
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(N_THREADS) as threads:
         outcomes: list[Future[Any]] = [threads.submit(load, item) for item in items]
         for first in range(0, len(items), batch_size):
             batch = range(len(items))[first : first + batch_size]

@@ -1,7 +1,5 @@
 """Flat-fielding: from camera values to the optical density of the stain."""
 
-from typing import Any
-
 import cv2
 import numpy as np
 from numpy.polynomial import polynomial
@@ -78,9 +76,6 @@ def with_glass_outside(image: np.ndarray, glass: np.ndarray, lit: LitOutline) ->
 
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
     """ln(glass / image) per channel: 0 on bare glass, and additive where stained things overlap."""
-    return np.log(attenuation(image.astype(np.float32), resize(glass, image.shape[:2])))
-
-
-def attenuation(image: Any, lamp: Any) -> Any:
-    """Tell how many times darker than the lamp each pixel is. Takes float arrays or tensors."""
-    return (lamp + DARK_OFFSET) / (image + DARK_OFFSET)
+    density = resize(glass + np.float32(DARK_OFFSET), image.shape[:2])
+    density /= image + np.float32(DARK_OFFSET)
+    return np.log(density, out=density)

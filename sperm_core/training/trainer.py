@@ -51,7 +51,7 @@ def train(
     """
     files = labelled_fields(data)
     files = {image: masks for image, masks in files.items() if not is_held_out(image.stem)} or files
-    where = choose_device(device)
+    where = torch.device(choose_device(device))
     on_gpu = where.type == "cuda"
     torch.manual_seed(seed)
     network: Any = recipe.network(start)

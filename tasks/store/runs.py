@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
@@ -31,8 +31,8 @@ LEASE_S = 60
 
 Outcome = Literal["computed", "cached", "failed"]
 _PACKAGES = (
-    *("spermflow", "torch", "numpy", "scipy", "scikit-image", "scikit-learn", "pillow"),
-    *("pyarrow", "zarr", "prefect", "distributed"),
+    *("spermflow", "onnxruntime", "torch", "numpy", "scipy", "scikit-image", "scikit-learn"),
+    *("pillow", "pyarrow", "zarr", "prefect", "distributed"),
 )
 
 
@@ -64,7 +64,12 @@ def _new_id() -> str:
 
 
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        # PyTorch is optional.
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
 
 
 def process_table() -> str | None:

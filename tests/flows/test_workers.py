@@ -85,7 +85,7 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
         from sperm_core.engines import device
         from sperm_core.engines.parts import segment as predict
 
-        mock.patch.object(device, "choose_device", return_value=torch.device("cuda")).start()
+        mock.patch.object(device, "choose_device", return_value="cuda").start()
         mock.patch.object(predict, "segment", side_effect=RuntimeError("no kernel image")).start()
 
     servers.run(break_gpu, workers=[gpu_worker])
@@ -101,7 +101,7 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
 def test_each_engine_passes_the_trial_of_a_gpu(engine, monkeypatch):
     """On the CPU. An engine that choked on the blank field would have every GPU refused."""
     segmenter = ENGINES[engine].segmenter()
-    monkeypatch.setattr("sperm_core.engines.device.choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("sperm_core.engines.device.choose_device", lambda _: "cuda")
     monkeypatch.setattr(segmenter, "segment", spy := Mock(wraps=segmenter.segment))
     assert try_gpu(Job(None, Mock(engine=engine), Settings(), "cpu"))
     spy.assert_called_once()

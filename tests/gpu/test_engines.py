@@ -98,16 +98,10 @@ def test_decoding_on_threads_changes_nothing():
     assert_identical([one.result() for one in outcomes], segment("parts", fields, GPU))
 
 
-def test_a_batch_that_does_not_fit_is_split():
-    fields = [field(seed % 6) for seed in range(96)]
-    expected = segment("parts", fields, GPU)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 400e6
-    refusals = torch.cuda.memory_stats()["num_ooms"]
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
-    try:
-        squeezed = segment("parts", fields, GPU)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.cuda.memory_stats()["num_ooms"] > refusals
-    assert_identical(squeezed, expected)
+def test_a_batch_takes_no_more_memory_than_a_field():
+    peaks = []
+    for n_fields in (1, 96):
+        torch.cuda.reset_peak_memory_stats()
+        segment("parts", [field(seed % 6) for seed in range(n_fields)], GPU)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] < 2 * peaks[0]

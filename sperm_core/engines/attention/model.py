@@ -33,7 +33,7 @@ def load_model(path: Path, device: str = "auto") -> Model:
             f"{path} holds no weights for the attention engine. Use the attention.safetensors "
             "that `spermflow train --engine attention` wrote."
         ) from error
-    where = choose_device(device)
+    where = torch.device(choose_device(device))
     network.eval().requires_grad_(False)
     network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Model(network, about["um_per_px"], where)

@@ -1,7 +1,6 @@
 """What the network says about each pixel of a field."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -54,8 +53,8 @@ class PartMaps(Segmentation):
         return self.channels[which] / np.float32(LEVELS)
 
 
-def in_percent(maps: Any) -> Any:
-    """Round a float array or tensor, whose first channel is background, as `PartMaps` holds it."""
+def in_percent(maps: np.ndarray) -> np.ndarray:
+    """Round maps, whose first channel is background, as `PartMaps` holds it."""
     percent = (maps * LEVELS).round()
     percent[0] = LEVELS - percent[0]
     # Most of a field is glass, and zeros cost nothing to store.

@@ -9,8 +9,6 @@ from torch.nn import functional
 from sperm_core.engines.parts.maps import FLOW, HEAD_CORE, N_CHANNELS, PARTS
 
 WIDTHS = (16, 32, 64, 96, 128)
-STRIDE = 2 ** (len(WIDTHS) - 1)
-"""The sides of an input are multiples of this."""
 
 _TAIL_DENSITY = 0.04
 
@@ -78,7 +76,7 @@ class PartsNetwork(nn.Module):
 def compressed(density: Tensor) -> Tensor:
     """Half the asinh of the density, counted in tails. PyTorch's own asinh is slow on a CPU."""
     tails = density / _TAIL_DENSITY
-    return (tails.abs() + (tails * tails + 1).sqrt()).log().copysign(tails) / 2
+    return (tails.abs() + (tails * tails + 1).sqrt()).log() * (tails.sign() / 2)
 
 
 def doubled(features: Tensor) -> Tensor:

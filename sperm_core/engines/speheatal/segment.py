@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from segment_anything.modeling import Sam
 
 from sperm_core.base.segmentation import Segmentation, StainedField
@@ -30,7 +31,7 @@ def check(settings: SegmentSettings, device: str) -> None:
 def segment(
     fields: Sequence[StainedField], settings: SegmentSettings, device: str
 ) -> list[Segmentation]:
-    sam = load_sam(checkpoint_file(settings), choose_device(device))
+    sam = load_sam(checkpoint_file(settings), torch.device(choose_device(device)))
     return [_segment_field(sam, field, settings) for field in fields]
 
 

@@ -1,10 +1,12 @@
 """What the `speheatal` engine takes and needs."""
 
+from sperm_core.engines.extra import require_pytorch
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import CLUSTERINGS, Engine, Needs, Segmenter, Untangler
 
 
 def _segmenter() -> Segmenter:
+    require_pytorch("The speheatal engine")
     from sperm_core.engines.speheatal import segment
 
     return segment

@@ -8,12 +8,14 @@ import cv2
 import numpy as np
 from torch import Tensor, nn
 
+from sperm_core.base.segmentation import StainedField
 from sperm_core.base.sperm import HEAD, Part, Sperm
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.crops import Pose, find_pose
 from sperm_core.engines.parts.heads.network import HeadNetwork
 from sperm_core.engines.parts.heads.second_look import poses_of
-from sperm_core.engines.parts.model import cached_model, load_model
+from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.runtimes.pytorch import load_networks
 from sperm_core.engines.parts.segment import first_look
 from sperm_core.formats.images import decode_image
 from sperm_core.geometry.resample import resize
@@ -35,7 +37,7 @@ class HeadsRecipe:
     weights_name: str = "head.safetensors"
 
     def network(self, start: Path | None) -> nn.ModuleDict:
-        head = load_model(start, "cpu").network.head.requires_grad_() if start else HeadNetwork()
+        head = load_networks(start).head.requires_grad_() if start else HeadNetwork()
         return nn.ModuleDict({"head": head})
 
     def describe(self, network: nn.Module) -> dict[str, str]:
@@ -84,7 +86,7 @@ class HeadsRecipe:
 def _suspects(image: np.ndarray, um_per_px: float) -> tuple[np.ndarray, list[Pose]]:
     """Give an image's density, and what the shipped field network takes for heads in it."""
     model, glass = cached_model(SHIPPED_WEIGHTS, "cpu"), estimate_glass(image, um_per_px)
-    maps, density = first_look(model, image, glass, um_per_px)
+    maps, density = first_look(model, StainedField(image, glass, um_per_px))
     return density, poses_of(maps)[1]
 
 

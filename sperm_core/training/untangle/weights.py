@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.maps import PartMaps
-from sperm_core.engines.parts.model import Model, load_model
+from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.runtimes.model import Model
 from sperm_core.engines.parts.segment import predict_maps
 from sperm_core.engines.parts.untangle import WEIGHTS_FILE
 from sperm_core.preprocess.illumination import estimate_glass
@@ -27,7 +29,7 @@ _REAL_PER_SYNTHETIC = 16
 
 
 def maps_of(model: Model, image: np.ndarray, um_per_px: float) -> PartMaps:
-    return predict_maps(model, image, estimate_glass(image, um_per_px), um_per_px)
+    return predict_maps(model, StainedField(image, estimate_glass(image, um_per_px), um_per_px))
 
 
 def fit_weights(data: Path, um_per_px: float, model: Model) -> dict[str, np.ndarray]:
@@ -61,7 +63,7 @@ def main() -> None:
     parser.add_argument("--parts-weights", type=Path, default=SHIPPED_WEIGHTS)
     parser.add_argument("--out", type=Path, default=WEIGHTS_FILE)
     given = parser.parse_args()
-    weights = fit_weights(given.data, given.um_per_px, load_model(given.parts_weights))
+    weights = fit_weights(given.data, given.um_per_px, cached_model(given.parts_weights, "auto"))
     save_file(weights, given.out)
 
 

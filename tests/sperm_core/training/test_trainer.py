@@ -7,7 +7,8 @@ import sperm_core
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.maps import CENTRELINE, FLOW
-from sperm_core.engines.parts.model import load_model
+from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.runtimes.pytorch import load_networks
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from sperm_core.training import trainer
@@ -23,7 +24,7 @@ PARTS = PartsRecipe(batch=2)
 def test_the_loss_falls_and_the_weights_load(labelled):
     losses = [loss for _, loss in trainer.train(PARTS, labelled, labelled / "out", UM_PER_PX, 24)]
     assert np.mean(losses[-5:]) < 0.7 * np.mean(losses[:5])
-    assert load_model(labelled / "out" / PARTS.weights_name).um_per_px == 0.106
+    assert cached_model(labelled / "out" / PARTS.weights_name, "cpu").um_per_px == 0.106
 
 
 def test_a_resumed_run_gives_the_weights_of_an_undisturbed_one(labelled):
@@ -35,7 +36,7 @@ def test_a_resumed_run_gives_the_weights_of_an_undisturbed_one(labelled):
     list(itertools.islice(train("resumed"), 3))
     assert [step for step, _ in train("resumed")] == [4, 5]
     whole, resumed, other = (
-        load_model(labelled / out / PARTS.weights_name, "cpu").network.state_dict()
+        load_networks(labelled / out / PARTS.weights_name).state_dict()
         for out in ("whole", "resumed", "other seed")
     )
     assert all(whole[name].equal(resumed[name]) for name in whole)

@@ -4,7 +4,7 @@ The field network sees a head at any angle and in the lab's own colours, and its
 both. The head network sees it upright and colourless, together with its mirror image.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -22,7 +22,7 @@ from sperm_core.engines.parts.heads.find import find_heads, number_heads
 from sperm_core.engines.parts.maps import LEVELS, PARTS, PartMaps
 from sperm_core.untangle.heads import Head
 
-HeadLogits = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+HeadLogits = Callable[[np.ndarray], Sequence[np.ndarray]]
 """From crops x 1 x height x width, the logits of each pixel's part and of each being a sperm."""
 
 _MIN_HEAD_UM2 = 1.5

@@ -1,6 +1,7 @@
-"""The GPU runs the same code as these tests. Those in tests/gpu/ need a real one."""
+"""Here the GPU's code runs on the CPU. The tests in tests/gpu/ need a real one."""
 
-from dataclasses import replace
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -12,13 +13,15 @@ from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts import segment as predict
 from sperm_core.engines.parts.maps import in_percent
-from sperm_core.engines.parts.model import cached_model, for_inference, load_model
+from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.network import to_maps
+from sperm_core.engines.parts.runtimes.pytorch import load_networks, pytorch_model
+from sperm_core.engines.parts.runtimes.weights import read_weights
 from sperm_core.engines.parts.segment import first_look, predict_fields
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.synthetic import random_smear
+from sperm_core.training.checkpoint import save_weights
 
 
 @pytest.fixture(scope="module")
@@ -46,48 +49,76 @@ def test_tiled_equals_whole(model):
     assert share_that_differs(*channels(model, wide, 320), *channels(model, wide)) < 1e-5
 
 
-def test_the_fast_path_equals_the_network_as_it_was_trained(model):
-    one = field(0)
-    density = torch.from_numpy(optical_density(one.image, one.glass)).permute(2, 0, 1)
-    maps = to_maps(load_model(SHIPPED_WEIGHTS, "cpu").network(density[None]))[0].numpy()
-    plain = in_percent(maps)
+@pytest.fixture(scope="module")
+def fine_tuned(tmp_path_factory):
+    """Every tensor of both networks differs from the shipped one."""
+    torch.manual_seed(0)
+    networks, file = load_networks(SHIPPED_WEIGHTS), tmp_path_factory.mktemp("model") / "weights"
+    for tensor in networks.state_dict().values():
+        if tensor.is_floating_point():
+            tensor *= 1 + 0.03 * torch.randn_like(tensor)
+    save_weights(networks, {"um_per_px": 0.106}, file)
+    return file
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "pytorch"])
+def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runtime):
+    if runtime == "onnx":
+        model = cached_model(fine_tuned, "cpu")
+    else:
+        model = pytorch_model(read_weights(fine_tuned), "cpu", torch.float)
+    networks, stained = load_networks(fine_tuned), field(0)
+    density = torch.from_numpy(optical_density(stained.image, stained.glass)).permute(2, 0, 1)
+    plain = in_percent(to_maps(networks(density[None]))[0].numpy())
     assert plain.any()
-    assert np.mean(plain != first_look(model, one.image, one.glass, 0.106)[0].channels) < 1e-4
-    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.network.modules())
+    assert np.mean(plain != first_look(model, stained)[0].channels) < 1e-4
+
+    crops = density[:, None, :64, :112].contiguous()
+    for ours, trained in zip(model.heads(crops.numpy()), networks.head(crops), strict=True):
+        np.testing.assert_allclose(ours, trained, atol=1e-3)
 
 
-def test_half_precision_moves_the_maps_by_little(model):
-    half = for_inference(model, torch.half)
-    assert share_that_differs(*channels(half, [field(0)]), *channels(model, [field(0)])) < 2e-3
+def test_half_precision_moves_the_maps_by_little():
+    weights = read_weights(SHIPPED_WEIGHTS)
+    half, full = (pytorch_model(weights, "cpu", kind) for kind in (torch.half, torch.float))
+    assert share_that_differs(*channels(half, [field(0)]), *channels(full, [field(0)])) < 2e-3
 
 
-def test_a_network_that_overflows_is_an_error_not_an_empty_field(model):
-    broken = replace(model, network=lambda density: model.network(density) * torch.inf)
+@pytest.mark.parametrize("part", [0, 3])
+def test_a_network_that_overflows_is_an_error_not_an_empty_field(part):
+    weights = read_weights(SHIPPED_WEIGHTS)
+    weights.tensors["fine_head.bias"][part] = 1e6
     with pytest.raises(InputError, match="overflows"):
-        channels(broken, [field(0)])
+        channels(pytorch_model(weights, "cpu", torch.half), [field(0)])
+
+
+def test_weights_of_another_shape_are_refused(tmp_path):
+    networks = load_networks(SHIPPED_WEIGHTS)
+    networks.fine_head = torch.nn.Conv2d(16, 3, 1)
+    save_weights(networks, {"um_per_px": 0.106}, tmp_path / "weights")
+    with pytest.raises(InputError, match="not a weights file"):
+        cached_model(tmp_path / "weights", "cpu")
+
+
+def test_fine_tuned_weights_need_no_pytorch_and_onnx_runtime_reports_nothing(fine_tuned, tmp_path):
+    """With its telemetry on, ONNX Runtime keeps an id and a queue of events in the user's home."""
+    code = f"""
+import sys
+sys.modules["torch"] = None
+from sperm_core import analyse
+from sperm_core.synthetic import random_smear
+image = random_smear(0, n_sperm=1, shape=(256, 384), um_per_px=0.106).image
+assert analyse(image, 0.106, {{"segment.weights": {str(fine_tuned)!r}}}).sperm
+"""
+    home = {"HOME": str(tmp_path), "PYTHONPATH": str(SHIPPED_WEIGHTS.parents[4])}
+    subprocess.run([sys.executable, "-c", code], env=home, check=True)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_field_does_not_depend_on_its_batch(model):
     fields = [field(0), field(1), field(2, (101, 150)), field(3)]
     for one, together in zip(fields, channels(model, fields), strict=True):
         assert np.array_equal(together, *channels(model, [one]))
-
-
-def test_a_batch_that_does_not_fit_is_split(model, monkeypatch):
-    fields, upload = [field(seed) for seed in range(5)], predict.upload
-    expected = channels(model, fields)
-
-    def cramped(arrays, device):
-        if len(arrays) > room:
-            raise torch.OutOfMemoryError
-        return upload(arrays, device)
-
-    monkeypatch.setattr(predict, "upload", cramped)
-    room = 2
-    assert np.array_equal(channels(model, fields), expected)
-    room = 0
-    with pytest.raises(torch.OutOfMemoryError):
-        channels(model, fields)
 
 
 def test_a_field_that_cannot_be_loaded_fails_alone_in_its_batch(model):
@@ -106,6 +137,6 @@ def test_a_field_that_cannot_be_loaded_fails_alone_in_its_batch(model):
 
 def test_cuda_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert choose_device("auto").type == "cpu"
+    assert choose_device("auto") == "cpu"
     with pytest.raises(InputError, match="no CUDA GPU"):
         cached_model(SHIPPED_WEIGHTS, "cuda")

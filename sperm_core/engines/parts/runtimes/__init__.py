@@ -1,0 +1,1 @@
+"""Running the two networks: by ONNX Runtime on a CPU, and by PyTorch on a GPU."""

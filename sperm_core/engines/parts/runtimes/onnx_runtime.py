@@ -1,0 +1,63 @@
+"""The networks in ONNX Runtime, which needs no PyTorch.
+
+The float graphs hold no weights. They take those of any weights file when they are loaded.
+"""
+
+import os
+from functools import partial
+from pathlib import Path
+
+# Its wheels report to their makers, unless this is set before they load.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnxruntime
+
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.runtimes.model import Model, Network
+from sperm_core.engines.parts.runtimes.weights import NetworkWeights
+
+FIELD_GRAPH = SHIPPED_WEIGHTS.with_name("field.onnx")
+HEAD_GRAPH = SHIPPED_WEIGHTS.with_name("head.onnx")
+INPUT = "density"
+_ERRORS_ONLY = 3
+
+
+def onnx_model(weights: NetworkWeights) -> Model:
+    field, head = graph_weights(weights)
+    return Model(
+        field=load_graph(FIELD_GRAPH, field),
+        heads=load_graph(HEAD_GRAPH, head),
+        um_per_px=weights.um_per_px,
+        precision="float32",
+    )
+
+
+def graph_weights(weights: NetworkWeights) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Give the tensors of the field graph and of the head graph, by their names there."""
+    field, head = {}, {}
+    for name, tensor in weights.tensors.items():
+        if name.endswith("num_batches_tracked"):
+            continue
+        if name.startswith("head."):
+            head[name.removeprefix("head.")] = tensor.astype(np.float32)
+        else:
+            field[f"network.{name}"] = tensor.astype(np.float32)
+    return field, head
+
+
+def load_graph(file: Path, tensors: dict[str, np.ndarray]) -> Network:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    # Cores are better spent on a field each.
+    options.intra_op_num_threads = 1
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(tensor) for tensor in tensors.values()]
+    if tensors:
+        options.add_external_initializers(list(tensors), values)
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return partial(_run, session)
+
+
+def _run(session: onnxruntime.InferenceSession, array: np.ndarray) -> list[np.ndarray]:
+    return session.run(None, {INPUT: np.ascontiguousarray(array, np.float32)})

@@ -1,0 +1,64 @@
+"""Making the ONNX graphs of the `parts` engine from its networks in PyTorch.
+
+python -m sperm_core.training.graphs
+"""
+
+import io
+import warnings
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from sperm_core.engines.parts.heads.crops import CROP_SHAPE
+from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_GRAPH, HEAD_GRAPH, INPUT
+from sperm_core.engines.parts.runtimes.pytorch import FieldMapper, Networks
+
+_OPSET = 17
+
+
+def field_graph(networks: Networks) -> onnx.ModelProto:
+    return _traced(FieldMapper(networks), torch.zeros(32, 32, 3), {0: "height", 1: "width"})
+
+
+def head_graph(networks: Networks) -> onnx.ModelProto:
+    return _traced(networks.head, torch.zeros(2, 1, *CROP_SHAPE), {0: "crops"})
+
+
+def without_weights(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """Leave only the name and shape of each tensor, for `load_graph` to fill in."""
+    for tensor in graph.graph.initializer:
+        tensor.ClearField("raw_data")
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="given-when-loaded")
+    return graph
+
+
+def _traced(network: nn.Module, example: Tensor, free_axes: dict[int, str]) -> onnx.ModelProto:
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        # Without the last two options, tensors would be merged and lose their names.
+        torch.onnx.export(
+            network.eval(),
+            (example,),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=_OPSET,
+            input_names=[INPUT],
+            dynamic_axes={INPUT: free_axes},
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+    graph = onnx.load_from_string(file.getvalue())
+    del graph.graph.input[1:]
+    return graph
+
+
+def main() -> None:
+    networks = Networks()
+    FIELD_GRAPH.write_bytes(without_weights(field_graph(networks)).SerializeToString())
+    HEAD_GRAPH.write_bytes(without_weights(head_graph(networks)).SerializeToString())
+
+
+if __name__ == "__main__":
+    main()
