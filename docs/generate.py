@@ -39,6 +39,7 @@ _KINDS_OF_TERM = {
         "The report compares only a calibrated or reviewed figure with the WHO's reference limit.",
     ),
     "standing": ("Notes in the report", "The report works these out. They are in no table."),
+    "sample": ("Sample flags", "These are about the slides of one sample, taken together."),
     "slide": ("Slide flags", "Read these before you use a slide's figures."),
     "field": ("Field flags", "These are about one image."),
     "sperm": ("Sperm flags", "These say why a measurement is missing, or why it is in doubt."),

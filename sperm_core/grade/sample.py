@@ -57,9 +57,7 @@ def pool(slides: Sequence[Replicate]) -> SampleSummary:
     from sperm_core.grade.summary import exact_interval_percent
 
     slides = sorted(slides)
-    originals = [slide for slide in slides if not slide.is_duplicate]
-    distinct = originals or slides[:1]
-    counted = [slide for slide in distinct if slide.has_figure and slide.n_assessed]
+    counted = counted_slides(slides)
     n_normal = sum(slide.n_normal for slide in counted)
     n_assessed = sum(slide.n_assessed for slide in counted)
     # Counts by two different sets of rules add up to a figure by neither.
@@ -72,12 +70,12 @@ def pool(slides: Sequence[Replicate]) -> SampleSummary:
     doubts = {
         SampleFlag.REPLICATES_DISAGREE: agree is False,
         SampleFlag.SLIDES_LEFT_OUT: 0 < len(counted) < len(slides),
-        SampleFlag.ONLY_DUPLICATES: not originals,
+        SampleFlag.ONLY_DUPLICATES: all(slide.is_duplicate for slide in slides),
         SampleFlag.MIXED_ANALYSES: is_mixed,
     }
     return SampleSummary(
         slide_ids=tuple(slide.slide_id for slide in slides),
-        n_slides=len(distinct),
+        n_slides=len(_distinct(slides)),
         n_assessed=n_assessed,
         n_normal=n_normal,
         percent_normal=percent,
@@ -87,6 +85,15 @@ def pool(slides: Sequence[Replicate]) -> SampleSummary:
         n_more_needed=max(0, SPERM_WANTED - n_assessed),
         flags=raised(doubts),
     )
+
+
+def counted_slides(slides: Sequence[Replicate]) -> list[Replicate]:
+    """Choose the slides whose counts are added up."""
+    return [slide for slide in _distinct(slides) if slide.has_figure and slide.n_assessed]
+
+
+def _distinct(slides: Sequence[Replicate]) -> list[Replicate]:
+    return [slide for slide in slides if not slide.is_duplicate] or sorted(slides)[:1]
 
 
 def replicates_agree(counts: Sequence[tuple[int, int]]) -> bool | None:

@@ -77,18 +77,15 @@ def _delete_analysis(store: "Store", typed: str, yes: bool) -> None:
 def _remove(store: "Store", slide_id: str, yes: bool) -> None:
     from sperm_core.base.wording import listed
     from tasks.maintenance.remove import erase, plan_erasure
-    from tasks.store.layout import REPORT
 
+    reported = _analyses_with_reports(store) if yes else []
     erasure = erase(store, slide_id, on_wait=warn) if yes else plan_erasure(store, slide_id)
     what = (
         f"{_show(erasure.amount)}, and its name in the records of {counted(erasure.n_runs, 'run')}"
     )
     if yes:
         say(f"Removed {slide_id}: {what}. Runs will pass over it.")
-        if erasure.amount.files[REPORT] or next(store.walk(REPORT), None):
-            from spermflow.report.report import write_report
-
-            say(f"The report was written again without it: {write_report(store)[0]}")
+        _write_reports_again(reported)
     else:
         say(f"Removing {slide_id} deletes {what}. Pass --yes to do it.")
     if erasure.record is None:
@@ -100,6 +97,27 @@ def _remove(store: "Store", slide_id: str, yes: bool) -> None:
         f"Beyond reach: its images{images}, label files, sample sheets, exports, copies of the "
         "report, backups, and older versions of objects in a versioned bucket."
     )
+
+
+def _analyses_with_reports(store: "Store") -> list["Store"]:
+    from tasks.store.analyses import all_analyses
+    from tasks.store.layout import COMPARISONS, REPORT
+
+    return [
+        shown
+        for shown in all_analyses(store)
+        if any(not path.startswith(COMPARISONS) for path, _ in shown.walk(REPORT))
+    ]
+
+
+def _write_reports_again(analyses: list["Store"]) -> None:
+    from spermflow.report.report import write_report
+    from tasks.store.analyses import is_history
+    from tasks.store.layout import SLIDES
+
+    for shown in analyses:
+        if not is_history(shown) or any(shown.records(SLIDES)):
+            say(f"Written again without it: {write_report(shown)[0]}")
 
 
 def _show(amount: "Amount") -> str:

@@ -12,9 +12,6 @@ from typing import Any
 from sperm_core.grade.defects import PERSONS_DEFECTS
 from sperm_core.grade.settings import GradeSettings
 
-WHO_LIMIT_PERCENT = 4
-"""The manual's lower reference limit of normal forms, for grading by eye."""
-
 
 @dataclass(frozen=True)
 class Term:
@@ -42,6 +39,10 @@ FIGURES = {
         "95% interval",
         "The range in which the figure of the whole sample probably lies. It narrows as more sperm "
         "are counted. It does not cover errors in grading.",
+    ),
+    "normality": Term(
+        "Normality",
+        "Normality is a score from 0 to 1 of how like a normal sperm's the head and neck are.",
     ),
     "tzi": Term(
         "TZI",
@@ -92,10 +93,11 @@ STANDINGS = {
         "figures cannot be compared with those of other slides.",
         "Run the slide again with `--replace`.",
     ),
-    "replicates_differ": Term(
-        "The replicates do not agree",
-        "The slides of this sample differ by more than chance allows.",
-        "Check that they are of the same sample. If so, assess new smears.",
+    "replaced": Term(
+        "Replaced result", "The slide was analysed again since. This is not its current result."
+    ),
+    "named_analysis": Term(
+        "Named analysis", "This result is from an analysis that is kept beside the current one."
     ),
     "no_sperm": Term(
         "No sperm found",
@@ -110,6 +112,29 @@ STANDINGS = {
     ),
 }
 """What the report says of a slide besides its flags."""
+
+SAMPLE_FLAGS = {
+    "replicates_disagree": Term(
+        "The replicates do not agree",
+        "The slides of this sample differ by more than chance allows.",
+        "Check that they are of the same sample. If so, assess new smears.",
+    ),
+    "mixed_analyses": Term(
+        "Slides graded differently",
+        "The slides were graded with different settings or releases, so they are not added up.",
+        "Run them all again with `--replace`.",
+    ),
+    "slides_left_out": Term(
+        "Slides left out",
+        "A slide that is a duplicate, or has no figure, adds nothing to the sample.",
+        "Look at the flags of the sample's slides.",
+    ),
+    "only_duplicates": Term(
+        "Images of another sample",
+        "Every slide of this sample has exactly the same images as another slide.",
+        "Check which sample the images belong to.",
+    ),
+}
 
 SLIDE_FLAGS = {
     "too_few_sperm": Term(
@@ -130,8 +155,8 @@ SLIDE_FLAGS = {
     ),
     "poor_image": Term(
         "Poor images",
-        "Some fields are too blurred, bright, dark or coarse to grade from. Their sperm are "
-        "measured but not counted. If that is most of the slide, it has no figure.",
+        "Some fields are too blurred, bright, dark or coarse to grade from. If most are, the slide "
+        "has no figure. Their sperm are measured but not counted.",
         "The flag of each field says what is wrong. Take those images again.",
     ),
     "pixel_size_mismatch": Term(
@@ -165,7 +190,7 @@ SLIDE_FLAGS = {
 FIELD_FLAGS = {
     "out_of_focus": Term(
         "Out of focus",
-        "Edges are blurred by more than the setting `preprocess.max_blur_um` allows.",
+        "The image is blurred. The limit is the setting `preprocess.max_blur_um`.",
         "Take the image again, in focus.",
     ),
     "underexposed": Term(
@@ -363,6 +388,7 @@ TERMS = {
     "figure": FIGURES,
     "basis": BASES,
     "standing": STANDINGS,
+    "sample": SAMPLE_FLAGS,
     "slide": SLIDE_FLAGS,
     "field": FIELD_FLAGS,
     "sperm": SPERM_FLAGS,

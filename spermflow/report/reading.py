@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from sperm_core.base.errors import InputError
-from spermflow.report.pages.standing import Slide, natural_order
+from spermflow.report.pages.standing import Origin, Slide, natural_order
 from tasks.publishing.columns import read_rows
+from tasks.publishing.problems import read_problems
+from tasks.publishing.samples import read_samples
 from tasks.results.published import incomplete
 from tasks.storage.parquet import Row
 from tasks.storage.threads import overlapped
-from tasks.store.analysis import read_analysis
-from tasks.store.runs import read_run, run_ids
+from tasks.store.analyses import is_history
+from tasks.store.analysis import Analysis, read_analysis
+from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
 
@@ -27,62 +30,71 @@ class Contents:
 
 
 def read_store(store: Store) -> Contents:
-    current, problems = read_analysis(store), _problems(store)
-    problems_by_slide = defaultdict(list)
+    problems, problems_by_slide = read_problems(store), defaultdict(list)
     for problem in problems:
         problems_by_slide[problem["slide_id"]].append(problem)
 
-    by_content, unreadable = defaultdict(list), {}
-    for record, slide in overlapped(store.root, partial(_read_slide, store), all_slides(store)):
-        if slide:
-            by_content[record.content].append(slide)
-        # A slide that a run is just adding has no sizes yet.
-        elif record.table_sizes:
-            unreadable[record.slide_id] = incomplete(record)
-    slides = []
-    for with_same_images in by_content.values():
-        names = sorted((slide.slide_id for slide in with_same_images), key=natural_order)
-        for slide in with_same_images:
+    current = read_analysis(store)
+    origins: dict[tuple[str | None, str], Origin] = {}
+    slides, by_content, unreadable = [], defaultdict(list), {}
+    for record, rows in overlapped(store.root, partial(_with_rows, store), all_slides(store)):
+        if not rows:
+            # A slide that a run is just adding has no sizes yet.
+            if record.table_sizes:
+                unreadable[record.slide_id] = incomplete(record)
+            continue
+        if (run := (record.run_id, record.analysis_id)) not in origins:
+            origins[run] = _origin(store, record, current)
+        slide = Slide(
+            key=store.key(record.slide_id),
+            sample_key=store.key(rows[0]["sample_id"]),
+            row=rows[0],
+            thresholds=record.thresholds,
+            failed_files={
+                field.field_id: field.file_name for field in record.fields if field.failure
+            },
+            problems=problems_by_slide[record.slide_id],
+            origin=origins[run],
+        )
+        slides.append(slide)
+        by_content[record.content].append(slide)
+    for twins in by_content.values():
+        names = sorted((slide.slide_id for slide in twins), key=natural_order)
+        for slide in twins:
             slide.same_images = [name for name in names if name != slide.slide_id]
-            slide.problems = problems_by_slide[slide.slide_id]
-            if current and current.id == slide.row["analysis_id"]:
-                slide.settings = current.given
-            else:
-                slide.differences = []
-            slides.append(slide)
     slides.sort(key=lambda slide: (natural_order(slide.slide_id), slide.slide_id))
-    samples = {slide.slide_id: _as_sample(slide) for slide in slides}
+    samples = {row["sample_id"]: row for row in read_samples(store)}
     return Contents(slides, samples, problems, unreadable)
 
 
-def _read_slide(store: Store, record: SlideRecord) -> tuple[SlideRecord, Slide | None]:
-    key = store.key(record.slide_id)
-    if (row := next(iter(read_rows(store, "slides", key)), None)) is None:
-        return record, None
-    return record, Slide(
-        key=key,
-        sample_key=store.key(row.get("sample_id") or record.slide_id),
-        row=row,
-        thresholds=record.thresholds,
-        failed_files={field.field_id: field.file_name for field in record.fields if field.failure},
+def _with_rows(store: Store, record: SlideRecord) -> tuple[SlideRecord, list[Row]]:
+    return record, read_rows(store, "slides", store.key(record.slide_id))
+
+
+def _origin(store: Store, record: SlideRecord, current: Analysis | None) -> Origin:
+    run = find_run_of(store, record)
+    differs = current is not None and current.id != record.analysis_id
+    analysis = (run and run.analysis) or (None if differs else current)
+    return Origin(
+        release=run.versions.get("spermflow") if run else None,
+        settings=analysis.given if analysis else None,
+        differs=differs,
+        changes=_changes(analysis, current) if analysis and current and differs else [],
+        kept_as=store.analysis,
+        is_replaced=is_history(store),
     )
 
 
-def _as_sample(slide: Slide) -> Row:
-    n_more = max(0, slide.thresholds["min_sperm"] - slide.row["n_assessed"])
-    return slide.row | {
-        "sample_id": slide.slide_id,
-        "replicates_agree": None,
-        "n_more_needed": n_more,
-    }
-
-
-def _problems(store: Store) -> list[Row]:
-    if not run_ids(store):
-        raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
-    run = read_run(store)
-    return [
-        problem.model_dump(include={"slide_id", "field_id"})
-        | {"cause": problem.message, "remedy": "", "since": run.started_at}
-        for problem in run.problems
-    ]
+def _changes(old: Analysis, new: Analysis) -> list[str]:
+    """Name what a user would know of. A release also changes defaults, which are left out."""
+    changes = []
+    if old.engine != new.engine:
+        changes.append(f"the engine (was {old.engine})")
+    elif old.code != new.code:
+        changes.append("the release")
+    elif old.weights != new.weights:
+        changes.append("the model or calibration")
+    for name in old.given | new.given:
+        if (before := old.settings.get(name)) != new.settings.get(name):
+            changes.append(f"{name} (was {'not set' if before is None else before})")
+    return changes

@@ -85,7 +85,8 @@ def _write_samples(store: Store, samples: dict[str, Row], slides: list[Slide]) -
     def write(replicates: list[Slide]) -> str | None:
         sample = samples.get(replicates[0].sample_id)
         pictures = [drawn for slide in replicates if (drawn := _read_pictures(store, slide))]
-        if not sample or len(pictures) < len(replicates):
+        slide_ids = {slide.slide_id for slide in replicates}
+        if not sample or set(sample["slide_ids"]) != slide_ids or len(pictures) < len(replicates):
             return None
         path = f"{layout.SAMPLE_PAGES}/{replicates[0].sample_key}.html"
         digest = digest_of(repr((sample, replicates, pictures)), look())

@@ -12,7 +12,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from sperm_core.base.wording import counted, listed
-from spermflow.console.words import WHO_LIMIT_PERCENT, term
+from sperm_core.grade.sample import LOWER_LIMIT_PERCENT
+from spermflow.console.words import term
 from spermflow.report import verdicts
 from tasks.storage.digests import folder_digest
 
@@ -32,7 +33,7 @@ def templates(*packages: str) -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"number": number, "percent": percent, "day": day, "typed": with_code}
     environment.filters |= {"counted": counted, "listed": listed}
-    environment.globals |= {"term": term, "verdicts": verdicts, "WHO_LIMIT": WHO_LIMIT_PERCENT}
+    environment.globals |= {"term": term, "verdicts": verdicts, "WHO_LIMIT": LOWER_LIMIT_PERCENT}
     return environment
 
 
@@ -42,7 +43,7 @@ def number(value: float | None, digits: int = 1) -> str:
 
 def percent(value: float | None) -> str:
     """Round normal forms, but never from below the reference limit up to it."""
-    if value is not None and value < WHO_LIMIT_PERCENT <= round(value, 1):
+    if value is not None and value < LOWER_LIMIT_PERCENT <= round(value, 1):
         return number(math.floor(100 * value) / 100, 2)
     return number(value)
 

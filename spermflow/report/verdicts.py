@@ -52,7 +52,7 @@ def why_not_counted(row: Row) -> Reason | None:
 
 def who_judged(row: Row) -> str:
     """Name the person whose verdict it is, if any, and what the program had said."""
-    if row.get("verdict_source") != "person":
+    if row["verdict_source"] != "person":
         return ""
     own = {True: "called it normal", False: "called it abnormal", None: "had no verdict"}
     return f"Judged by {row['reader']}. The program {own[row['engine_is_normal']]}."

@@ -53,7 +53,7 @@ def read_samples(store: Store) -> Iterator[Row]:
 def _pool_all(store: Store) -> Iterator[Row]:
     by_sample = defaultdict(list)
     for row in _slide_rows(store, table_keys(store, "slides")):
-        by_sample[row["sample_id"]].append(_as_replicate(row))
+        by_sample[row["sample_id"]].append(as_replicate(row))
     return (_row(sample_id, slides) for sample_id, slides in by_sample.items())
 
 
@@ -61,7 +61,7 @@ def _pool_members(store: Store, sample_id: str) -> Row | None:
     key = store.key(sample_id)
     keys = {key, *(path.rpartition("/")[2] for path, _ in store.walk(members_folder(key)))}
     rows = [row for row in _slide_rows(store, keys) if row["sample_id"] == sample_id]
-    return _row(sample_id, list(map(_as_replicate, rows))) if rows else None
+    return _row(sample_id, list(map(as_replicate, rows))) if rows else None
 
 
 def _slide_rows(store: Store, keys: Iterable[str]) -> Iterator[Row]:
@@ -69,7 +69,7 @@ def _slide_rows(store: Store, keys: Iterable[str]) -> Iterator[Row]:
         yield from rows
 
 
-def _as_replicate(slide: Row) -> Replicate:
+def as_replicate(slide: Row) -> Replicate:
     return Replicate(
         slide_id=slide["slide_id"],
         n_normal=slide["n_normal"],

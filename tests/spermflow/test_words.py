@@ -5,6 +5,7 @@ import pytest
 from sperm_core.base.flags import Flag
 from sperm_core.grade.defects import DEFECTS, OF_PART, UNSPECIFIED_DEFECT
 from sperm_core.grade.results import FieldFlag, SlideFlag, Ungraded
+from sperm_core.grade.sample import SampleFlag
 from sperm_core.preprocess.preprocess import ImageFlag
 from spermflow.console.words import TERMS, term
 from spermflow.report.templating import percent
@@ -13,6 +14,7 @@ from spermflow.report.templating import percent
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
+        ("sample", SampleFlag),
         ("slide", SlideFlag),
         ("field", [*ImageFlag, *FieldFlag]),
         ("sperm", Flag),
@@ -24,7 +26,7 @@ def test_every_name_in_the_code_has_its_row_and_no_other_has(kind, names):
     assert sorted(TERMS[kind]) == sorted(names)
     for name in names:
         assert term(kind, name).meaning.endswith(".")
-        assert bool(term(kind, name).action) == (kind in ("slide", "field"))
+        assert bool(term(kind, name).action) == (kind in ("sample", "slide", "field"))
 
 
 def test_a_defect_is_marked_on_its_own_part():

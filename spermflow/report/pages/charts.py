@@ -10,9 +10,10 @@ from tasks.storage.parquet import Row
 _N_BINS = 30
 _CHARTS = (
     # The column, its title, the axis, and the settings that limit it: `{}` is min or max.
+    ("normality", "Normality of head and neck", (0, 1), "{}_normality"),
     ("head_length_um", "Head length, µm", (2, 8), ""),
     ("head_width_um", "Head width, µm", (1.5, 4.5), ""),
-    ("head_ellipticity", "Head length / width", (1, 2.5), ""),
+    ("head_ellipticity", "Head length / width", (1, 2.5), "head_{}_ellipticity"),
     ("head_area_um2", "Head area, µm²", (3, 21), "head_{}_area_um2"),
     ("acrosome_fraction", "Acrosome's share of the head", (0, 0.9), "acrosome_{}_fraction"),
     ("midpiece_length_um", "Midpiece length, µm", (0, 9), ""),

@@ -53,7 +53,7 @@ def _slide_line(slide: Slide, notes: list[int]) -> list[Any]:
         slide.slide_id,
         slide.key,
         *(("", "") if slide.sample_id == slide.slide_id else (slide.sample_id, slide.sample_key)),
-        day(row["analysed_at"]) if row.get("analysed_at") else "",
+        day(row["analysed_at"]) if row["analysed_at"] else "",
         row["n_assessed"],
         percent(row["percent_normal"]),
         f"{low}–{high}" if has_figure else "",

@@ -6,17 +6,24 @@ from itertools import chain, zip_longest
 
 from sperm_core.base.wording import counted
 from sperm_core.grade.results import SlideFlag
+from sperm_core.grade.sample import SPERM_WANTED, SampleFlag, counted_slides
 from spermflow.console.words import term
 from spermflow.report.pages.fields import N_EXAMPLES, Pictures
 from spermflow.report.pages.slide import PARTS
 from spermflow.report.pages.standing import Note, Slide, method_of, notes_on
 from spermflow.report.templating import render
+from tasks.publishing.samples import as_replicate
 from tasks.storage.parquet import Row
+from tasks.store.slides import sample_in_sheet
 
 
 def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], digest: str) -> bytes:
     """Make the page of a row of `samples`, from its slides and what was drawn for each."""
-    pooled = slides
+    by_id = {slide.slide_id: slide for slide in slides}
+    pooled = [
+        by_id[slide.slide_id]
+        for slide in counted_slides([as_replicate(slide.row) for slide in slides])
+    ]
     of_slides = [
         drawn.examples for slide, drawn in zip(slides, pictures, strict=True) if slide in pooled
     ]
@@ -54,7 +61,7 @@ def _details(slides: list[Slide]) -> dict[str, str]:
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for slide in slides:
         for name, value in slide.row["metadata"].items():
-            if value and name != "sample_id":
+            if value and sample_in_sheet({name: value}) is None:
                 values[name][value] = None
     return {name: ", ".join(distinct) for name, distinct in values.items()}
 
@@ -79,12 +86,14 @@ def _notes(
             if note.name != SlideFlag.TOO_FEW_SPERM:
                 slide_ids[replace(note, action="")].append(slide.slide_id)
     notes = [(note, ids if len(ids) < len(slides) else []) for note, ids in slide_ids.items()]
-    if sample["replicates_agree"] is False:
-        entry = term("standing", "replicates_differ")
-        differ = Note("replicates_differ", entry.title, entry.meaning, entry.action, True)
-        notes.append((differ, []))
-    if sample["n_more_needed"] and sample["n_assessed"]:
-        entry = term("slide", SlideFlag.TOO_FEW_SPERM, slides[0].thresholds)
+    for flag in sample["flags"]:
+        # The slides' own notes name their duplicates, if those are still in the store.
+        if flag != SampleFlag.ONLY_DUPLICATES:
+            entry, is_minor = term("sample", flag), flag == SampleFlag.SLIDES_LEFT_OUT
+            action = "" if is_minor else entry.action
+            notes.append((Note(flag, entry.title, entry.meaning, action, not is_minor), []))
+    if sample["n_more_needed"] and sample["percent_normal"] is not None:
+        entry = term("slide", SlideFlag.TOO_FEW_SPERM, {"min_sperm": SPERM_WANTED})
         action = f"The sample needs {sample['n_more_needed']} more."
         notes.append((Note(SlideFlag.TOO_FEW_SPERM, entry.title, entry.meaning, action), []))
     return sorted(notes, key=lambda pair: not pair[0].is_serious)

@@ -54,7 +54,7 @@ def slide_page(
         notes=_notes(slide, [fields[number] for number in in_order], pictures),
         defects=_defects_by_part(slide.row),
         histograms=histograms(assessed, slide.thresholds) if has_figure else [],
-        method=slide.row["metadata"] | method_of(slide, pictures.n_corrected_fields),
+        method=method_of(slide, pictures.n_corrected_fields),
         filters={name: _filters([kinds for kinds, *_ in items[name]]) for name in items},
         data=data | {"kinds": list(indices), "digest": pictures.digest},
     )

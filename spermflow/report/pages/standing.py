@@ -28,6 +28,21 @@ class Note:
     """The figures may not be what the reader takes them for."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """How a result was made. What no run's record tells any more is None."""
+
+    release: str | None
+    settings: dict[str, Any] | None
+    """Those that a user chose."""
+    differs: bool
+    """From how slides are analysed now."""
+    changes: list[str]
+    kept_as: str
+    """The name of the analysis. Empty for the current one."""
+    is_replaced: bool
+
+
 @dataclass
 class Slide:
     key: str
@@ -37,12 +52,9 @@ class Slide:
     thresholds: dict[str, Any]
     failed_files: dict[str, str]
     """The file's name, for each field that failed."""
+    problems: list[Row]
+    origin: Origin
     same_images: list[str] = field(default_factory=list)
-    problems: list[Row] = field(default_factory=list)
-    differences: list[str] | None = None
-    """From the store's present analysis, as far as they are known. None if it is that one."""
-    settings: dict[str, Any] | None = None
-    """Those that a user chose. None if they are not known."""
 
     @property
     def slide_id(self) -> str:
@@ -50,17 +62,17 @@ class Slide:
 
     @property
     def sample_id(self) -> str:
-        return self.row.get("sample_id") or self.slide_id
+        return self.row["sample_id"]
 
     @property
     def basis(self) -> str:
-        if self.row.get("reviewed_at"):
+        if self.row["reviewed_at"]:
             return "reviewed"
         return "calibrated" if self.row.get("calibration_id") else "automatic"
 
     @property
     def is_partly_reviewed(self) -> bool:
-        return bool(self.row.get("n_reviewed")) and self.basis != "reviewed"
+        return bool(self.row["n_reviewed"]) and self.basis != "reviewed"
 
     @property
     def is_tied_to_a_reader(self) -> bool:
@@ -68,7 +80,7 @@ class Slide:
 
     @property
     def is_out_of_date(self) -> bool:
-        return any(problem["field_id"] is None for problem in self.problems)
+        return self.origin.is_replaced or any(row["field_id"] is None for row in self.problems)
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
@@ -79,34 +91,38 @@ def natural_order(name: str) -> list[tuple[str, int]]:
 
 def notes_on(slide: Slide) -> list[Note]:
     """Word each warning about a slide, the most serious first."""
-    row, notes = slide.row, []
+    row, origin, notes = slide.row, slide.origin, []
 
     def add(kind: str, name: str, particulars: str = "", action: str = "") -> None:
         entry = term(kind, name, slide.thresholds)
-        is_serious = name in ("out_of_date", "other_analysis")
+        is_serious = name in ("out_of_date", "replaced", "other_analysis")
         text = f"{entry.meaning} {particulars}".strip()
         notes.append(Note(name, entry.title, text, action or entry.action, is_serious))
 
     for problem in slide.problems:
         if problem["field_id"] is None:
             add("standing", "out_of_date", problem["cause"], problem["remedy"])
-    if slide.differences is not None:
-        changes = f"Changed since: {listed(slide.differences)}." if slide.differences else ""
+    if origin.differs:
+        changes = f"Changed since: {listed(origin.changes)}." if origin.changes else ""
         add("standing", "other_analysis", changes)
+    if origin.is_replaced:
+        add("standing", "replaced")
+    elif origin.kept_as:
+        add("standing", "named_analysis", f"Its name is {origin.kept_as}.")
     if not row["n_sperm"] and row["n_fields"] > row["n_fields_failed"]:
         add("standing", "no_sperm")
     elif row["n_sperm"] and not row["n_assessed"] and set(row["flags"]).isdisjoint(_WITHHOLDING):
         add("standing", "none_assessed")
     for flag in row["flags"]:
         if flag == SlideFlag.TOO_FEW_SPERM:
-            if row["n_assessed"]:
+            if row["percent_normal"] is not None:
                 add("slide", flag, _shortfall(slide))
         elif flag == SlideFlag.DUPLICATE_SLIDE:
             if slide.same_images:
                 add("slide", flag, f"See {listed(slide.same_images)}.")
         elif flag == SlideFlag.POOR_IMAGE:
             n_poor = dict(row["ungraded_counts"]).get(flag, 0)
-            add("slide", flag, f"They hold {n_poor} of the {row['n_sperm']} sperm.")
+            add("slide", flag, f"Here that is {n_poor} of {row['n_sperm']} sperm.")
         elif flag == SlideFlag.FAILED_FIELDS:
             add("slide", flag, f"Files: {listed(list(slide.failed_files.values()))}.")
         else:
@@ -123,25 +139,24 @@ def _shortfall(slide: Slide) -> str:
 
 def method_of(slide: Slide, n_corrected_fields: int) -> dict[str, str]:
     """Say how a result was made, as lines by their titles."""
-    row = slide.row
-    chosen = [f"{name} = {value}" for name, value in (slide.settings or {}).items()]
-    n_reviewed = row.get("n_reviewed") or 0
-    if row.get("reviewed_at"):
+    row, origin = slide.row, slide.origin
+    chosen = ", ".join(f"{name} = {value}" for name, value in (origin.settings or {}).items())
+    release = f"spermflow {origin.release}, " if origin.release else ""
+    n_reviewed = row["n_reviewed"] or 0
+    if row["reviewed_at"]:
         review = f"by {row['reviewed_by']} on {day(row['reviewed_at'])}"
     else:
         review = "not finished" if n_reviewed else "none"
     return {
-        "Analysed": day(row.get("analysed_at")),
+        "Analysed": day(row["analysed_at"]),
         "Review": review + (f"; a person judged {n_reviewed} sperm" if n_reviewed else ""),
         "Calibration": row.get("calibration_id") or "none",
         "Masks": f"a person drew or corrected those of {counted(n_corrected_fields, 'field')}"
         if n_corrected_fields
         else "all drawn by the program",
         "Images": f"{counted(row['n_fields'], 'field')}, {row['um_per_px']:g} µm per pixel",
-        "Method": f"{row['engine']} engine, {row['stain']} profile",
-        "Settings": "not recorded"
-        if slide.settings is None
-        else ", ".join(chosen) or "the defaults",
+        "Method": f"{release}{row['engine']} engine, {row['stain']} profile",
+        "Settings": "not recorded" if origin.settings is None else chosen or "the defaults",
         "Analysis": row["analysis_id"],
         "Result": row["result_id"],
     }

@@ -2,16 +2,21 @@
 
 import re
 import shutil
+from datetime import datetime
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 from playwright.sync_api import expect
 
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
 from spermflow.console.words import FIGURES
+from tasks.results.published import published_rows
+from tasks.store.slides import read_slide
 from tasks.store.store import open_store
+from tasks.store.verdicts import Verdict, add_review, add_verdicts, time_after
+from tasks.verdicts.follow import follow
 from tests.browser import accessibility_faults, cut_off, n_printed_pages
 from tests.support import SHAPE, UM_PER_PX, rows, write_field, write_slide
 
@@ -41,6 +46,25 @@ def write_crowd(folder, labels):
         Image.fromarray(sperm.in_field((380, 860))).save(labels / f"crowd-{number}.png")
 
 
+def review(folder, slide_id, call):
+    """Give one verdict on every sperm of a slide, and finish its review."""
+    store = open_store(folder)
+    record = read_slide(store, key := store.key(slide_id))
+    said = {
+        "image": record.fields[0].digest,
+        "verdict": call,
+        "reader": "Ana",
+        "at": time_after([]),
+    }
+    verdicts = [
+        Verdict(id=f"{key}{row['sperm_id']}", x_px=row["head_x_px"], y_px=row["head_y_px"], **said)
+        for row in published_rows(store, record)["sperm"]
+    ]
+    add_verdicts(store, "overruling", key, verdicts)
+    add_review(store, key, record.content, "Ana")
+    follow(store, [key])
+
+
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     """A store with a slide of each kind that a report must explain."""
@@ -51,22 +75,33 @@ def lab(tmp_path_factory):
         arguments = [source, "--out", store, "--um-per-px", UM_PER_PX, "--direct", *options]
         assert execute(["run", *map(str, arguments)]) in (0, 3)
 
-    run(write_slide(folder / "earlier", 5), "--set", "grade.tail_min_length_um=30")
+    sheet = folder / "samples.csv"
+    sheet.write_text("slide_id,sample_id,doctor\nearlier,mixed,\n")
+    run(
+        write_slide(folder / "earlier", 5), "--set", "grade.tail_min_length_um=30", "--sheet", sheet
+    )
     write_crowd(archive / "S2", folder / "labels" / "S2")
     write_field(archive / "S2" / "f2.png", 1)
     (archive / "S2" / "torn.png").write_bytes((archive / "S2" / "f2.png").read_bytes()[:900])
     write_slide(archive / "S10", 2)
+    write_slide(archive / "S11", 9)
+    write_slide(archive / "later", 10)
+    blurred = write_field(archive / "blurred" / "f1.png", 11)
+    Image.open(blurred).filter(ImageFilter.GaussianBlur(4)).save(blurred)
+    sheet.write_text("slide_id,sample_id,doctor\nS10,P7,Dr Ng\nS11,P7,Dr Ng\nlater,mixed,\n")
     write_slide(archive / "held", 3)
     shutil.copytree(write_slide(archive / MARKUP, 4), archive / "twin")
     (archive / "blank").mkdir()
     glass = np.random.default_rng(0).normal(210, 2, (*SHAPE, 3)).astype(np.uint8)
     Image.fromarray(glass).save(archive / "blank" / "f1.png")
     options = "--set", "grade.tail_min_length_um=15", "--replace", "--labels", folder / "labels"
-    run(archive, *options)
+    run(archive, *options, "--sheet", sheet)
     write_slide(archive / "held", 8)
     write_field(archive / "never" / "f1.png", 6)
     write_field(archive / "never" / "f1.bmp", 7)
     run(archive)
+    review(store, "S10", "abnormal")
+    review(store, "S11", "abnormal")
     assert execute(["report", str(store)]) == 3, "the image of `held` has changed"
     return store
 
@@ -94,20 +129,21 @@ def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, 
     expect(page.locator("h2").first).to_have_text("3 problems")
     expect(problems.locator("th")).to_have_text(["held", "never", "S2"])
     expect(problems.last).to_contain_text(re.compile(r"torn\.png.*damaged"))
-    names = [MARKUP, "blank", "earlier", "held", "S2", "S10", "twin"]
+    expect(problems.last.locator("td").nth(2)).to_contain_text("again")
+    names = [MARKUP, "blank", "blurred", "earlier", "held", "later", "S2", "S10", "S11", "twin"]
     expect(slides.locator("th")).to_have_text(names)
     expect(slides.filter(has_text="Old result").locator("th")).to_have_text(["held"])
     expect(slides.filter(has_text="Graded differently").locator("th")).to_have_text(["earlier"])
     expect(page.locator(".warning")).to_contain_text("Not all figures can be compared")
     assert cut_off(page) == accessibility_faults(page) == []
 
-    page.get_by_label("Show").select_option(label="Too few sperm (6)")
-    page.get_by_role("searchbox").fill("s1")
-    expect(page.get_by_role("status")).to_have_text("1 of 7 slides")
+    page.get_by_label("Show").select_option(label="Too few sperm (8)")
+    page.get_by_role("searchbox").fill("s10")
+    expect(page.get_by_role("status")).to_have_text("1 of 10 slides")
     slides.locator("th a").click()
     expect(page.locator("h1")).to_have_text("Slide S10")
     page.go_back()
-    expect(page.get_by_role("searchbox")).to_have_value("s1")
+    expect(page.get_by_role("searchbox")).to_have_value("s10")
     expect(page.get_by_label("Show")).to_have_value("too_few_sperm")
     expect(slides.locator("th")).to_have_text(["S10"])
 
@@ -115,7 +151,8 @@ def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, 
 def test_a_slide_says_what_is_wrong_with_it_and_what_to_do(page, lab):
     for slide, text in {
         "held": r"Old result.*--replace",
-        "earlier": r"Graded differently.*--replace",
+        "earlier": r"Graded differently.*tail_min_length_um \(was 30.*--replace",
+        "blurred": r"Out of focus: f1\.png.*Take the image again",
         "twin": rf"Duplicate slide.*See {re.escape(MARKUP)}\.",
         "blank": r"No sperm found.*check the pixel size",
     }.items():
@@ -165,7 +202,9 @@ def test_a_sperm_opens_large_and_leads_to_its_field_and_back(page, lab):
     assert head.bounding_box()["width"] > 340
     expect(head.locator(".scale")).to_have_text("2 µm")
     expect(head.locator(".mark text").first).to_contain_text("1")
-    expect(view.locator(".reasons li").first).to_contain_text("Large head.")
+    expect(view.locator(".reasons li").first).to_have_text(
+        re.compile(r"Large head\. .* [\d.]+ µm²\. The upper limit is [\d.]+ µm²\.")
+    )
     expect(view).to_contain_text("A person drew or corrected this mask")
     assert cut_off(page) == accessibility_faults(page) == []
     page.get_by_label("Outlines").uncheck()
@@ -250,6 +289,31 @@ def test_a_sample_is_one_page_to_sign_and_file(page, lab):
     assert n_printed_pages(page, "A4") == n_printed_pages(page, "Letter") == 1
 
 
+def test_a_reviewed_sample_is_set_against_the_limit_with_its_replicates(page, lab):
+    main = visit(page, lab, sample="P7")
+    expect(main).to_contain_text("doctor: Dr Ng")
+    expect(main.locator(".basis")).to_contain_text("Reviewed by Ana")
+    expect(main.locator(".limit")).to_contain_text(
+        re.compile(r"Below the WHO.*4%.*either side", re.S)
+    )
+    expect(main).to_contain_text("The replicates agree")
+    expect(main).to_contain_text("The sample needs 196 more")
+    expect(main.locator(".replicates tbody th")).to_have_text(["S10", "S11", "Together"])
+    today = datetime.fromisoformat(row_of(lab, "S10")["analysed_at"]).date()
+    expect(main.locator(".method")).to_contain_text(re.compile(rf"{today}.*spermflow \d", re.S))
+    assert cut_off(page) == []
+    assert n_printed_pages(page, "Letter") == 1
+
+    link(page, "S10").click()
+    link(page, "Abnormal").click()
+    page.locator(".card").first.click()
+    expect(page.locator(".judge")).to_contain_text("Judged by Ana. The program called it")
+
+    main = visit(page, lab, sample="mixed")
+    expect(main.locator(".headline")).to_have_text("No figure")
+    expect(main).to_contain_text("so they are not added up")
+
+
 def test_nothing_is_cut_off_in_print(browser, lab):
     with browser.new_page(viewport={"width": 688, "height": 1000}) as paper:
         paper.emulate_media(media="print")
@@ -262,7 +326,7 @@ def test_removing_a_slide_leaves_a_whole_report_that_does_not_name_it(page, lab,
     shutil.copytree(lab, store)
     assert cli("prune", store, "--slide", MARKUP, "--yes").exit_status == 0
     main = visit(page, store)
-    expect(page.get_by_role("status")).to_have_text("6 of 6 slides")
+    expect(page.get_by_role("status")).to_have_text("9 of 9 slides")
     expect(main).not_to_contain_text("Duplicate")
     link(page, "twin").first.click()
     expect(main.locator("h1")).to_have_text("Slide twin")

@@ -1,6 +1,6 @@
 """Which of the report's files are written, and when."""
 
-from tests.support import snapshot, write_field
+from tests.support import rows, snapshot, write_field
 
 
 def test_only_changed_pages_are_written_and_never_over_another_image(archive, run, cli, store):
@@ -34,3 +34,18 @@ def test_removing_the_last_slide_leaves_an_empty_index(archive, cli, store):
 def test_removing_a_slide_writes_no_report_where_there_was_none(archive, cli, store):
     assert cli("prune", store, "--slide", "a", "--yes").exit_status == 0
     assert not (store / "report").exists()
+
+
+def test_other_analyses_say_what_they_are_and_lose_a_removed_slide_too(archive, run, cli, store):
+    replaced = rows(store, "slides")[0]["analysis_id"]
+    run(archive, "--set", "grade.tail_min_length_um=10", "--replace")
+    run(archive, "--set", "grade.tail_min_length_um=12", "--analysis", "trial")
+    titles = {replaced: "Replaced result", "trial": "Its name is trial"}
+    for name in titles:
+        assert cli("report", store, "--analysis", name).exit_status == 0
+    assert cli("prune", store, "--slide", "a", "--yes").exit_status == 0
+    for name, title in titles.items():
+        report = store / "analyses" / name / "report"
+        (sample,) = report.glob("samples/*")
+        assert title in sample.read_text()
+        assert "morphology: 1 slide<" in (report / "index.html").read_text()
