@@ -70,7 +70,7 @@ def measurements(row: Row) -> dict[str, str]:
         ("Midpiece", "{midpiece_width_um:.2f} µm wide"),
         ("Tail", "{tail_length_um:.1f} µm long, {tail_width_um:.2f} µm wide"),
         ("Tail", "{tail_visible_length_um:.1f} µm seen, {tail_width_um:.2f} µm wide"),
-        ("Normality", "{normality:.2f} (head and neck; 1 is the most normal)"),
+        ("Normality", "{normality:.2f} (head and neck; higher is more normal)"),
     ):
         with suppress(KeyError):
             lines.setdefault(title, text.format_map(values))

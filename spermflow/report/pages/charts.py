@@ -10,15 +10,15 @@ from tasks.storage.parquet import Row
 _N_BINS = 30
 _CHARTS = (
     # The column, its title, the axis, and the settings that limit it: `{}` is min or max.
-    ("normality", "Normality of head and neck", (0, 1), "{}_normality"),
+    ("normality", "Normality", (0, 1), "{}_normality"),
     ("head_length_um", "Head length, µm", (2, 8), ""),
     ("head_width_um", "Head width, µm", (1.5, 4.5), ""),
     ("head_ellipticity", "Head length / width", (1, 2.5), "head_{}_ellipticity"),
     ("head_area_um2", "Head area, µm²", (3, 21), "head_{}_area_um2"),
-    ("acrosome_fraction", "Acrosome's share of the head", (0, 0.9), "acrosome_{}_fraction"),
+    ("acrosome_fraction", "Acrosome's share", (0, 0.9), "acrosome_{}_fraction"),
     ("midpiece_length_um", "Midpiece length, µm", (0, 9), ""),
     ("midpiece_width_um", "Midpiece width, µm", (0, 1.5), "midpiece_{}_width_um"),
-    ("tail_length_um", "Length of whole tails, µm", (0, 60), "tail_{}_length_um"),
+    ("tail_length_um", "Whole tails, µm", (0, 60), "tail_{}_length_um"),
 )
 
 
@@ -61,10 +61,11 @@ def _histogram(
         for word, limit in (("at least", low), ("at most", high))
         if limit is not None
     )
+    places = np.linspace(0, 100, 3 if axis == (0, 1) else 4)
     return Histogram(
         title=title,
         bars=(100 * counts / counts.max()).round(1).tolist(),
-        ticks={f"{tick:g}": 100 * step / 3 for step, tick in enumerate(np.linspace(*axis, 4))},
+        ticks={f"{np.interp(x, (0, 100), axis):g}": float(x) for x in places},
         band=(left, right) if limits else None,
         limits=limits,
         n=len(values),

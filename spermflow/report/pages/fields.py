@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape
 from sperm_core.geometry.resample import resize, scaled_shape
+from spermflow.console.words import term
 from spermflow.report.pictures import data_url, draw_sperm, encode_jpeg, scale_bar, view_jpeg
 from spermflow.report.templating import macros
 from spermflow.report.verdicts import verdict
@@ -96,11 +97,14 @@ def _field_jpeg(image: np.ndarray, shape: Shape, um_per_px: float) -> bytes:
 
 
 def _choose_examples(rows: list[Row]) -> list[Row]:
-    """Take normal sperm, and for each of the commonest defects one that has little else wrong."""
-    chosen = [row for row in rows if verdict(row) == "normal"][:_N_NORMAL_EXAMPLES]
+    """Take the most normal sperm, and a plain case of each common defect of head or midpiece."""
+    normal = [row for row in rows if verdict(row) == "normal"]
+    chosen = sorted(normal, key=lambda row: -(row["normality"] or 0))[:_N_NORMAL_EXAMPLES]
     abnormal = [row for row in rows if verdict(row) == "abnormal"]
-    abnormal.sort(key=lambda row: len(row["defects"]))
-    for defect, _ in Counter(name for row in abnormal for name in row["defects"]).most_common():
+    abnormal.sort(key=lambda row: (len(row["defects"]), row["normality"] or 0))
+    defects = (name for row in abnormal for name in row["defects"])
+    in_view = Counter(name for name in defects if term("defect", name).part != "tail")
+    for defect, _ in in_view.most_common():
         fitting = (row for row in abnormal if defect in row["defects"] and row not in chosen)
         if example := next(fitting, None):
             chosen.append(example)

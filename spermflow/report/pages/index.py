@@ -33,7 +33,7 @@ def index_page(slides: list[Slide], problems: list[Row]) -> bytes:
         "index.html",
         data=data,
         n_different=counts["other_analysis"],
-        bases=[basis for basis in BASES if any(slide.basis == basis for slide in slides)],
+        bases=sorted({slide.basis for slide in slides if slide.row["percent_normal"] is not None}),
         meanings=[
             term("standing" if name in STANDINGS else "slide", name, slides[0].thresholds)
             for name in names

@@ -149,7 +149,7 @@ def method_of(slide: Slide, n_corrected_fields: int) -> dict[str, str]:
         review = "not finished" if n_reviewed else "none"
     return {
         "Analysed": day(row["analysed_at"]),
-        "Review": review + (f"; a person judged {n_reviewed} sperm" if n_reviewed else ""),
+        "Review": review + (f" ({n_reviewed} sperm judged)" if n_reviewed else ""),
         "Calibration": row.get("calibration_id") or "none",
         "Masks": f"a person drew or corrected those of {counted(n_corrected_fields, 'field')}"
         if n_corrected_fields

@@ -181,7 +181,7 @@ def test_the_summary_explains_its_figures_and_its_counts_add_up(page, lab):
     assert sums[0] > sums[1] > sums[3] > 0
 
     charts = main.locator(".charts figure")
-    expect(charts.filter(has_text="whole tails")).to_contain_text("Shaded: at least 15")
+    expect(charts.filter(has_text="Whole tails")).to_contain_text("Shaded: at least 15")
     expect(charts.filter(has_text="Head length, µm").locator(".band")).to_have_count(0)
     assert cut_off(page) == accessibility_faults(page) == []
 
@@ -298,7 +298,7 @@ def test_a_reviewed_sample_is_set_against_the_limit_with_its_replicates(page, la
     )
     expect(main).to_contain_text("The replicates agree")
     expect(main).to_contain_text("The sample needs 196 more")
-    expect(main.locator(".replicates tbody th")).to_have_text(["S10", "S11", "Together"])
+    expect(main.locator(".replicates tbody th")).to_have_text(["S10", "S11", "Total"])
     today = datetime.fromisoformat(row_of(lab, "S10")["analysed_at"]).date()
     expect(main.locator(".method")).to_contain_text(re.compile(rf"{today}.*spermflow \d", re.S))
     assert cut_off(page) == []
