@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from sperm_core.base.errors import InputError
+from sperm_core.grade.defects import HEAD_AND_NECK_RULES
 from spermflow.report.pages.standing import Origin, Slide, natural_order
 from tasks.publishing.columns import read_rows
 from tasks.publishing.problems import read_problems
@@ -78,11 +79,19 @@ def _origin(store: Store, record: SlideRecord, current: Analysis | None) -> Orig
     return Origin(
         release=run.versions.get("spermflow") if run else None,
         settings=analysis.given if analysis else None,
+        limits_off=_limits_off(analysis) if record.thresholds.get("calibration") else [],
         differs=differs,
         changes=_changes(analysis, current) if analysis and current and differs else [],
         kept_as=store.analysis,
         is_replaced=is_history(store),
     )
+
+
+def _limits_off(analysis: Analysis | None) -> list[str]:
+    if not analysis or not analysis.calibration:
+        return list(HEAD_AND_NECK_RULES)
+    rules_off = analysis.calibration.rules_off
+    return [name for name in rules_off if analysis.settings.get(f"grade.{name}") is None]
 
 
 def _changes(old: Analysis, new: Analysis) -> list[str]:

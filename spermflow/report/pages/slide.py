@@ -46,6 +46,7 @@ def slide_page(
         for name, of_list in items.items()
     }
     assessed = [row for row in tables["sperm"] if row["fully_assessed"]]
+    limits = slide.thresholds | dict.fromkeys(slide.origin.limits_off)
     has_figure = slide.row["percent_normal"] is not None
     return render(
         "slide.html",
@@ -53,7 +54,7 @@ def slide_page(
         slide=slide,
         notes=_notes(slide, [fields[number] for number in in_order], pictures),
         defects=_defects_by_part(slide.row),
-        histograms=histograms(assessed, slide.thresholds) if has_figure else [],
+        histograms=histograms(assessed, limits) if has_figure else [],
         method=method_of(slide, pictures.n_corrected_fields),
         filters={name: _filters([kinds for kinds, *_ in items[name]]) for name in items},
         data=data | {"kinds": list(indices), "digest": pictures.digest},

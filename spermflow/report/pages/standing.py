@@ -35,6 +35,8 @@ class Origin:
     release: str | None
     settings: dict[str, Any] | None
     """Those that a user chose."""
+    limits_off: list[str]
+    """The settings of the limits that a calibration turned off."""
     differs: bool
     """From how slides are analysed now."""
     changes: list[str]
@@ -68,7 +70,7 @@ class Slide:
     def basis(self) -> str:
         if self.row["reviewed_at"]:
             return "reviewed"
-        return "calibrated" if self.row.get("calibration_id") else "automatic"
+        return "calibrated" if self.row["calibration_id"] else "automatic"
 
     @property
     def is_partly_reviewed(self) -> bool:
@@ -150,7 +152,7 @@ def method_of(slide: Slide, n_corrected_fields: int) -> dict[str, str]:
     return {
         "Analysed": day(row["analysed_at"]),
         "Review": review + (f" ({n_reviewed} sperm judged)" if n_reviewed else ""),
-        "Calibration": row.get("calibration_id") or "none",
+        "Calibration": row["calibration_id"] or "none",
         "Masks": f"a person drew or corrected those of {counted(n_corrected_fields, 'field')}"
         if n_corrected_fields
         else "all drawn by the program",

@@ -9,6 +9,8 @@ import pytest
 from PIL import Image, ImageFilter
 from playwright.sync_api import expect
 
+from sperm_core.grade.calibration import Calibration
+from sperm_core.grade.score import shipped_score
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
 from spermflow.console.words import FIGURES
@@ -88,7 +90,8 @@ def lab(tmp_path_factory):
     write_slide(archive / "later", 10)
     blurred = write_field(archive / "blurred" / "f1.png", 11)
     Image.open(blurred).filter(ImageFilter.GaussianBlur(4)).save(blurred)
-    sheet.write_text("slide_id,sample_id,doctor\nS10,P7,Dr Ng\nS11,P7,Dr Ng\nlater,mixed,\n")
+    mixed = "".join(f"{name},mixed,\n" for name in ("later", "blurred", "held", MARKUP))
+    sheet.write_text(f"slide_id,sample_id,doctor\nS10,P7,Dr Ng\nS11,P7,Dr Ng\n{mixed}")
     write_slide(archive / "held", 3)
     shutil.copytree(write_slide(archive / MARKUP, 4), archive / "twin")
     (archive / "blank").mkdir()
@@ -100,6 +103,16 @@ def lab(tmp_path_factory):
     write_field(archive / "never" / "f1.png", 6)
     write_field(archive / "never" / "f1.bmp", 7)
     run(archive)
+    calibration = Calibration(
+        spermflow_calibration=1,
+        n_sperm=300,
+        n_normal=30,
+        rules_off=["head_max_ellipticity"],
+        score=shipped_score(),
+    )
+    (file := folder / "ours.json").write_text(calibration.model_dump_json())
+    run(archive / "later", "--analysis", "ours", "--set", f"grade.calibration={file}")
+    assert execute(["report", str(store), "--analysis", "ours"]) == 0
     review(store, "S10", "abnormal")
     review(store, "S11", "abnormal")
     assert execute(["report", str(store)]) == 3, "the image of `held` has changed"
@@ -312,6 +325,17 @@ def test_a_reviewed_sample_is_set_against_the_limit_with_its_replicates(page, la
     main = visit(page, lab, sample="mixed")
     expect(main.locator(".headline")).to_have_text("No figure")
     expect(main).to_contain_text("so they are not added up")
+    assert cut_off(page) == []
+    assert n_printed_pages(page, "Letter") == 1, "five slides and their warnings"
+
+
+def test_a_calibrated_slide_is_set_against_the_limit_and_charts_only_its_own(page, lab):
+    key = open_store(lab).key("later")
+    page.goto((lab / "analyses" / "ours" / "report" / key / "index.html").as_uri())
+    expect(page.locator(".basis")).to_contain_text("Calibrated")
+    expect(page.locator(".limit")).to_contain_text("WHO lower reference limit")
+    chart = page.locator(".charts figure").filter(has_text="Head length / width")
+    expect(chart.locator("small").last).to_have_text("Shaded: at least 1.25")
 
 
 def test_nothing_is_cut_off_in_print(browser, lab):
