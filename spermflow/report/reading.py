@@ -91,7 +91,7 @@ def _limits_off(analysis: Analysis | None) -> list[str]:
     if not analysis or not analysis.calibration:
         return list(HEAD_AND_NECK_RULES)
     rules_off = analysis.calibration.rules_off
-    return [name for name in rules_off if analysis.settings.get(f"grade.{name}") is None]
+    return [name for name in rules_off if analysis.settings.get(f"grade.{name}") == "auto"]
 
 
 def _changes(old: Analysis, new: Analysis) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -14,6 +15,8 @@ from sperm_core.grade.score import shipped_score
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
 from spermflow.console.words import FIGURES
+from spermflow.report.pages.index import index_page
+from spermflow.report.reading import read_store
 from tasks.results.published import published_rows
 from tasks.store.slides import read_slide
 from tasks.store.store import open_store
@@ -159,6 +162,26 @@ def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, 
     expect(page.get_by_role("searchbox")).to_have_value("s10")
     expect(page.get_by_label("Show")).to_have_value("too_few_sperm")
     expect(slides.locator("th")).to_have_text(["S10"])
+
+
+def test_a_long_index_is_paged_and_sorted_and_prints_whole(page, lab, tmp_path):
+    contents = read_store(open_store(lab))
+    model = next(slide for slide in contents.slides if slide.slide_id == "S2")
+    slides = [
+        replace(model, row=model.row | {"slide_id": f"S{number}", "percent_normal": 60.0 - number})
+        for number in range(60)
+    ]
+    (tmp_path / "index.html").write_bytes(index_page(slides, contents.problems * 2))
+    page.goto((tmp_path / "index.html").as_uri())
+    names = page.locator("#slides tbody th")
+    expect(names).to_have_count(50)
+    expect(page.locator("#problems .pager span")).to_have_text("1 to 5 of 6")
+    page.locator("#slides").get_by_role("link", name="Next").click()
+    expect(names.first).to_have_text("S50")
+    page.get_by_label("Order").select_option("lowest")
+    expect(names.first).to_have_text("S59")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    expect(names.last).to_have_text("S0")
 
 
 def test_a_slide_says_what_is_wrong_with_it_and_what_to_do(page, lab):
