@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
@@ -22,10 +23,11 @@ from benchmarks.labelled_data import FIELD, UM_PER_PX
 from benchmarks.markdown_table import print_table
 from sperm_core.synthetic import random_smear
 from spermflow.cli.main import execute
+from tasks.publishing.write import write_tables
 from tasks.results.published import published_rows
 from tasks.storage.digests import file_digest
 from tasks.store.layout import table_path
-from tasks.store.slides import all_slides, save_slide, write_tables
+from tasks.store.slides import all_slides, save_slide
 from tasks.store.store import Store, open_store
 from tasks.store.tables import TABLES
 
@@ -91,13 +93,14 @@ def time_review(page: Page, store: Store) -> list[float]:
                 page.goto(url + path)
                 page.wait_for_selector("tbody, #card svg")
                 opening.append(time.perf_counter() - began)
-            waits = []
+            waits, cpu_before_s = [], sum(psutil.Process(server.pid).cpu_times()[:2])
             for _ in range(N_PRESSES):
                 page.wait_for_timeout(PAUSE_MS)
                 waits.append(page.evaluate(_TIME_A_PRESS))
+            cpu_s = sum(psutil.Process(server.pid).cpu_times()[:2]) - cpu_before_s
         finally:
             server.terminate()
-    return [*opening, *np.percentile(waits, [50, 95], axis=0).T.ravel()]
+    return [*opening, *np.percentile(waits, [50, 95], axis=0).T.ravel(), 1000 * cpu_s / N_PRESSES]
 
 
 def main(n_slides: int, n_sperm: int) -> None:
@@ -110,6 +113,7 @@ def main(n_slides: int, n_sperm: int) -> None:
     names = ["first list of slides, s", "opening the slide, s"]
     for what in ("next sperm", "verdict saved and new figure"):
         names += [f"{what}, median, ms", f"{what}, 95th percentile, ms"]
+    names.append("the server's CPU time for each press, ms")
     print_table(
         ["", *(f"{sperm:,} sperm, {slides:,} slides" for slides, sperm in sizes), "Ratio"],
         [

@@ -84,9 +84,17 @@ def print_calibration(thirds: list[Third]) -> None:
                 slide = drawn(truth, 2000, 200, random)
                 at_10.append(agreement(passed[slide], truth[slide]).kappa)
         kappas = f"{np.mean(after):.2f} ({min(after):.2f} to {max(after):.2f})"
+        unseen = f"{np.mean(after[-N_DRAWS:]):.2f}"
         bias = f"{np.mean(biases):+.1f} ± {np.std(biases):.1f}"
-        rows.append([name, f"{np.mean(before):.2f}", kappas, f"{np.mean(at_10):.2f}", bias])
-    header = ["Starting from", "κ before", "κ after (range)", "κ at 10% normal", "Bias at 10%"]
+        rows.append([name, f"{np.mean(before):.2f}", kappas, unseen, f"{np.mean(at_10):.2f}", bias])
+    header = [
+        "Starting from",
+        "κ before",
+        "κ after (range)",
+        "κ in the last third",
+        "κ at 10% normal",
+        "Bias at 10%",
+    ]
     print_table(header, rows)
 
 

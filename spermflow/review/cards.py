@@ -38,7 +38,7 @@ def _picture(slide: OpenSlide, place: int) -> tuple[np.ndarray, SpermPicture]:
     return image, draw_sperm(masks[of_field.index(row)], row, slide.record.um_per_px)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=4)
 def _field(slide: OpenSlide, field_id: str) -> tuple[np.ndarray, list[Sperm]]:
     field = next(field for field in slide.record.fields if field.field_id == field_id)
     artifact = slide.record.artifacts[untangle.NAME]

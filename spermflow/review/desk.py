@@ -15,7 +15,7 @@ from tasks.store.store import Store
 from tasks.verdicts.follow import catch_up, follow
 
 _MOST_OPEN_SLIDES = 12
-_WRITE_AFTER_IDLE_S = 2.0
+_LEAST_PAUSE_S, _PAUSE_PER_SPERM_S = 2.0, 0.01
 """Writing a large slide's tables takes a moment, which must not fall between two key presses."""
 
 
@@ -56,13 +56,14 @@ class Desk:
                 self._open.popitem(last=False)
         return opened
 
-    def write_soon(self, slide_key: str) -> None:
+    def write_soon(self, slide: OpenSlide) -> None:
         """Have a slide's tables follow its verdicts at the next pause."""
+        pause_s = max(_LEAST_PAUSE_S, _PAUSE_PER_SPERM_S * len(slide.engine_rows))
         with self._lock:
-            self._changed.add(slide_key)
+            self._changed.add(slide.key)
             if self._timer:
                 self._timer.cancel()
-            self._timer = threading.Timer(_WRITE_AFTER_IDLE_S, self.write_now)
+            self._timer = threading.Timer(pause_s, self.write_now)
             self._timer.daemon = True
             self._timer.start()
 

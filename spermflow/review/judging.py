@@ -108,7 +108,7 @@ def _outcome(desk: Desk, slide: OpenSlide, kind: Kind, now: Verdict | None) -> d
     said = now and _in_words(now)
     if kind == "blind":
         return {"said": said}
-    desk.write_soon(slide.key)
+    desk.write_soon(slide)
     return {"said": said, "progress": _progress(slide)}
 
 

@@ -7,9 +7,11 @@ import threading
 
 import pytest
 
+import spermflow
 from tasks.review.open_slide import OpenSlide
 from tasks.store.store import Store, open_store
 from tasks.verdicts import follow
+from tests.conftest import ROOT
 from tests.support import all_rows, rows, snapshot, write_field
 
 HEADER = ["slide_id", "field_id", "x_px", "y_px", "verdict", "reader", "defects"]
@@ -250,3 +252,26 @@ def test_a_reviewer_never_buries_what_a_run_publishes_meanwhile(
     reviewer.join()
     a = rows(store, "slides")[0]
     assert (a["n_fields"], a["n_reviewed"]) == (3, 1)
+
+
+def test_a_verdict_on_an_old_store_survives_its_upgrade(add, run, cli, store, tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "stores" / "format-1.zip", tmp_path)
+    old = next(row for row in rows(store, "sperm") if row["slide_id"] == "plain")
+    add([line(old, "abnormal", "=1+1", "tail")])
+    assert [row["defects"] for row in by_people(store)] == [["tail_defect"]]
+    assert not opened(store, "plain").progress().may_stop
+    run(tmp_path / "archive", "--replace", expect=3)
+    (row,) = by_people(store)
+    assert (row["defects"], row["reader"]) == (["tail_defect"], "=1+1")
+    assert row["analysis_id"] != old["analysis_id"]
+    assert cli("export", store, "--format", "csv", "--to", tmp_path / "out").exit_status == 0
+    assert ",=1+1" not in (tmp_path / "out" / "sperm.csv").read_text("utf-8")
+
+
+def test_verdicts_reach_every_analysis_and_the_sample(add, sperm, archive, run, store):
+    run(archive, "--analysis", "strict", "--set", "grade.head_max_area_um2=9")
+    add([line(sperm[4], "normal"), line(sperm[5], "abnormal")])
+    for analysis in (store, store / "analyses" / "strict"):
+        assert [row["is_normal"] for row in by_people(analysis)] == [True, False]
+    samples = spermflow.open(store, analysis="strict").samples
+    assert dict(zip(samples.sample_id, samples.percent_normal, strict=True)) == {"a": 0, "b": 50}
