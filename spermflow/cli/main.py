@@ -10,22 +10,22 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from sperm_core.base.errors import InputError
-from spermflow.cli.agreement import agreement
 from spermflow.cli.analyses import analyses
-from spermflow.cli.calibrate import calibrate
 from spermflow.cli.compare import compare
 from spermflow.cli.demo import demo
 from spermflow.cli.evaluate import evaluate
 from spermflow.cli.export import export
+from spermflow.cli.lab.agreement import agreement
+from spermflow.cli.lab.calibrate import calibrate
+from spermflow.cli.lab.review import review
+from spermflow.cli.lab.scale import scale
+from spermflow.cli.lab.verdicts import verdicts
 from spermflow.cli.prune import prune
 from spermflow.cli.report import report
-from spermflow.cli.review import review
 from spermflow.cli.run import run
-from spermflow.cli.scale import scale
 from spermflow.cli.status import status
 from spermflow.cli.train import train
 from spermflow.cli.ui import ui
-from spermflow.cli.verdicts import verdicts
 from spermflow.console.terminal import warn
 from tasks.errors import ABORTED, DONE, REFUSED, ServiceError
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from sperm_core.base.errors import InputError
-from spermflow.cli.agreement import in_words
+from spermflow.cli.lab.agreement import in_words
 from spermflow.console.terminal import say, warn
 
 

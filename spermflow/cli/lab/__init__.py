@@ -1,0 +1,1 @@
+"""The commands that tie results to a lab's own microscope and readers."""
