@@ -5,11 +5,20 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
 
 from spermflow.cli.main import execute
 from tasks.storage import s3
+from tasks.store import leases
+from tasks.store.runs import RunRecord
 from tasks.store.store import Store
 from tests.support import UM_PER_PX
+
+_NO_PID = 2**22 + 1
 
 
 def after_writing(monkeypatch, prefix, action, method="write"):
@@ -24,6 +33,35 @@ def after_writing(monkeypatch, prefix, action, method="write"):
 
     monkeypatch.setattr(Store, method, write)
     return once.locked
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_after(n_writes, work):
+    """Stop `work` as SIGKILL would: not even its clean-up is written. Tell whether it was."""
+    writes = count()
+
+    def mortal(real):
+        def write(store, *arguments):
+            if next(writes) >= n_writes:
+                raise Killed
+            return real(store, *arguments)
+
+        return write
+
+    with pytest.MonkeyPatch.context() as patch:
+        for method in ("write", "publish", "create", "delete"):
+            patch.setattr(Store, method, mortal(getattr(Store, method)))
+        # Its lease and its record then name a process that does not exist.
+        patch.setattr(leases, "os", SimpleNamespace(getpid=lambda: _NO_PID))
+        patch.setattr("tasks.runner.request.RunRecord", partial(RunRecord, pid=_NO_PID))
+        try:
+            work()
+        except Killed:
+            return True
+    return False
 
 
 def reach_s3_at(endpoint, patience_s):

@@ -57,5 +57,10 @@ def last_run(store):
     return read_run(open_store(store))
 
 
+def without_nulls(table):
+    """So that rows compare equal though columns were added to them."""
+    return [{name: value for name, value in row.items() if value is not None} for row in table]
+
+
 def snapshot(folder):
     return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if file.is_file()}

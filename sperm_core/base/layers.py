@@ -5,14 +5,15 @@ Sperm fill little of a field, and of their own boxes, so only their pixels are v
 
 import numpy as np
 
-from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.base.sperm import Shape, Sperm, numbered
 
 
 def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
     """Layer x height x width. Each sperm goes on the first layer where it overlaps no other."""
-    dtype = np.uint16 if 10 * (len(sperm) + 1) <= 2**16 else np.uint32
+    highest = max((number for number, _ in numbered(sperm)), default=0)
+    dtype = np.uint16 if 10 * (highest + 1) <= 2**16 else np.uint32
     layers = [np.zeros(shape, dtype)]
-    for number, cell in enumerate(sperm, 1):
+    for number, cell in numbered(sperm):
         inside = _where(cell.parts)
         layer = next((layer for layer in layers if not layer[cell.box][inside].any()), None)
         if layer is None:
@@ -31,7 +32,7 @@ def from_layers(layers: np.ndarray) -> list[Sperm]:
         top, left = int(rows[own].min()), int(columns[own].min())
         mask = np.zeros((rows[own].max() + 1 - top, columns[own].max() + 1 - left), np.uint8)
         mask[rows[own] - top, columns[own] - left] = parts[own]
-        sperm.append(Sperm(top, left, mask))
+        sperm.append(Sperm(top, left, mask, sperm_id=int(numbers[own[0]])))
     return sperm
 
 

@@ -40,6 +40,8 @@ class Sperm:
     flags: tuple[str, ...] = ()
     """Doubts about the mask. They reach the `flags` column."""
     source: str = ENGINE
+    sperm_id: int = 0
+    """Its number in the field, if that is not simply its place in the list. See `numbered`."""
 
     @classmethod
     def cropped(
@@ -75,6 +77,11 @@ class Sperm:
         canvas = np.zeros(shape, np.uint8)
         canvas[self.box] = self.parts
         return canvas
+
+
+def numbered(sperm: list[Sperm]) -> list[tuple[int, Sperm]]:
+    """Give each sperm with its id. A corrected field has gaps where sperm were deleted."""
+    return [(cell.sperm_id or place, cell) for place, cell in enumerate(sperm, 1)]
 
 
 def flatten(sperm: list[Sperm], shape: Shape) -> np.ndarray:

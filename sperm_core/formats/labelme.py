@@ -13,7 +13,7 @@ from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.sperm import Part, Shape, Sperm
+from sperm_core.base.sperm import Part, Shape, Sperm, numbered
 from sperm_core.formats.labels import FieldLabels, PackedSperm, Receipt, fingerprint, reconcile
 from sperm_core.formats.polygons import Polygon, outline, paint
 
@@ -90,7 +90,7 @@ def encode_labelme(
 ) -> bytes:
     """`image_path` leads from the file's folder to the image. A `picture` is embedded."""
     shapes, packed = [], {}
-    for group_id, cell in enumerate(sperm, 1):
+    for group_id, cell in numbered(sperm):
         polygons = outline(cell)
         painted = paint(polygons, shape)
         assert painted is not None

@@ -51,6 +51,8 @@ class Receipt(BaseModel):
     """The field was already a person's work when it was exported."""
     sperm: dict[str, PackedSperm]
     """By the fingerprint of what was written for each."""
+    sperm_ids: list[int] = []
+    """In the same order. Without any they count from 1."""
 
 
 @dataclass(frozen=True)

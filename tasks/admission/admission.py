@@ -7,6 +7,7 @@ from sperm_core.base.errors import InputError
 from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids
 from tasks.admission.identity import is_same_slide
 from tasks.admission.labels import merge_labels
+from tasks.admission.numbering import with_sperm_ids
 from tasks.admission.pointers import folder_pointer, follow, point, read_pointer
 from tasks.admission.removed import RemovedSlides
 from tasks.admission.renames import find_earlier_name, mark_files
@@ -89,8 +90,9 @@ class Admission:
         )
         for field in fields:
             field.corrected = field.digest in corrections
-        # What a sheet once said stays with the slide, but not with another that takes its name.
         earlier = known if is_same else renamed_from
+        corrections = with_sperm_ids(store, corrections, before, earlier)
+        # What a sheet once said stays with the slide, but not with another that takes its name.
         described = earlier if earlier and source.metadata is None else source
         notes += label_notes + same.notes + notes_on(source, ingested)
         return Slide(

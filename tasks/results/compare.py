@@ -1,5 +1,6 @@
 """What changed between two analyses, slide by slide and sperm by sperm."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -21,18 +22,17 @@ from tasks.store.analyses import name_of
 from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store
+from tasks.store.tables import SCHEMAS
 from tasks.verdicts.overrule import overruled
 
 _OF_SPERM = [
     *("field_id", "sperm_id", "head_x_px", "head_y_px", "duplicate_of", "mask_source"),
     *("ungraded_reason", "is_normal", "defects", "not_assessed", "engine_grade"),
 ]
-_AGREEMENT_OF = (
+_AGREEMENT_OF = [
     "percent_normal",
-    "percent_head_defects",
-    "percent_midpiece_defects",
-    "percent_tail_defects",
-)
+    *(name for name in SCHEMAS["slides"].names if re.fullmatch(r"percent_\w+_defects", name)),
+]
 
 
 @dataclass(frozen=True, slots=True)

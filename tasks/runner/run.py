@@ -1,6 +1,7 @@
 """A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import PurePosixPath
 
 from sperm_core.base.errors import InputError
@@ -19,7 +20,7 @@ from tasks.stages.work import Job
 from tasks.store.analyses import live_analyses
 from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
 from tasks.store.slides import all_slides, read_slide
-from tasks.verdicts.lock import slide_lock
+from tasks.verdicts.lock import in_turn
 
 
 def run_directly(request: Request, watcher: Watcher) -> Recorder:
@@ -76,10 +77,12 @@ def _add_metadata(run: Run) -> None:
         if run.admission.removed.has_id(slide_id) and not read_slide(store, store.key(slide_id)):
             recorder.removed()
             continue
-        outcomes = []
-        for shown in (store, *others):
-            with slide_lock(store, store.key(slide_id)):
-                outcomes.append(add_metadata(shown, slide_id, said.metadata, said.sample_id))
+        add = partial(
+            add_metadata, slide_id=slide_id, metadata=said.metadata, sample_id=said.sample_id
+        )
+        outcomes = [
+            in_turn(store, store.key(slide_id), partial(add, shown)) for shown in (store, *others)
+        ]
         if outcomes[0] is None:
             recorder.note(f"{slide_id}: it has no whole result here to add metadata to. Run it.")
         else:

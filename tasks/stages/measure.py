@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from sperm_core.base.sperm import ENGINE
+from sperm_core.base.sperm import ENGINE, numbered
 from sperm_core.measure.measurements import Measurements
 from tasks.stages.preprocess import preprocessed_of
 from tasks.stages.untangle import masks_of
@@ -34,9 +34,9 @@ def run_field(work: FieldWork) -> list[Row]:
             "sperm_id": sperm_id,
             "mask_source": cell.source,
             "confidence": float(cell.confidence) if cell.source == ENGINE else None,
-            **vars(measured[sperm_id - 1]),
+            **vars(measurements),
         }
-        for sperm_id, cell in enumerate(sperm, 1)
+        for (sperm_id, cell), measurements in zip(numbered(sperm), measured, strict=True)
     ]
 
 

@@ -20,7 +20,7 @@ MASKS = "masks"
 def run_field(work: FieldWork) -> Packed:
     job, segmentation = work.job, segmentation_of(work)
     if work.labels:
-        sperm = kept_masks(job.store, work.labels)
+        sperm = kept_masks(job.store, work.labels, work.sperm_ids)
     else:
         segmentation = replace(segmentation, lit=preprocessed_of(work).lit)
         sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
@@ -33,7 +33,10 @@ def files(slide: Slide, fields: dict[int, Packed]) -> Files:
 
 
 def from_slide(slide: Slide) -> object:
-    return [(slide.labels_of(image), bool(image.failure)) for image in slide.images]
+    return [
+        (slide.labels_of(image), slide.sperm_ids_of(image), bool(image.failure))
+        for image in slide.images
+    ]
 
 
 def rejected_labels(slide: Slide) -> dict[int, Failure]:

@@ -1,6 +1,6 @@
 """What stages are given: a job, a slide, and one of its images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +69,8 @@ class FieldWork:
     artifacts: Artifacts
     n_pixels: int = 0
     """Of its file's largest picture."""
+    sperm_ids: Sequence[int] = ()
+    """Those of the sperm in `labels`."""
     in_memory: InMemory = field(default_factory=InMemory)
 
     def read(self, decode: Callable[[Path | bytes, int | None], Result]) -> Result:
@@ -130,6 +132,10 @@ class Slide:
         correction = self.corrections.get(image.digest or "")
         return correction.masks if correction else None
 
+    def sperm_ids_of(self, image: FieldRecord) -> list[int]:
+        correction = self.corrections.get(image.digest or "")
+        return correction.sperm_ids if correction else []
+
     def work(self, index: int, artifacts: Artifacts) -> FieldWork:
         image = self.images[index]
         return FieldWork(
@@ -141,6 +147,7 @@ class Slide:
             plane=image.plane,
             stamp=self.stamps[image.file],
             labels=self.labels_of(image),
+            sperm_ids=self.sperm_ids_of(image),
             artifacts=dict(artifacts),
             n_pixels=self.n_pixels.get(image.file, 0),
         )

@@ -1,5 +1,8 @@
 """People's labels. They are kept for good, and apply to their image until they are dropped."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
@@ -21,6 +24,10 @@ class Correction(BaseModel):
     is_edited: bool
     """False for an untouched export of an earlier correction."""
     warnings: list[str] = []
+    sperm_ids: list[int] = []
+    """Of the masks, in their order. Without any they count from 1."""
+    last_id: int = 0
+    """The highest that the image's sperm have had so far."""
 
 
 class Corrections(BaseModel):
@@ -42,7 +49,8 @@ def keep_masks(store: Store, sperm: list[Sperm]) -> str:
     return key
 
 
-def kept_masks(store: Store, key: str) -> list[Sperm]:
+def kept_masks(store: Store, key: str, sperm_ids: Sequence[int] = ()) -> list[Sperm]:
+    """Read masks. If they are given ids, they come in the order of those."""
     try:
         masks = store.load(masks_path(key), _Masks)
     except InputError:
@@ -50,7 +58,11 @@ def kept_masks(store: Store, key: str) -> list[Sperm]:
     if masks is None:
         # Not an InputError, which would be cached: importing them again must be enough.
         raise FileNotFoundError("its labels are gone from the store. Give --labels again")
-    return [cell.unpack() for cell in masks.sperm]
+    sperm = [cell.unpack() for cell in masks.sperm]
+    if not sperm_ids:
+        return sperm
+    by_id = dict(zip(sperm_ids, sperm, strict=True))
+    return [replace(by_id[sperm_id], sperm_id=sperm_id) for sperm_id in sorted(by_id)]
 
 
 def masks_in_use(store: Store, but_for: str = "") -> set[str]:

@@ -30,7 +30,10 @@ class OfField:
 
 @dataclass(frozen=True, kw_only=True)
 class SpermRow:
-    sperm_id: int = column("Counts from 1 in each field.")
+    sperm_id: int = column(
+        "Counts from 1 in each field. In a correction each sperm keeps its id, a deleted one "
+        "leaves a gap, and an added one gets the next id."
+    )
     mask_source: str = column("`engine`, or `labels` if a person drew or edited the mask.")
     confidence: float | None = column(
         "From 0 to 1. It ranks the engine's masks, and is not a probability.",

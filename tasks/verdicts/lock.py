@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -18,6 +19,8 @@ from tasks.store.store import Store
 from tasks.store.verdicts import has_verdicts
 
 _LAPSES_AFTER_S = 30
+
+Outcome = TypeVar("Outcome")
 
 
 class _Claim(BaseModel):
@@ -52,7 +55,7 @@ def slide_lock(store: Store, slide_key: str) -> Iterator[Callable[[], None]]:
         store.delete(own)
 
 
-def in_turn(store: Store, slide_key: str, write: Callable[[], bool]) -> bool:
+def in_turn(store: Store, slide_key: str, write: Callable[[], Outcome]) -> Outcome:
     """Call what reads a slide's verdicts and writes its tables. Without verdicts none waits."""
     if not has_verdicts(store):
         was_written = write()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sperm_core.base.sperm import Part, Shape, Sperm
+from sperm_core.base.sperm import Part, Shape, Sperm, numbered
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields
@@ -29,7 +29,7 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
         sperm, shape = as_stored(sperm, shape, 1 if placement.is_tiff else placement.orientation)
         names = {"id": len(images) + 1, "file_name": field.file_name, "field_id": field.field_id}
         images.append(names | {"plane": field.plane, "height": shape[0], "width": shape[1]})
-        for sperm_id, cell in enumerate(sperm, 1):
+        for sperm_id, cell in numbered(sperm):
             for category, (_, parts) in _CATEGORIES.items():
                 if (mask := cell.mask(*parts)).any():
                     ids = {

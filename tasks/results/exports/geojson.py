@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from sperm_core.base.sperm import Part, Sperm
+from sperm_core.base.sperm import Part, Sperm, numbered
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, published_rows
@@ -25,7 +25,7 @@ def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
         sperm, _ = as_stored(sperm, shape, placement.orientation)
         features = [
             feature
-            for sperm_id, cell in enumerate(sperm, 1)
+            for sperm_id, cell in numbered(sperm)
             for feature in _features(cell, rows[field.field_id, sperm_id])
         ]
         if placement.z or placement.t:

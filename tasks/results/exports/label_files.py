@@ -4,13 +4,14 @@ import io
 import json
 import os
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
 from PIL import Image
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.base.sperm import Shape, Sperm, numbered
 from sperm_core.formats import parsing
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.labelme import encode_labelme
@@ -60,7 +61,7 @@ def _state(
         return "edited"
     if not labels.by_person and not labels.remarks:
         return "free"
-    if list(map(fingerprint, labels.sperm)) == list(map(fingerprint, sperm)):
+    if sorted(map(fingerprint, labels.sperm)) == sorted(map(fingerprint, sperm)):
         return "same"
     # An untouched export of a correction gives way to a newer correction, but not to the engine.
     return "free" if record.corrected and not (labels.edited or labels.remarks) else "edited"
@@ -134,17 +135,20 @@ class _ParsingFolder:
             self._folder / parsing.mask_name(record.field_id, number): parsing.encode_mask(
                 cell, shape
             )
-            for number, cell in enumerate(sperm, 1)
+            for number, cell in numbered(sperm)
         }
         self._receipts[record.field_id] = Receipt(
             image_digest=record.digest or "",
             corrected=record.corrected,
             sperm={fingerprint(cell): PackedSperm.of(cell) for cell in sperm},
+            sperm_ids=[number for number, _ in numbered(sperm)],
         )
         scores = {
             parsing.mask_name(field_id, number): cell.confidence
             for field_id, receipt in self._receipts.items()
-            for number, cell in enumerate(receipt.sperm.values(), 1)
+            for number, cell in zip(
+                receipt.sperm_ids or count(1), receipt.sperm.values(), strict=False
+            )
         }
         # All is encoded first, so that the field's files disagree for as short a time as can be.
         files = masks | {

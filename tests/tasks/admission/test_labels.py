@@ -182,3 +182,32 @@ def test_a_remark_is_not_overwritten(archive, export):
     edit(file, lambda shapes: [shapes[0] | {"description": "ask Ann"}, *shapes[1:]])
     export("labelme")
     assert "ask Ann" in file.read_text()
+
+
+def test_a_sperm_keeps_its_id_when_a_neighbour_is_deleted_or_added(archive, run, store, export):
+    def heads():
+        of_b = (row for row in rows(store, "sperm") if row["slide_id"] == "b")
+        return {row["sperm_id"]: (row["head_x_px"], row["head_y_px"]) for row in of_b}
+
+    before, labels = heads(), export("labelme")
+    file = labels / "b" / "f1.json"
+    first = [shape for shape in json.loads(file.read_text())["shapes"] if shape["group_id"] == 1]
+    edit(file, lambda shapes: [shape for shape in shapes if shape not in first])
+    run(archive, "--labels", labels)
+    assert heads() == {2: before[2]}
+
+    # What is drawn anew is another sperm, even in the first place of the file.
+    edit(file, lambda shapes: first + without_second_tail(shapes))
+    run(archive, "--labels", labels)
+    assert heads() == {2: pytest.approx(before[2], abs=1), 3: pytest.approx(before[1], abs=1)}
+
+    masks = export("parsing", "masks") / "b"
+    assert sorted(file.name for file in masks.glob("*.png")) == ["f1-2.png", "f1-3.png"]
+    assert sorted(json.loads((masks / "scores.json").read_text())) == ["f1-2.png", "f1-3.png"]
+    coco = json.loads((export("coco", "coco") / "b" / "coco.json").read_text())
+    assert {annotation["sperm_id"] for annotation in coco["annotations"]} == {2, 3}
+    shapes = json.loads((export("labelme", "again") / "b" / "f1.json").read_text())["shapes"]
+    assert {shape["group_id"] for shape in shapes} == {2, 3}
+
+    run(archive, "--drop-labels")
+    assert heads() == before

@@ -1,9 +1,11 @@
 import csv
 import json
+from typing import get_args
 
 import duckdb
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 import shapely
 import tifffile
@@ -12,8 +14,10 @@ from ome_zarr_models.v05.image_label import ImageLabel
 from PIL import Image
 from pycocotools.coco import COCO
 
+import spermflow
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.pixels import turned_upright
+from spermflow.cli.export import Format
 from tasks.results.exports.geojson import _features
 from tasks.results.exports.placement import as_stored
 from tests.support import SHAPE, UM_PER_PX, all_rows, rows, small_smear, write_field
@@ -176,3 +180,54 @@ def test_a_slides_name_stays_text(first_run, tmp_path, run, store, export, cli):
     assert [row["n_sperm"] for row in rows(store, "slides")] == [1, 2, 2]
     assert {path.name for path in tmp_path.iterdir()} == {"sheet.csv", "store", "out"}
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["put"]
+
+
+def test_crops_hold_each_sperms_own_pixels_and_an_upright_head(archive, store, cli, tmp_path):
+    assert cli("export", store, "--format", "crops", "--to", tmp_path / "out").exit_status == 0
+    table, results = pd.read_csv(tmp_path / "out" / "crops.csv"), spermflow.open(store)
+    assert table.is_normal.tolist() == results.sperm.is_normal.tolist()
+    for row in table.itertuples():
+        image, mask, head, head_mask = (
+            np.array(Image.open(tmp_path / "out" / file))
+            for file in (row.image, row.mask, row.head_image, row.head_mask)
+        )
+        field = results.field(row.slide_id, row.field_id)
+        box = np.s_[row.top_px : row.top_px + len(mask), row.left_px : row.left_px + len(mask.T)]
+        assert np.array_equal(image, field.image[box])
+        assert np.array_equal(mask, field.masks[row.sperm_id - 1].in_field(SHAPE)[box])
+
+        assert (head.shape, head_mask.shape) == ((128, 128, 3), (128, 128))
+        is_head = np.isin(head_mask, [1, 2, 3])
+        assert is_head.sum() * 0.1**2 == pytest.approx(row.head_area_um2, rel=0.1)
+        acrosome, midpiece = (np.argwhere(head_mask == part).mean(axis=0) for part in (2, 4))
+        assert acrosome[0] < 49 < midpiece[0] and abs(acrosome[1] - 63.5) < 3
+        assert head[is_head].mean() < head[head_mask == 0].mean() - 30
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+def test_the_sheets_columns_are_real_columns(archive, store, run, cli, tmp_path, form):
+    (tmp_path / "sheet.csv").write_text("slide_id,sample_id,=age,flags\na,S,31,=1+1\nb,S,,\n")
+    run(tmp_path / "sheet.csv")
+    cli("export", store, "--format", form, "--to", tmp_path / "out")
+    lead = "'" if form == "csv" else ""
+    for name in ("slides", "sperm"):
+        if form == "csv":
+            table = pd.read_csv(tmp_path / "out" / f"{name}.csv", dtype=str)
+        else:
+            table = pd.read_excel(tmp_path / "out" / "spermflow.xlsx", name, dtype=str)
+        cells = table[["sample_id", f"{lead}=age", "sheet_flags"]].fillna("").values.tolist()
+        assert (cells[0], cells[-1]) == (["S", "31", f"{lead}=1+1"], ["S", "", ""])
+
+
+def test_every_export_says_how_it_was_made(archive, store, run, cli, tmp_path):
+    run(archive / "b", "--replace", "--set", "grade.min_sperm=7")
+    ids = [row["analysis_id"] for row in rows(store, "slides")]
+    for form in get_args(Format):
+        assert cli("export", store, "--format", form, "--to", tmp_path / form).exit_status == 0
+        facts = json.loads((tmp_path / form / "provenance.json").read_text())
+        assert [facts["analyses"][name]["settings"]["grade.min_sperm"] for name in ids] == [200, 7]
+        methods = (tmp_path / form / "methods.txt").read_text("utf-8")
+        assert methods.strip() == facts["methods"]
+    assert "1 slide (2 fields at 0.106 µm per pixel)" in methods
+    assert all(name in methods for name in [*ids, "grade.min_sperm = 7"])
+    assert "provenance" not in run(archive, "--labels", tmp_path / "labelme").err
