@@ -1,5 +1,6 @@
 """Putting the app together, and serving it on loopback."""
 
+import mimetypes
 import secrets
 import socket
 import threading
@@ -22,6 +23,8 @@ from tasks.store.store import Store
 
 
 def review_app(desk: Desk, key: str) -> FastAPI:
+    # The registry of Windows may call scripts plain text, which browsers refuse to run.
+    mimetypes.add_type("text/javascript", ".js")
     app = FastAPI(openapi_url=None)
     app.state.desk = desk
     app.middleware("http")(partial(guard, key))

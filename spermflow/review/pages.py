@@ -15,7 +15,7 @@ from spermflow.review.cards import TEMPLATES
 from spermflow.review.desk import Desk
 from spermflow.review.judging import AtDesk, SlideKey, slide_state
 from tasks.review.blind_sample import blind_sample
-from tasks.review.judged import read_judged
+from tasks.review.judged import FLATTERED, read_judged
 from tasks.storage.parquet import Row, decode_rows
 from tasks.storage.threads import overlapped
 from tasks.store.layout import table_path
@@ -116,6 +116,7 @@ def agreement(
         a=a,
         b=b,
         differing=shown,
+        note=FLATTERED if judged.is_calibrated else "",
         n_unmatched=len(judged.unmatched),
         number=number,
         n_pages=n_pages,

@@ -6,8 +6,9 @@ from itertools import count, islice
 
 from sperm_core.base.errors import InputError
 from tasks.review.open_slide import OpenSlide
+from tasks.store.slides import all_slides
 from tasks.store.store import Store
-from tasks.store.verdicts import Verdict, in_force, read_verdicts, slides_read_blind
+from tasks.store.verdicts import Verdict, in_force, read_verdicts
 
 _PER_SLIDE = 10
 """So many are drawn from a slide before the next has its turn."""
@@ -29,7 +30,9 @@ def blind_sample(
 ) -> list[Drawn]:
     """Draw from the assessed sperm that this reader has not read, whatever their grade."""
     readings = in_force(read_verdicts(store, "blind"))
-    given_on = slides_read_blind(store)
+    by_others = {each.image for each in readings if each.reader.casefold() != reader.casefold()}
+    slides = all_slides(store) if by_others else ()
+    given_on = {store.key(slide.slide_id) for slide in slides if slide.digests & by_others}
     # A key is a keyed digest of the slide's name, so their order is a random one.
     ordered = sorted(slide_keys)
     lots: dict[str, _Lots] = {}

@@ -14,6 +14,11 @@ from tasks.store.verdicts import ENGINE, Kind, Verdict, in_force, read_verdicts
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import overruled
 
+FLATTERED = (
+    "These grades are calibrated. On the readings that it was fitted to, the engine agrees a bit "
+    "better than it will on new sperm. `spermflow calibrate` gives the fair figure."
+)
+
 
 @dataclass(frozen=True)
 class JudgedSperm:
@@ -48,6 +53,10 @@ class Unmatched:
 class Judged:
     sperm: list[JudgedSperm] = field(default_factory=list)
     unmatched: list[Unmatched] = field(default_factory=list)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return any(sperm.row["calibration_id"] for sperm in self.sperm)
 
     def pairs(self) -> Iterator[tuple[str, str, Agreement]]:
         """Compare the engine and the readers two by two, on the sperm that both have judged."""

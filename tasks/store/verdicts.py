@@ -117,11 +117,6 @@ def in_force(verdicts: Collection[Verdict]) -> list[Verdict]:
     return [kept for kept in verdicts if not kept.withdraws and kept.id not in withdrawn]
 
 
-def slides_read_blind(store: Store) -> set[str]:
-    """Give the keys of the slides on which blind readings were made."""
-    return {basename(path).partition("-")[0] for path in store.records(f"{VERDICTS}/blind")}
-
-
 def last_review(store: Store, content: str) -> Review | None:
     paths = store.records(f"{VERDICTS}/reviews/{short(content)}") if has_verdicts(store) else ()
     reviews = filter(None, (store.load(path, Review) for path in paths))

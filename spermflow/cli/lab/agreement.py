@@ -10,7 +10,13 @@ if TYPE_CHECKING:
     from sperm_core.metrics.agreement import Agreement
 
 
-def agreement(store: str, /, *, as_json: Annotated[bool, Parameter(name="--json")] = False) -> None:
+def agreement(
+    store: str,
+    /,
+    *,
+    analysis: str | None = None,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+) -> None:
     """Show how well the blind readers and the engine agree on normal or not, two by two.
 
     Example: `spermflow agreement results`
@@ -19,13 +25,16 @@ def agreement(store: str, /, *, as_json: Annotated[bool, Parameter(name="--json"
     ----------
     store
         The folder or `s3://` URL that `--out` named.
+    analysis
+        The name or id of the analysis whose verdicts are the engine's. By default the current one.
     as_json
         Print the result as JSON.
     """
-    from tasks.review.judged import read_judged
+    from tasks.review.judged import FLATTERED, read_judged
+    from tasks.store.analyses import find_analysis
     from tasks.verdicts.follow import open_up_to_date
 
-    judged = read_judged(open_up_to_date(store, warn), "blind")
+    judged = read_judged(find_analysis(open_up_to_date(store, warn), analysis), "blind")
     pairs = list(judged.pairs())
     if as_json:
         rows = [{"a": a, "b": b, **vars(pair)} for a, b, pair in pairs]
@@ -38,6 +47,8 @@ def agreement(store: str, /, *, as_json: Annotated[bool, Parameter(name="--json"
             "There are no blind readings to compare. Make some with `spermflow review`, or add "
             "them with `spermflow verdicts --add FILE --blind`."
         )
+    if judged.is_calibrated:
+        warn(FLATTERED)
     if judged.unmatched:
         warn(
             f"Left out {counted(len(judged.unmatched), 'reading')} of sperm that are no longer "

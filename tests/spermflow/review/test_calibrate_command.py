@@ -48,6 +48,12 @@ def test_a_store_keeps_its_calibration(read, cli, run, store, lab, tmp_path, com
     assert slide["n_normal"] == pytest.approx(sum(map(is_short, sperm)), abs=1)
     assert slide["n_normal"] > before["n_normal"] + 10
 
+    now, earlier = (
+        cli("agreement", store, "--analysis", name) for name in ("current", before["analysis_id"])
+    )
+    assert "calibrated" in now.err
+    assert (earlier.err, f"κ {result['before']['kappa']:.2f}" in earlier.out) == ("", True)
+
     in_python = sperm_core.analyse(lab / "f.png", UM_PER_PX, settings={"grade.calibration": file})
     assert (
         in_python.summary.n_normal > sperm_core.analyse(lab / "f.png", UM_PER_PX).summary.n_normal
