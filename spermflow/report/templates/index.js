@@ -17,10 +17,11 @@ function chip(index) {
 }
 
 function slideRow(slide) {
-  const sample = slide[SAMPLE] || slide[NAME], sampleKey = slide[SAMPLE_KEY] || slide[KEY];
+  const sample = link(slide[SAMPLE] || "Open", `samples/${slide[SAMPLE_KEY] || slide[KEY]}.html`);
+  if (!slide[SAMPLE]) sample.ariaLabel = `Open the sample's page of ${slide[NAME]}`;
   return element("tr", {},
     element("th", { scope: "row" }, link(slide[NAME], `${slide[KEY]}/index.html`)),
-    cell("", link(sample, `samples/${sampleKey}.html`)),
+    cell("", sample),
     cell("day", slide[DAY] || "–"),
     cell("n", grouped(slide[ASSESSED])),
     cell("n", element("b", {}, slide[NORMAL]), element("small", {}, slide[INTERVAL])),
