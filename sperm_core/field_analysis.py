@@ -24,6 +24,7 @@ from sperm_core.measure.measurements import Measurements
 from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import make_settings
+from sperm_core.untangle.cytoplasm import with_cytoplasm
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def analyse(
     calibration = read_calibration(Path(file)) if (file := chosen.grade.calibration) else None
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
     sperm = method.untangler().find_sperm(replace(segmentation, lit=field.lit), chosen.untangle)
+    sperm = with_cytoplasm(sperm, stained)
     measurements = measure_field(sperm, field, um_per_px, chosen.measure)
     grades, summary = grade_calibrated(measurements, chosen.grade, calibration)
     flags = field.flags + raised(

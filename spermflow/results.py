@@ -19,6 +19,7 @@ from tasks.store.tables import DERIVED_TABLES
 
 _ORDER = ("slide_id", "field_id", "sperm_id")
 _COLOURS = {
+    Part.CYTOPLASM: (204, 121, 167),
     Part.TAIL: (0, 158, 115),
     Part.MIDPIECE: (230, 159, 0),
     Part.NUCLEUS: (0, 114, 178),

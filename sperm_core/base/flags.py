@@ -23,6 +23,7 @@ class Flag(StrEnum):
     MIDPIECE_END_UNSEEN = "midpiece_end_unseen"
     NO_TAIL = "no_tail"
     TAIL_LEAVES_FIELD = "tail_leaves_field"
+    LITTLE_TAIL_SEEN = "little_tail_seen"
     TAIL_TIP_UNSEEN = "tail_tip_unseen"
     DEGENERATE_TAIL = "degenerate_tail"
     TAIL_GAP_BRIDGED = "tail_gap_bridged"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -22,10 +22,14 @@ class Part(IntEnum):
     NUCLEUS = 3
     MIDPIECE = 4
     TAIL = 5
+    CYTOPLASM = 6
+    """Residual cytoplasm. It lies beside the midpiece, which runs on through it."""
 
 
 HEAD = (Part.VACUOLE, Part.ACROSOME, Part.NUCLEUS)
 FLAGELLUM = (Part.MIDPIECE, Part.TAIL)
+LEARNED_PARTS = (*HEAD, *FLAGELLUM)
+"""The classes of the published labels, which networks learn and masks are scored on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +75,10 @@ class Sperm:
         wanted = np.zeros(len(Part) + 1, bool)
         wanted[list(parts)] = True
         return wanted[self.parts]
+
+    def without_cytoplasm(self) -> Sperm:
+        """Keep the `LEARNED_PARTS` only, in the same box."""
+        return replace(self, parts=self.parts * (self.parts != Part.CYTOPLASM))
 
     def in_field(self, shape: Shape) -> np.ndarray:
         """The parts on a canvas the size of the field."""

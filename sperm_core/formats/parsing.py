@@ -55,10 +55,10 @@ def decode_mask(data: bytes, name: str, shape: Shape) -> Sperm | None:
         # Image editors save grey masks as RGB.
         colours = mask[..., :3] if mask.shape[2] >= 3 else mask[..., :1]
         if np.ptp(colours, axis=2).any():
-            raise InputError(f"{name} is in colour. A mask holds the part numbers 0 to 5.")
+            raise InputError(f"{name} is in colour. A mask holds the part numbers 0 to 6.")
         mask = mask[..., 0]
     if mask.max() > max(Part):
-        raise InputError(f"{name} holds the value {mask.max()}, which is no part. Use 0 to 5.")
+        raise InputError(f"{name} holds the value {mask.max()}, which is no part. Use 0 to 6.")
     return replace(Sperm.cropped(mask), source=LABELS) if mask.any() else None
 
 
@@ -67,9 +67,15 @@ def read_masks(files: list[Path], shape: Shape) -> list[Sperm]:
     return [sperm for sperm in decoded if sperm]
 
 
+def as_written(sperm: Sperm) -> Sperm:
+    """Leave out cytoplasm, since other programs that read this format know the values to 5."""
+    rest = sperm.without_cytoplasm()
+    return Sperm.cropped(rest.parts, rest.top, rest.left) if rest.parts.any() else sperm
+
+
 def encode_mask(sperm: Sperm, shape: Shape) -> bytes:
     png = io.BytesIO()
-    Image.fromarray(sperm.in_field(shape)).save(png, "PNG")
+    Image.fromarray(as_written(sperm).in_field(shape)).save(png, "PNG")
     return png.getvalue()
 
 

@@ -10,7 +10,7 @@ from scipy.ndimage import binary_fill_holes
 
 from sperm_core.base.sperm import LABELS, Part, Shape, Sperm
 
-PAINT_ORDER = (Part.TAIL, Part.ACROSOME, Part.NUCLEUS, Part.MIDPIECE, Part.VACUOLE)
+PAINT_ORDER = (Part.CYTOPLASM, Part.TAIL, Part.ACROSOME, Part.NUCLEUS, Part.MIDPIECE, Part.VACUOLE)
 """Where polygons of one sperm overlap, the later part wins, as in the published labels."""
 
 _TOLERANCES_PX = (1.0, 0.8, 0.6, 0.45)

@@ -31,7 +31,15 @@ DEFECTS = {
         "bent_midpiece",
         "irregular_midpiece",
     ),
-    "tail": ("short_tail", "multiple_tails", "bent_tail", "coiled_tail", "uneven_tail"),
+    "tail": (
+        "short_tail",
+        "multiple_tails",
+        "bent_tail",
+        "hairpin_tail",
+        "coiled_tail",
+        "uneven_tail",
+    ),
+    "cytoplasm": ("excess_cytoplasm",),
 }
 PERSONS_DEFECTS = {part: f"{part}_defect" for part in DEFECTS}
 """For a person who says which part is abnormal, but not how."""
@@ -65,6 +73,7 @@ RULES = (
     Rule("vacuolated_head", "vacuole_count", "vacuole_max_count"),
     Rule("vacuolated_head", "vacuole_fraction", "vacuole_max_fraction"),
     Rule("vacuolated_head", "nucleus_vacuole_count", "nucleus_vacuole_max_count"),
+    Rule("vacuolated_head", "largest_vacuole_fraction", "vacuole_max_single_fraction"),
     Rule("small_acrosome", "acrosome_fraction", "acrosome_min_fraction"),
     Rule("large_acrosome", "acrosome_fraction", "acrosome_max_fraction"),
     Rule("asymmetric_insertion", "midpiece_offset_um", "midpiece_max_offset_um"),
@@ -72,16 +81,32 @@ RULES = (
     Rule("thin_midpiece", "midpiece_width_um", "midpiece_min_width_um"),
     Rule("bent_midpiece", "head_midpiece_angle_deg", "neck_max_angle_deg"),
     Rule("bent_midpiece", "midpiece_max_angle_deg", "midpiece_max_angle_deg"),
+    Rule("irregular_midpiece", "midpiece_length_um", "midpiece_min_length_um"),
+    Rule("irregular_midpiece", "midpiece_length_um", "midpiece_max_length_um"),
     Rule("short_tail", "tail_length_um", "tail_min_length_um"),
     Rule("multiple_tails", "tail_branch_length_um", "tail_max_branch_um"),
     Rule("bent_tail", "tail_max_angle_deg", "tail_max_angle_deg"),
     Rule("coiled_tail", "tail_winding_deg", "tail_max_winding_deg"),
+    Rule("coiled_tail", "tail_end_loop_um", "tail_min_loop_um"),
+    Rule("hairpin_tail", "tail_fold_gap_um", "tail_min_fold_gap_um"),
     Rule("uneven_tail", "tail_width_variation", "tail_max_width_variation"),
+    Rule("excess_cytoplasm", "cytoplasm_fraction", "cytoplasm_max_fraction"),
 )
 HEAD_AND_NECK_RULES = {rule.setting: rule for rule in RULES if rule.defect not in DEFECTS["tail"]}
 
+_IMPLIES = {
+    "coiled_tail": ("hairpin_tail", "bent_tail", "short_tail"),
+    "hairpin_tail": ("bent_tail",),
+}
 _NAMED_SHARE = 0.5
 """Besides the worst, a defect is named if it alone takes this share of the score's allowance."""
+
+
+def distinct(found: Collection[str]) -> tuple[str, ...]:
+    """Put defects in their order, and name each form once: a coil has bends, but is one defect."""
+    implied = {lesser for defect in found for lesser in _IMPLIES.get(defect, ())}
+    named = set(found) - implied
+    return tuple(defect for names in DEFECTS.values() for defect in names if defect in named)
 
 
 def defects_the_user_limits(settings: GradeSettings) -> set[str]:

@@ -39,6 +39,8 @@ def parts_assessed(sperm: Measurements) -> set[str]:
         "midpiece": sperm.midpiece_width_um is not None,
         # Clumped and uncertain tails are judged too: abnormal sperm have more than their share.
         "tail": sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags,
+        # The neck of a graded sperm is always in view.
+        "cytoplasm": True,
     }
     return {part for part, is_seen in seen.items() if is_seen}
 

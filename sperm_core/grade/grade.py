@@ -1,6 +1,7 @@
 """Grading one slide."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from sperm_core.grade.defects import (
     broken_rules,
     counted_against,
     defects_the_user_limits,
+    distinct,
     without_form,
 )
 from sperm_core.grade.eligibility import formless_parts, parts_assessed, reason_not_to_grade
@@ -20,9 +22,6 @@ from sperm_core.grade.score import Score, shipped_score
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.grade.summary import summarise
 from sperm_core.measure.measurements import Measurements
-
-# No mask has a class for residual cytoplasm, so it is never assessed.
-_CATEGORIES = (*DEFECTS, "cytoplasm")
 
 
 def grade_slide(
@@ -66,7 +65,18 @@ def summarise_slide(
         grade.graded and cell.tail_length_um is not None
         for cell, grade in zip(sperm, grades, strict=True)
     )
-    return summarise(grades, n_whole_tails, settings, poor_field_share)
+    summary = summarise(grades, n_whole_tails, settings, poor_field_share)
+    assessed = [pair for pair in zip(sperm, grades, strict=True) if pair[1].fully_assessed]
+    seen_um = [cell.tail_visible_length_um for cell, _ in assessed if cell.tail_visible_length_um]
+    if not seen_um:
+        return summary
+    return replace(
+        summary,
+        median_tail_seen_um=float(np.median(seen_um)),
+        n_normal_little_tail=sum(
+            not grade.defects and Flag.LITTLE_TAIL_SEEN in cell.flags for cell, grade in assessed
+        ),
+    )
 
 
 def _grade_sperm(
@@ -91,7 +101,7 @@ def _grade_sperm(
         findings += counted_against(sperm, score, penalties)
     for defect, why in findings:
         reasons.setdefault(defect, why)
-    defects = tuple(defect for names in DEFECTS.values() for defect in names if defect in reasons)
+    defects = distinct(reasons)
     fully_assessed = len(assessed) == len(DEFECTS)
     return Grade(
         graded=True,
@@ -100,7 +110,7 @@ def _grade_sperm(
         is_normal=not defects if defects or fully_assessed else None,
         defects=defects,
         defect_reasons=tuple(reasons[defect] for defect in defects),
-        not_assessed=tuple(part for part in _CATEGORIES if part not in assessed),
+        not_assessed=tuple(part for part in DEFECTS if part not in assessed),
     )
 
 
@@ -112,5 +122,5 @@ def _ungraded(reason: Ungraded, normality: float | None = None) -> Grade:
         normality=normality,
         defects=(),
         defect_reasons=(),
-        not_assessed=_CATEGORIES,
+        not_assessed=tuple(DEFECTS),
     )

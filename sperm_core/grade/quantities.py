@@ -64,17 +64,32 @@ _COLUMNS = {
     "nucleus_vacuole_count": ("The number of vacuoles behind the acrosome is {}", "", 0),
     "head_midpiece_angle_deg": ("The midpiece leaves the head at an angle of {}", "°", 0),
     "midpiece_offset_um": ("The midpiece joins the head {} off its axis", " µm", 2),
+    "midpiece_length_um": ("The midpiece is {} long", " µm", 1),
     "midpiece_width_um": ("The midpiece is {} wide", " µm", 2),
     "midpiece_max_angle_deg": ("The midpiece turns by {}", "°", 0),
     "tail_length_um": ("The tail is {} long", " µm", 1),
     "tail_branch_length_um": ("The tail has {} of side branches", " µm", 1),
     "tail_max_angle_deg": ("The tail has a kink of {}", "°", 0),
     "tail_winding_deg": ("The tail winds through {}", "°", 0),
+    "tail_end_loop_um": ("The tail ends on itself, in a loop that is {} round", " µm", 1),
+    "tail_fold_gap_um": ("The tail folds back, and runs {} from itself", " µm", 1),
     "tail_width_variation": ("The tail's width varies by {}", "%", 0),
 }
 QUANTITIES = {name: Quantity(attrgetter(name), *words) for name, words in _COLUMNS.items()} | {
     "vacuole_fraction": Quantity(
         _ratio("vacuole_area_um2", "head_area_um2"), "Vacuoles cover {} of the head", "%", 0
+    ),
+    "largest_vacuole_fraction": Quantity(
+        _ratio("vacuole_largest_area_um2", "head_area_um2"),
+        "One vacuole covers {} of the head",
+        "%",
+        0,
+    ),
+    "cytoplasm_fraction": Quantity(
+        _ratio("cytoplasm_area_um2", "head_area_um2"),
+        "The cytoplasm has {} of the head's area",
+        "%",
+        0,
     ),
     "head_rear_width": Quantity(
         _width_at(3), "Just behind its middle, the head has {} of its full width", "%", 0

@@ -65,7 +65,7 @@ class Grade:
         "For each of `defects`, a sentence with the value and the limit that it missed."
     )
     not_assessed: tuple[str, ...] = column(
-        "Which of `head`, `midpiece`, `tail` and `cytoplasm` were not judged. Cytoplasm never is."
+        "Which of `head`, `midpiece`, `tail` and `cytoplasm` were not judged."
     )
 
 
@@ -92,11 +92,23 @@ class SlideSummary:
     percent_tail_defects: float | None = column(
         "Share of fully assessed sperm with a tail defect.", _NONE_ASSESSED
     )
+    percent_cytoplasm_defects: float | None = column(
+        "Share of fully assessed sperm with excess cytoplasm.",
+        f"{_NONE_ASSESSED}, or it was analysed by a release that did not look for cytoplasm",
+    )
+    median_tail_seen_um: float | None = column(
+        "Median `tail_visible_length_um` of the fully assessed sperm: what a verdict rests on.",
+        "no tail was measured",
+    )
+    n_normal_little_tail: int | None = column(
+        "Of `n_normal`, those with the flag `little_tail_seen`: under 15 µm of tail is in view.",
+        "no tail was measured",
+    )
     defect_counts: dict[str, int] | None = column(
         "For each named defect, the number of fully assessed sperm that have it.", _NONE_ASSESSED
     )
     tzi: float | None = column(
-        "Teratozoospermia index: defective parts per abnormal sperm, 1 to 3, without cytoplasm.",
+        "Teratozoospermia index: defective parts per abnormal sperm, cytoplasm included, 1 to 4.",
         _NONE_ABNORMAL,
     )
     sdi: float | None = column(

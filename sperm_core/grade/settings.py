@@ -16,11 +16,15 @@ _USUAL_LIMITS = {
     "vacuole_max_count": 2,
     "vacuole_max_fraction": 0.2,
     "nucleus_vacuole_max_count": 0,
+    "vacuole_max_single_fraction": 0.13,
+    "midpiece_min_length_um": 2.3,
+    "midpiece_max_length_um": 8.0,
     "midpiece_min_width_um": 0.4,
     "midpiece_max_width_um": 1.0,
     "midpiece_max_offset_um": 0.7,
     "neck_max_angle_deg": 45.0,
     "midpiece_max_angle_deg": 45.0,
+    "cytoplasm_max_fraction": 0.33,
 }
 _LIMITS = ("head_min_area_um2", "head_max_area_um2", *_USUAL_LIMITS)
 _GROSS = {"head_min_area_um2": 1 / 1.21, "head_max_area_um2": 1.21, "acrosome_min_fraction": 0.825}
@@ -58,6 +62,12 @@ class GradeSettings(Section):
     """So is a head of which vacuoles cover more. The manual's: 0.2."""
     nucleus_vacuole_max_count: int | None = Field(None, ge=0)
     """So is a head with more vacuoles behind the acrosome. The manual's: 0."""
+    vacuole_max_single_fraction: float | None = Field(None, ge=0, le=1)
+    """So is a head of which one vacuole covers more. The manual allows no large one. Ours: 0.13."""
+    midpiece_min_length_um: float | None = Field(None, ge=0, le=30)
+    """A shorter midpiece is irregular. Ours: 2.3."""
+    midpiece_max_length_um: float | None = Field(None, ge=0, le=30)
+    """So is a longer one. Ours: 8."""
     midpiece_min_width_um: float | None = Field(None, ge=0, le=5)
     """A narrower midpiece is thin. Ours: 0.4."""
     midpiece_max_width_um: float | None = Field(None, ge=0, le=5)
@@ -74,10 +84,16 @@ class GradeSettings(Section):
     """A tail with a sharper turn is bent. Ours."""
     tail_max_winding_deg: float = Field(360.0, ge=0, le=3600)
     """A tail that winds further is coiled. The manual's."""
+    tail_min_loop_um: float = Field(20.0, ge=0, le=100)
+    """So is a tail that ends on itself, in a shorter loop. Ours."""
+    tail_min_fold_gap_um: float = Field(3.0, ge=0, le=5)
+    """A tail that runs back nearer to itself has a hairpin bend. Ours."""
     tail_max_width_variation: float = Field(0.3, ge=0, le=5)
     """A tail whose width varies more is uneven. Ours."""
     tail_max_branch_um: float = Field(10.0, ge=0, le=100)
     """Side branches longer than this are a second tail. Ours."""
+    cytoplasm_max_fraction: float | None = Field(None, ge=0, le=10)
+    """Cytoplasm of a larger share of the head's area is excess. The manual's: a third."""
     min_sperm: int = Field(200, ge=1)
     """A summary that rests on fewer sperm is flagged `too_few_sperm`. The manual's."""
     max_free_heads_per_100: float = Field(20.0, ge=0)

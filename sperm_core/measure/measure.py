@@ -11,6 +11,8 @@ import numpy as np
 from sperm_core.base.flags import Flag
 from sperm_core.base.lit_area import LitOutline, edge_distance_px
 from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
+from sperm_core.measure.cytoplasm import cytoplasm_area_um2
+from sperm_core.measure.flagellum.folds import fold_columns
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
 from sperm_core.measure.flagellum.trace import Flagellum, is_clump, trace_flagellum
@@ -23,12 +25,16 @@ from sperm_core.preprocess.preprocess import Preprocessed
 _NEAR_BORDER_UM = 2.0
 _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
+# A shorter tail that ends on itself runs on along itself, for how far no one can see.
+_FULL_TAIL_UM = 30.0
+_LITTLE_TAIL_UM = 15.0
 _HEAD_PART_COLUMNS = (
     "acrosome_area_um2",
     "acrosome_fraction",
     "nucleus_area_um2",
     "vacuole_count",
     "vacuole_area_um2",
+    "vacuole_largest_area_um2",
     "nucleus_vacuole_count",
 )
 
@@ -52,15 +58,24 @@ def measure_sperm(
     lit: LitOutline = None,
 ) -> Measurements:
     """Every column of Chen et al. (2024), Table II. What cannot be measured is null and flagged."""
+    cytoplasm_um2 = cytoplasm_area_um2(sperm, um_per_px)
+    if cytoplasm_um2:
+        sperm = sperm.without_cytoplasm()
     to_edge_px = partial(edge_distance_px, shape=field_shape, lit=lit)
     parts = _Parts(sperm, to_edge_px, um_per_px, settings)
     head = find_head(sperm, um_per_px)
     flagellum = parts.trace(head)
     columns, flags = parts.head(head, flagellum)
     whole_head = head if "head_length_um" in columns else None
-    for more_columns, more_flags in (parts.midpiece(flagellum, whole_head), parts.tail(flagellum)):
+    for more_columns, more_flags in (
+        parts.midpiece(flagellum, whole_head),
+        parts.tail(flagellum, head),
+    ):
         columns |= more_columns
         flags += more_flags
+    has_neck = parts.midpiece_mask.any() or parts.tail_mask.any()
+    if whole_head and has_neck and Flag.MIDPIECE_AT_BORDER not in flags:
+        columns["cytoplasm_area_um2"] = cytoplasm_um2
     return Measurements(**columns, flags=tuple(dict.fromkeys([*sperm.flags, *map(str, flags)])))
 
 
@@ -119,7 +134,7 @@ class _Parts:
             columns["midpiece_length_um"] = None
         return (columns, []) if columns else ({}, [Flag.DEGENERATE_MIDPIECE])
 
-    def tail(self, flagellum: Flagellum | None) -> _Result:
+    def tail(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
         if not self.tail_mask.any():
             return {}, [Flag.NO_TAIL]
         flags = [Flag.TAIL_LEAVES_FIELD] if self._tail_may_leave(flagellum) else []
@@ -133,8 +148,14 @@ class _Parts:
         area_px = cv2.countNonZero(self.tail_mask)
         if hides_clump(flagellum, area_px, columns["tail_width_um"], self.um_per_px):
             flags.append(Flag.TAIL_CLUMPED)
+        folds, ends_on_itself = fold_columns(flagellum, head, self.um_per_px)
+        columns |= folds
+        if ends_on_itself and columns["tail_visible_length_um"] < _FULL_TAIL_UM:
+            flags.append(Flag.TAIL_TIP_UNSEEN)
         if not flags and Flag.TAIL_TIP_UNSEEN not in self.sperm.flags:
             columns["tail_length_um"] = columns["tail_visible_length_um"]
+        if Flag.TAIL_LEAVES_FIELD in flags and columns["tail_visible_length_um"] < _LITTLE_TAIL_UM:
+            flags.append(Flag.LITTLE_TAIL_SEEN)
         if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:
             flags.append(Flag.TAIL_GAP_BRIDGED)
         return columns, flags

@@ -59,6 +59,7 @@ class Measurements:
     )
     vacuole_count: int | None = column("Separate vacuoles in the head.", _NO_PARTS)
     vacuole_area_um2: float | None = column("Their total area; 0 if there are none.", _NO_PARTS)
+    vacuole_largest_area_um2: float | None = column("That of the largest; 0 if none.", _NO_PARTS)
     nucleus_vacuole_count: int | None = column(
         "Vacuoles whose rim is more nucleus than acrosome.", _NO_PARTS
     )
@@ -79,6 +80,10 @@ class Measurements:
     midpiece_max_angle_deg: float | None = column(
         "Largest turn between two successive 1 µm chords that meet in the midpiece.",
         f"{_NO_MIDPIECE}, or is too short",
+    )
+    cytoplasm_area_um2: float | None = column(
+        "Area of residual cytoplasm, with the stretch of midpiece that it wraps; 0 if none.",
+        "the head was not measured, or no neck is in view",
     )
     tail_length_um: float | None = column(
         "Length of the centreline from midpiece to tip, bridged gaps included.",
@@ -105,6 +110,14 @@ class Measurements:
     )
     tail_winding_deg: float | None = column(
         "Largest net turn between any two places on the tail; 360 for a full circle.", _NO_BEND
+    )
+    tail_end_loop_um: float | None = column(
+        "Length of the loop that the tip closes, on the tail itself or on the head.",
+        f"{_NO_TAIL}, or ends in no loop but that of a hairpin",
+    )
+    tail_fold_gap_um: float | None = column(
+        "Least distance between two straight 3 µm stretches that run in opposite directions.",
+        f"{_NO_TAIL}, or never runs back within 5 µm of itself",
     )
     centreline_x_px: tuple[float, ...] | None = column(
         "The tail's centreline from midpiece to tip, at even steps of about 0.5 µm.", _NO_TAIL

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.sperm import Part, Shape, Sperm, flatten
+from sperm_core.base.sperm import LEARNED_PARTS, Shape, Sperm, flatten
 
-_N_CLASSES = len(Part) + 1
+_N_CLASSES = len(LEARNED_PARTS) + 1
 _AP_THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
 
 
@@ -41,7 +41,11 @@ def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
     claims: list[_Claim] = []
     whole_ious: list[float] = []
     n_truth = 0
-    for number, field in enumerate(fields):
+    for number, drawn in enumerate(fields):
+        truth, predicted = (
+            [cell.without_cytoplasm() for cell in sperm] for sperm in (drawn.truth, drawn.predicted)
+        )
+        field = ScoredField(truth, predicted, drawn.shape)
         n_truth += len(field.truth)
         canvases = flatten(field.truth, field.shape), flatten(field.predicted, field.shape)
         pixels += _cross_table(*canvases)
@@ -68,7 +72,7 @@ def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
         "whole_dice": np.mean(2 * paired / (paired + 1)),
         "whole_iou_all": np.sum(paired) / n_truth,
     }
-    present = [part for part in Part if np.isfinite(class_ious[part])]
+    present = [part for part in LEARNED_PARTS if np.isfinite(class_ious[part])]
     fractions |= {f"iou_{part.name.lower()}": class_ious[part] for part in present}
     percent = {name: round(100 * float(value), 1) for name, value in fractions.items()}
     return percent | {"n_truth": n_truth, "n_predicted": len(claims)}

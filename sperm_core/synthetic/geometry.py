@@ -1,6 +1,6 @@
 """The shape of one synthetic sperm, in µm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -30,6 +30,15 @@ class SpermGeometry:
     """At the midpiece. The tail narrows by a third towards its tip."""
     tail_curvature_per_um: tuple[float, ...] = (0.0,)
     """At evenly spaced places from midpiece to tip, and linear between them."""
+    cytoplasm_diameter_um: float = 0.0
+    cytoplasm_at_um: float = 1.5
+    """From the neck to the droplet's centre, along the midpiece."""
+    break_um: tuple[float, float] = (0.0, 0.0)
+    """The tail is missing between these distances from the neck."""
+    second_tail_turn: float = 0.0
+    """Unless 0, a second flagellum leaves the neck at this angle to the first."""
+    second_head_turn: float = 0.0
+    """Unless 0, a second head lies on the neck at this angle to the first."""
 
     def flagellum(self) -> tuple[np.ndarray, np.ndarray]:
         """Points (x, y) from neck to tip, and the arc length to each."""
@@ -46,9 +55,32 @@ class SpermGeometry:
     def rasterise(self, shape: Shape, um_per_px: float) -> Sperm:
         """The pixels whose centres lie in each part. The head must be in the field."""
         parts = np.zeros(shape, np.uint8)
+        if self.cytoplasm_diameter_um:
+            self._draw_cytoplasm(parts, um_per_px)
+        if self.second_tail_turn:
+            twin = replace(self, neck_bend=self.neck_bend + self.second_tail_turn)
+            twin._draw_flagellum(parts, um_per_px)
         self._draw_flagellum(parts, um_per_px)
+        if self.second_head_turn:
+            self._second_head()._draw_head(parts, um_per_px)
         self._draw_head(parts, um_per_px)
         return Sperm.cropped(parts)
+
+    def _second_head(self) -> "SpermGeometry":
+        heading = self.heading + self.second_head_turn
+        shift = self.head_length_um / 2 * (np.exp(1j * self.heading) - np.exp(1j * heading))
+        x_um, y_um = self.head_x_um + shift.real, self.head_y_um + shift.imag
+        return replace(self, head_x_um=x_um, head_y_um=y_um, heading=heading)
+
+    def _draw_cytoplasm(self, parts: np.ndarray, um_per_px: float) -> None:
+        points, arc = self.flagellum()
+        centre, radius = (
+            points[arc.searchsorted(self.cytoplasm_at_um)],
+            self.cytoplasm_diameter_um / 2,
+        )
+        pixels = _pixels_near(centre[None], radius, parts.shape, um_per_px)
+        inside = np.hypot(*(pixels[:, ::-1] * um_per_px - centre).T) <= radius
+        parts[tuple(pixels[inside].T)] = Part.CYTOPLASM
 
     def _draw_flagellum(self, parts: np.ndarray, um_per_px: float) -> None:
         points, arc = self.flagellum()
@@ -60,6 +92,7 @@ class SpermGeometry:
         width = np.where(in_tail, self.tail_width_um * (1 - along_tail / 3), self.midpiece_width_um)
         # The tip is cut square, so that the mask is as long as the curve.
         inside = (distance <= width / 2) & (nearest < len(arc) - 1)
+        inside &= (arc[nearest] <= self.break_um[0]) | (arc[nearest] >= self.break_um[1])
         parts[tuple(pixels[inside].T)] = np.where(in_tail, Part.TAIL, Part.MIDPIECE)[inside]
 
     def _draw_head(self, parts: np.ndarray, um_per_px: float) -> None:

@@ -10,7 +10,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.images import IMAGE_SUFFIXES, decode_image
 from sperm_core.formats.labelme import decode_labelme
-from sperm_core.formats.parsing import group_masks, read_masks
+from sperm_core.formats.parsing import as_written, group_masks, read_masks
 
 LabelledFields = dict[Path, list[Path]]
 """Each image, with its parsing masks or its one LabelMe file."""
@@ -47,12 +47,12 @@ def read_field(image_file: Path, label_files: list[Path]) -> tuple[np.ndarray, l
         raise InputError(f"{image_file}: {error}") from error
     first = label_files[0]
     if first.suffix != ".json":
-        return image, read_masks(label_files, image.shape[:2])
+        return image, [as_written(cell) for cell in read_masks(label_files, image.shape[:2])]
     labels = decode_labelme(first.read_bytes(), str(first), image.shape[:2])
     if labels.warnings:
         # The network would learn that the part is background.
         raise InputError(labels.warnings[0])
-    return image, labels.sperm
+    return image, [as_written(cell) for cell in labels.sperm]
 
 
 def content_digest(fields: LabelledFields) -> str:

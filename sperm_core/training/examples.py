@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from skimage.graph import MCP_Geometric
 from skimage.morphology import skeletonize
 
-from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Shape, Sperm, flatten
+from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Shape, Sperm, flatten
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 
@@ -55,7 +55,7 @@ def coverage_of(sperm: list[Sperm], field_shape: Shape, um_per_px: float) -> np.
         depth = cv2.distanceTransform(np.pad(head, 1).astype(np.uint8), cv2.DIST_L2, 5)[1:-1, 1:-1]
         core[cell.box] |= depth > _CORE_DEPTH * depth.max()
     shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
-    layers = [*(parts == part for part in Part), core]
+    layers = [*(parts == part for part in LEARNED_PARTS), core]
     return np.dstack([resize(layer.astype(np.uint8) * 255, shape) for layer in layers])
 
 

@@ -286,6 +286,10 @@ SPERM_FLAGS = {
         "The tail comes within 0.15 µm of the edge, or its tip within 0.6 µm. Its whole length is "
         "not given.",
     ),
+    "little_tail_seen": Term(
+        "Little of the tail seen",
+        "Less than 15 µm of the tail is in view. The verdict says nothing of the rest.",
+    ),
     "tail_tip_unseen": Term(
         "Tip of tail unclear", "The tail's tip cannot be seen, so its whole length is not given."
     ),
@@ -366,15 +370,25 @@ DEFECTS = {
         part="midpiece",
     ),
     "irregular_midpiece": Term(
-        "Irregular midpiece", "The midpiece is too long, or has no regular form.", part="midpiece"
+        "Irregular midpiece",
+        "The midpiece is too short or too long, or has no regular form.",
+        part="midpiece",
     ),
     "short_tail": Term("Short tail", "The tail is seen to its tip, and is too short.", part="tail"),
     "multiple_tails": Term("Several tails", "The sperm has more than one tail.", part="tail"),
     "bent_tail": Term("Bent tail", "The tail has a sharp kink.", part="tail"),
+    "hairpin_tail": Term("Hairpin tail", "The tail folds back along itself.", part="tail"),
     "coiled_tail": Term(
-        "Coiled tail", "The tail winds round on itself, or lies in a clump.", part="tail"
+        "Coiled tail",
+        "The tail winds round on itself, ends in a loop, or lies in a clump.",
+        part="tail",
     ),
     "uneven_tail": Term("Uneven tail", "The tail has thick and thin stretches.", part="tail"),
+    "excess_cytoplasm": Term(
+        "Excess cytoplasm",
+        "Stained matter at the neck or midpiece is larger than a third of the head.",
+        part="cytoplasm",
+    ),
     **{
         f"{part}_defect": Term(
             f"{part.capitalize()} defect", f"A person found a defect of the {part}.", part=part

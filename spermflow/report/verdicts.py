@@ -61,6 +61,8 @@ def who_judged(row: Row) -> str:
 def measurements(row: Row) -> dict[str, str]:
     """Word the main measurements that a sperm has, by their titles."""
     values = {name: value for name, value in row.items() if value is not None}
+    if not values.get("cytoplasm_area_um2"):
+        values.pop("cytoplasm_area_um2", None)
     lines: dict[str, str] = {}
     for title, text in (
         ("Head", "{head_length_um:.2f} × {head_width_um:.2f} µm, {head_area_um2:.1f} µm²"),
@@ -70,6 +72,7 @@ def measurements(row: Row) -> dict[str, str]:
         ("Midpiece", "{midpiece_width_um:.2f} µm wide"),
         ("Tail", "{tail_length_um:.1f} µm long, {tail_width_um:.2f} µm wide"),
         ("Tail", "{tail_visible_length_um:.1f} µm seen, {tail_width_um:.2f} µm wide"),
+        ("Cytoplasm", "{cytoplasm_area_um2:.1f} µm²"),
         ("Normality", "{normality:.2f} (head and neck; higher is more normal)"),
     ):
         with suppress(KeyError):

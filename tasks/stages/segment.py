@@ -25,7 +25,7 @@ _Result = tuple[Packed, float]
 
 
 def run_field(work: FieldWork) -> _Result:
-    (maps,) = _segment(work.job, [_stained(work)])
+    (maps,) = _segment(work.job, [stained_field(work)])
     # The next stage gets what it would have read from the store.
     work.in_memory.segmentation = replace(maps, details=json.loads(json.dumps(maps.details)))
     return _packed(maps)
@@ -33,7 +33,7 @@ def run_field(work: FieldWork) -> _Result:
 
 def run_together(works: Sequence[FieldWork]) -> list[Future[_Result]]:
     """Segment on a GPU, which is quicker than one thread can feed it."""
-    return segment_in_batches(works, _stained, partial(_segment, works[0].job), _packed)
+    return segment_in_batches(works, stained_field, partial(_segment, works[0].job), _packed)
 
 
 def files(slide: Slide, fields: dict[int, _Result]) -> Files:
@@ -58,7 +58,7 @@ def read_precision(store: Store, artifacts: Artifacts, index: int) -> str:
     return read_details(store, artifacts[NAME], _MAPS, index)["details"].get(PRECISION, "float32")
 
 
-def _stained(work: FieldWork) -> StainedField:
+def stained_field(work: FieldWork) -> StainedField:
     field = preprocessed_of(work)
     image = with_glass_outside(image_of(work), field.glass, field.lit)
     return StainedField(image, field.glass, work.um_per_px, work.stain)

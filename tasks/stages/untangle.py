@@ -5,7 +5,7 @@ from dataclasses import replace
 from sperm_core.base.layers import from_layers, to_layers
 from sperm_core.base.sperm import Shape, Sperm
 from tasks.stages.preprocess import preprocessed_of
-from tasks.stages.segment import segmentation_of
+from tasks.stages.segment import segmentation_of, stained_field
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.stack import Packed, pack, stack_files
 from tasks.store.artifacts import Artifact, Failure, Files
@@ -18,12 +18,15 @@ MASKS = "masks"
 
 
 def run_field(work: FieldWork) -> Packed:
+    from sperm_core.untangle.cytoplasm import with_cytoplasm
+
     job, segmentation = work.job, segmentation_of(work)
     if work.labels:
         sperm = kept_masks(job.store, work.labels, work.sperm_ids)
     else:
         segmentation = replace(segmentation, lit=preprocessed_of(work).lit)
         sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
+        sperm = with_cytoplasm(sperm, stained_field(work))
     work.in_memory.masks = sperm, segmentation.field_shape
     return pack_masks(sperm, segmentation.field_shape)
 

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import Conv2dNormActivation, roi_align
 
-from sperm_core.base.sperm import Part, Shape
+from sperm_core.base.sperm import LEARNED_PARTS, Shape
 from sperm_core.engines.attention.backbones import P2_STRIDE, WIDTHS, Pyramid, Residual
 from sperm_core.engines.attention.detector import Detector
 
-N_CLASSES = len(Part) + 1
+N_CLASSES = len(LEARNED_PARTS) + 1
 _MASK_ROI_PX = 40
 
 
@@ -27,7 +27,7 @@ class AttentionNetwork(nn.Module):
             nn.Conv2d(wide, 4 * N_CLASSES, 1),
             nn.PixelShuffle(2),
         )
-        self.attend = nn.Conv2d(len(Part), narrow, 1)
+        self.attend = nn.Conv2d(len(LEARNED_PARTS), narrow, 1)
         # Start by passing features where the preliminary mask is, and few elsewhere.
         nn.init.normal_(self.attend.weight, 3, 3)
         self.attend.bias = nn.Parameter(torch.full((narrow,), -2.0))

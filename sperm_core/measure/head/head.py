@@ -157,7 +157,7 @@ def _inner_columns(
     px_area = um_per_px**2
     areas = np.bincount(parts.ravel(), minlength=len(Part) + 1) * px_area
     count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))
-    hosts, vacuole_area = [], 0.0
+    hosts, vacuole_areas = [], []
     for label in range(1, count):
         vacuole = (labels == label).view(np.uint8)
         rim = np.bincount(parts[cv2.dilate(vacuole, None, iterations=2) > 0], minlength=len(areas))
@@ -166,11 +166,12 @@ def _inner_columns(
         areas[host] += area
         if area >= settings.vacuole_min_area_um2:
             hosts.append(host)
-            vacuole_area += area
+            vacuole_areas.append(area)
     return {
         "acrosome_area_um2": float(areas[Part.ACROSOME]),
         "nucleus_area_um2": float(areas[Part.NUCLEUS]),
         "vacuole_count": len(hosts),
-        "vacuole_area_um2": vacuole_area,
+        "vacuole_area_um2": sum(vacuole_areas, 0.0),
+        "vacuole_largest_area_um2": max(vacuole_areas, default=0.0),
         "nucleus_vacuole_count": hosts.count(Part.NUCLEUS),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.base.sperm import Part
+from sperm_core.base.sperm import LEARNED_PARTS, Part
 from sperm_core.engines.parts.heads.crops import CROP_SHAPE, HEAD_AT, Pose, relative_density
 from sperm_core.training.heads.looks import another_camera, another_stain
 
@@ -32,7 +32,7 @@ def cut_patch(
     box = np.s_[top : top + _PATCH_PX, left : left + _PATCH_PX]
     return Patch(
         density[box].copy(),
-        None if coverage is None else coverage[box][..., : len(Part)].copy(),
+        None if coverage is None else coverage[box][..., : len(LEARNED_PARTS)].copy(),
         Pose(pose.centre - complex(left, top), pose.backwards),
         is_sperm,
     )
@@ -44,14 +44,14 @@ def draw_pair(patch: Patch, rng: np.random.Generator) -> tuple[np.ndarray, np.nd
     source = patch.pose.centre + patch.pose.backwards * _distorted(rng, is_swollen)
     x, y = source.real.astype(np.float32), source.imag.astype(np.float32)
     density = cv2.remap(patch.density, x, y, cv2.INTER_CUBIC)
-    target = np.zeros((*CROP_SHAPE, len(Part) + 1), np.float32)
+    target = np.zeros((*CROP_SHAPE, len(LEARNED_PARTS) + 1), np.float32)
     if patch.coverage is None:
         heads = (relative_density(density) > 0.3).astype(np.float32)
     else:
         for parts in (slice(0, 3), slice(3, 5)):
             layers = np.ascontiguousarray(patch.coverage[..., parts])
             target[..., 1:][..., parts] = cv2.remap(layers, x, y, cv2.INTER_LINEAR) / 255
-        target[..., 0] = np.maximum(1 - target @ np.ones(len(Part) + 1, np.float32), 0)
+        target[..., 0] = np.maximum(1 - target @ np.ones(len(LEARNED_PARTS) + 1, np.float32), 0)
         heads = target[..., Part.VACUOLE] + target[..., Part.ACROSOME] + target[..., Part.NUCLEUS]
         if rng.random() < _FREE_HEAD_CHANCE:
             # Nearly every labelled head has a tail, and the network would come to rely on that.

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from sperm_core.base.segmentation import StainedField
-from sperm_core.base.sperm import HEAD, Part, Sperm
+from sperm_core.base.sperm import HEAD, LEARNED_PARTS, Sperm
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.crops import Pose, find_pose
 from sperm_core.engines.parts.heads.network import HeadNetwork
@@ -51,7 +51,7 @@ class HeadsRecipe:
         small = resize(image, coverage.shape[:2])
         density = optical_density(small, estimate_glass(image, um_per_px))
         # The first layer stands in for background, so that a `Part` is its own index.
-        percent = np.moveaxis(coverage[..., [0, *range(len(Part))]], 2, 0) / 2.55
+        percent = np.moveaxis(coverage[..., [0, *range(len(LEARNED_PARTS))]], 2, 0) / 2.55
         patches = []
         for cell in sperm:
             pixels = np.argwhere(cell.mask(*HEAD)) + np.array([cell.top, cell.left])

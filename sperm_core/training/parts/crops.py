@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.base.sperm import HEAD, Part
+from sperm_core.base.sperm import HEAD, LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import (
     CENTRELINE,
     FLOW,
@@ -40,10 +40,10 @@ def random_crop(
             examples[rng.integers(len(examples))], rng, side_px, head_chance=0.2
         )
         if (_cover(target, HEAD) * _cover(more, HEAD)).sum() < 60:
-            outline = cv2.dilate(_cover(more, Part), np.ones((7, 7)))
+            outline = cv2.dilate(_cover(more, LEARNED_PARTS), np.ones((7, 7)))
             density += more_density * cv2.blur(outline, (5, 5))[..., None]
             _overlay(target, more)
-    target[..., 0] = np.clip(1 - _cover(target, Part), 0, 1)
+    target[..., 0] = np.clip(1 - _cover(target, LEARNED_PARTS), 0, 1)
     return rephotograph(restain(density, _cover(target, HEAD), rng), rng), target
 
 
@@ -62,7 +62,7 @@ def _overlay(target: np.ndarray, more: np.ndarray) -> None:
     np.maximum(target[..., : FLOW.start], more[..., : FLOW.start], out=target[..., : FLOW.start])
     # Heads hide midpieces, and midpieces hide tails.
     room = np.ones(target.shape[:2], np.float32)
-    for part in Part:
+    for part in LEARNED_PARTS:
         target[..., part] = np.minimum(target[..., part], room)
         room -= target[..., part]
 
@@ -87,7 +87,7 @@ def _cut(
         target[..., 1 + first : 4 + first] = cv2.remap(layers, x, y, cv2.INTER_LINEAR) / 255
     assert example.coverage.shape[2] == HEAD_CORE
 
-    sperm_pixels = np.argwhere(cv2.dilate(_cover(target, Part), np.ones((3, 3))) > 0)
+    sperm_pixels = np.argwhere(cv2.dilate(_cover(target, LEARNED_PARTS), np.ones((3, 3))) > 0)
     for flagellum in example.flagella:
         points = mirror(flagellum.points - centre) * turn + middle
         directions = mirror(flagellum.directions) * turn / abs(turn)

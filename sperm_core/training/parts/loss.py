@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sperm_core.base.sperm import Part
+from sperm_core.base.sperm import LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import CENTRELINE, FLOW, HEAD_CORE, PARTS, TIP
 
 _UNLABELLED_TAIL_WEIGHT = 0.25
@@ -31,7 +31,7 @@ def maps_loss(logits: Tensor, target: Tensor, far_from_sperm: Tensor) -> Tensor:
     not_a_head = torch.logaddexp(log_parts[:, 0], log_parts[:, Part.TAIL])
     entropy = -(true_parts * log_parts).sum(dim=1) * lenience - (1 - lenience) * not_a_head
 
-    counted = weight[:, None].repeat(1, len(Part) + 1)
+    counted = weight[:, None].repeat(1, len(LEARNED_PARTS) + 1)
     counted[:, Part.TAIL] *= lenience
     overlap = (parts * true_parts).sum(dim=0)
     dice = (2 * overlap + 30) / ((counted * parts + true_parts).sum(dim=0) + 30)

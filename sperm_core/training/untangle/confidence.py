@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from sperm_core.base.sperm import HEAD, Part, Sperm
+from sperm_core.base.sperm import HEAD, LEARNED_PARTS, Part, Sperm
 from sperm_core.engines.parts.joins.costs import Weights
 from sperm_core.engines.parts.maps import PartMaps
 from sperm_core.engines.parts.untangle import candidates
@@ -22,7 +22,9 @@ def outcomes(maps: PartMaps, labels: list[Sperm], weights: Weights) -> list[Outc
         if label is None:
             found.append((features, None))
         else:
-            present = [part for part in Part if sperm.mask(part).any() or label.mask(part).any()]
+            present = [
+                part for part in LEARNED_PARTS if sperm.mask(part).any() or label.mask(part).any()
+            ]
             found.append((features, float(np.mean([iou(sperm, label, part) for part in present]))))
     return found
 

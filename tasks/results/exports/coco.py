@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sperm_core.base.sperm import Part, Shape, Sperm, numbered
+from sperm_core.base.sperm import LEARNED_PARTS, Part, Shape, Sperm, numbered
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields
@@ -13,10 +13,10 @@ from tasks.storage.names import slide_folder
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
-_WHOLE = len(Part) + 1
 _CATEGORIES = {
-    **{int(part): (part.name.lower(), [part]) for part in Part},
-    _WHOLE: ("sperm", [*Part]),
+    **{int(part): (part.name.lower(), [part]) for part in LEARNED_PARTS},
+    6: ("sperm", [*Part]),
+    7: ("cytoplasm", [Part.CYTOPLASM]),
 }
 
 

@@ -140,7 +140,7 @@ class _ParsingFolder:
         self._receipts[record.field_id] = Receipt(
             image_digest=record.digest or "",
             corrected=record.corrected,
-            sperm={fingerprint(cell): PackedSperm.of(cell) for cell in sperm},
+            sperm={fingerprint(parsing.as_written(cell)): PackedSperm.of(cell) for cell in sperm},
             sperm_ids=[number for number, _ in numbered(sperm)],
         )
         scores = {

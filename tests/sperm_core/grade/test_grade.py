@@ -23,7 +23,7 @@ def measured(x_um=10.0, heading=0.5, **form):
 
 NORMAL = measured()
 BAD_HEAD, BAD_MIDPIECE = {"head_shape": "tapered"}, {"midpiece_width_um": 1.4}
-BAD_TAIL = {"tail_max_angle_deg": 120.0}
+BAD_TAIL, BAD_CYTOPLASM = {"tail_max_angle_deg": 120.0}, {"cytoplasm_area_um2": 4.0}
 FREE_HEAD = measured(
     midpiece_length_um=0.04, midpiece_width_um=0, tail_length_um=0, tail_width_um=0
 )
@@ -49,7 +49,7 @@ def test_a_normal_sperm():
         fully_assessed=True,
         is_normal=True,
         defects=(),
-        not_assessed=("cytoplasm",),
+        not_assessed=(),
     )
 
 
@@ -78,6 +78,9 @@ ONE_DEFECT = [
     ("bent_tail", BAD_TAIL),
     ("coiled_tail", {"tail_winding_deg": 400.0}),
     ("coiled_tail", {"tail_visible_length_um": None, "flags": ("tail_clumped",)}),
+    ("coiled_tail", {"tail_end_loop_um": 9.0, "tail_length_um": 15.0, **BAD_TAIL}),
+    ("hairpin_tail", {"tail_fold_gap_um": 2.0, **BAD_TAIL}),
+    ("excess_cytoplasm", BAD_CYTOPLASM),
     ("uneven_tail", {"tail_width_variation": 0.5}),
 ]
 
@@ -104,6 +107,12 @@ def test_the_manuals_limits_are_still_normal():
     [
         ("short_tail", {"tail_length_um": 12}),
         ("coiled_tail", {"tail_length_um": 30, "tail_curvature_per_um": (0.12, 0.45)}),
+        ("coiled_tail", {"tail_length_um": 16, "tail_curvature_per_um": (0,) * 8 + (0.6,) * 14}),
+        ("hairpin_tail", {"tail_curvature_per_um": (0,) * 100 + (1,) * 16 + (0,) * 78}),
+        ("irregular_midpiece", {"midpiece_length_um": 1.8}),
+        ("irregular_midpiece", {"midpiece_length_um": 12.3}),
+        ("vacuolated_head", {"vacuole_diameter_um": 1.52}),
+        ("excess_cytoplasm", {"cytoplasm_diameter_um": 2.4}),
         ("bent_midpiece", {"neck_bend": 1.0}),
         ("small_acrosome", {"acrosome_length_fraction": 0.25}),
     ],
@@ -112,12 +121,37 @@ def test_defects_of_drawn_sperm(defect, form):
     assert grade(measured(**form)).defects == (defect,)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"cytoplasm_diameter_um": 1.8},
+        {"vacuole_diameter_um": 1.0},
+        {"tail_curvature_per_um": (0,) * 10 + (0.3,) * 10 + (0,) * 18},
+        {"tail_curvature_per_um": (0,) * 10 + (0.45,) * 12 + (0,) * 16},
+    ],
+    ids=["small droplet", "small vacuole", "wide U-turn", "open loop"],
+)
+def test_forms_that_the_manual_allows(form):
+    assert grade(measured(**form)).defects == ()
+
+
+def test_cytoplasm_is_measured_with_the_midpiece_that_it_wraps():
+    found = measured(cytoplasm_diameter_um=2.6, cytoplasm_at_um=2)
+    assert found.cytoplasm_area_um2 == approx(3.1416 * 1.3**2, rel=0.03)
+    assert replace(found, cytoplasm_area_um2=0).midpiece_width_um == approx(
+        NORMAL.midpiece_width_um
+    )
+
+
 def test_a_tail_that_leaves_the_field_is_judged_on_what_is_seen_and_never_short():
     sperm = measured(x_um=52)
     assert sperm.tail_visible_length_um < 10
     assert grade(sperm).is_normal
     assert grade(replace(sperm, **BAD_TAIL)).defects == ("bent_tail",)
-    assert summary([sperm, NORMAL]).n_whole_tails == 1
+    found = summary([sperm, NORMAL, NORMAL])
+    assert "little_tail_seen" in sperm.flags
+    assert (found.n_whole_tails, found.n_normal_little_tail) == (2, 1)
+    assert found.median_tail_seen_um == approx(38, abs=0.3)
 
 
 def test_ungraded_sperm_are_counted_by_reason():
@@ -150,7 +184,7 @@ def test_partly_assessed_sperm_do_not_bias_the_normal_forms():
     grades, found = grade_slide(tailless + half_normal, by_limits())
     assert [(one.graded, one.is_normal) for one in grades[:2]] == [(True, None), (True, False)]
     assert grades[1].defects == ("tapered_head",)
-    assert grades[0].not_assessed == ("tail", "cytoplasm")
+    assert grades[0].not_assessed == ("tail",)
     assert (found.n_graded, found.n_assessed, found.percent_normal) == (20, 10, 50)
 
 
@@ -161,20 +195,21 @@ def test_an_uncertain_tail_is_judged_as_it_was_traced():
 
 
 def test_the_manuals_worked_example():
-    """400 sperm, 78 normal; 262 head, 210 midpiece and 52 tail defects. Cytoplasm is left out."""
+    """400 sperm, 78 normal; 262 head, 210 midpiece, 52 tail and 80 cytoplasm defects."""
     abnormal = [
         replace(
             NORMAL,
             **(BAD_HEAD if number < 140 + 122 else {}),
             **(BAD_MIDPIECE if number >= 322 - (102 + 108) else {}),
             **(BAD_TAIL if number < 30 + 22 else {}),
+            **(BAD_CYTOPLASM if number < 44 + 36 else {}),
         )
         for number in range(158 + 164)
     ]
     found = summary([NORMAL] * (42 + 36) + abnormal)
     assert found.percent_normal == 19.5
-    assert found.tzi == approx(1.63, abs=0.005)
-    assert found.tzi + (44 + 36) / 322 == approx(1.88, abs=0.005)
+    assert found.tzi == approx(1.88, abs=0.005)
+    assert found.percent_cytoplasm_defects == 20
     assert (found.percent_head_defects, found.percent_tail_defects) == (65.5, 13)
     assert found.flags == ()
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.base.sperm import HEAD, Part, flatten
+from sperm_core.base.sperm import HEAD, LEARNED_PARTS, Part, flatten
 from sperm_core.engines.parts.maps import (
     CENTRELINE,
     FLOW,
@@ -34,9 +34,12 @@ def ideal_maps(geometry, um_per_px=0.053, field_um=FIELD_UM):
         core[one.box] += depth > 0.45 * depth.max()
 
     maps = np.zeros((N_CHANNELS, *shape), np.float32)
-    for channel, layer in [*((part, parts == part) for part in Part), (HEAD_CORE, core > 0)]:
+    for channel, layer in [
+        *((part, parts == part) for part in LEARNED_PARTS),
+        (HEAD_CORE, core > 0),
+    ]:
         maps[channel] = cv2.GaussianBlur(resize(layer.astype(np.float32), shape), (0, 0), 0.7)
-    maps[0] = 1 - maps[1 : len(Part) + 1].sum(axis=0)
+    maps[0] = 1 - maps[1 : len(LEARNED_PARTS) + 1].sum(axis=0)
     rows, columns = np.nonzero(maps[Part.MIDPIECE] + maps[Part.TAIL] > 0.02)
     places = (np.column_stack([columns, rows]) + 0.5) * MAP_UM_PER_PX - um_per_px / 2
     for one in geometry:

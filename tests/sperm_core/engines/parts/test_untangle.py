@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from sperm_core.base.sperm import FLAGELLUM, HEAD, Part
+from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import HEAD_CORE, N_CHANNELS, PartMaps, in_percent
 from sperm_core.engines.parts.untangle import untangle
 from sperm_core.synthetic import SpermGeometry
@@ -45,7 +45,7 @@ def extent_um(sperm, part):
 def test_every_part_of_a_lone_sperm_is_where_it_was_drawn(settings):
     maps, (truth,) = ideal_maps([replace(LEVEL, vacuole_diameter_um=0.9)])
     (sperm,) = untangle(maps, settings)
-    for part in Part:
+    for part in LEARNED_PARTS:
         assert iou(sperm, truth, part) > 0.8, part
     assert extent_um(sperm, Part.MIDPIECE) == pytest.approx((7.3, 11.3), abs=0.2)
     assert extent_um(sperm, Part.TAIL)[1] == pytest.approx(43.3, abs=0.3)

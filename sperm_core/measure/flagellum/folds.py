@@ -1,0 +1,81 @@
+"""Where a tail comes back to itself: a loop that its tip closes, or a hairpin."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+
+from sperm_core.geometry.curves import xy
+from sperm_core.measure.curves import even_steps
+from sperm_core.measure.flagellum.bends import is_in_view
+from sperm_core.measure.flagellum.trace import Flagellum
+from sperm_core.measure.head.head import Head
+
+_STEP_UM = 0.25
+_TOUCH_UM = 0.9
+"""Between two centrelines. Masks stop a little short of where a tail merges with itself."""
+_SHORT_UM, _SHORT_REACH_UM = 26.0, 2.5
+"""A flagellum so short that curls back this near to itself was lost in its own coil."""
+_MOST_OPENING = 0.36
+"""From tip to loop, over the loop's length. Two thirds of a circle have 0.41."""
+_LEAST_LOOP_UM = 3.5
+_LEAST_TURN_TO_HEAD = np.radians(150)
+_LIMB_UM = 3.0
+_LEAST_STRAIGHTNESS = 0.94
+"""Chord over arc. The sides of a round loop less than 5 µm across fall short of it."""
+_WIDEST_FOLD_UM = 5.0
+_LEAST_STALK_UM = 10.0
+_WIDEST_EYE = 0.55
+"""Width over length."""
+
+
+def fold_columns(
+    flagellum: Flagellum, head: Head | None, um_per_px: float
+) -> tuple[dict[str, Any], bool]:
+    """Measure the tail's end loop or narrowest fold, and tell whether its tip lies on the sperm.
+
+    A narrow loop on a long stalk is the eye of a hairpin, whose limbs have merged in the stalk.
+    """
+    arc_px = even_steps(0, flagellum.length_px, _STEP_UM / um_per_px)
+    points = flagellum.line.at(arc_px) * um_per_px
+    in_view = is_in_view(flagellum, arc_px)
+    gap_um = _fold_gap_um(points, in_view)
+    start = _loop_start(points, head, um_per_px) if in_view[-1] else None
+    if start is None:
+        return {"tail_fold_gap_um": gap_um}, False
+    width_um, length_um = sorted(cv2.minAreaRect(xy(points[start:]).astype(np.float32))[1])
+    if start * _STEP_UM >= _LEAST_STALK_UM and width_um <= _WIDEST_EYE * length_um:
+        return {"tail_fold_gap_um": min(width_um, gap_um or width_um)}, True
+    loop_um = float(arc_px[-1] - arc_px[start]) * um_per_px
+    return {"tail_fold_gap_um": gap_um, "tail_end_loop_um": loop_um}, True
+
+
+def _loop_start(points: np.ndarray, head: Head | None, um_per_px: float) -> int | None:
+    """Find the point that the tip has come back to. That is the neck, if it lies on the head."""
+    behind_um = np.arange(len(points))[::-1] * _STEP_UM
+    reach_um = _SHORT_REACH_UM if behind_um[0] < _SHORT_UM else _TOUCH_UM
+    to_tip_um = abs(points - points[-1])
+    closes = (behind_um >= _LEAST_LOOP_UM) & (
+        to_tip_um <= np.minimum(reach_um, _MOST_OPENING * behind_um)
+    )
+    if closes.any():
+        return int(np.where(closes, to_tip_um, np.inf).argmin())
+    if head is None or head.distance_px(points[-1:] / um_per_px)[0] * um_per_px > reach_um:
+        return None
+    heading = np.unwrap(np.angle(np.diff(points)))
+    return 0 if np.ptp(heading) >= _LEAST_TURN_TO_HEAD else None
+
+
+def _fold_gap_um(points: np.ndarray, in_view: np.ndarray) -> float | None:
+    """Find the two straight stretches that run nearest each other in opposite directions."""
+    steps = round(_LIMB_UM / _STEP_UM)
+    starts, ends = points[:-steps], points[steps:]
+    is_limb = abs(ends - starts) >= _LEAST_STRAIGHTNESS * _LIMB_UM
+    limbs = np.flatnonzero(is_limb & in_view[:-steps] & in_view[steps:])
+    apart_um = abs(starts[limbs, None] - ends[limbs])
+    along = (ends - starts)[limbs]
+    is_fold = (limbs - limbs[:, None] >= steps) & (
+        abs(np.angle(-along / along[:, None])) <= np.radians(30)
+    )
+    gap_um = float(np.maximum(apart_um, apart_um.T)[is_fold].min(initial=np.inf))
+    return gap_um if gap_um <= _WIDEST_FOLD_UM else None
