@@ -43,6 +43,7 @@ def run(
     prefix: str = "",
     replace: bool = False,
     analysis: str | None = None,
+    sperm: int | str = 1000,
     direct: bool = False,
     workers: int | None = None,
     device: str = "auto",
@@ -78,6 +79,8 @@ def run(
         Those are kept under `analyses/`.
     analysis
         Publish under this name, beside the current analysis, and leave `tables/` alone.
+    sperm
+        Of each scan, tiles are sampled until so many sperm are assessed. `all` takes every tile.
     direct
         Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
@@ -129,6 +132,7 @@ def run(
             prefix=prefix,
             replace=replace,
             analysis=analysis,
+            sperm=sperm,
             workers=workers,
             device=device,
             scheduler=scheduler,

@@ -37,6 +37,8 @@ class Field:
     masks: list[Sperm]
     """Each has `.parts`, cropped to `.box`. They are in the order of the rows of `sperm`."""
     sperm: pd.DataFrame
+    origin: tuple[int, int] = (0, 0)
+    """The x and y of the image's corner in a scan. Only `sperm` is in the scan's pixels."""
 
     def overlay(self) -> np.ndarray:
         """Draw each part's outline and each `sperm_id` on a copy of the image."""
@@ -49,7 +51,12 @@ class Field:
                     inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE, offset=corner
                 )
                 cv2.drawContours(picture, rings, -1, colour)
-            at = corner if pd.isna(row.head_x_px) else (round(row.head_x_px), round(row.head_y_px))
+            head = (
+                np.subtract((row.head_x_px, row.head_y_px), self.origin)
+                if pd.notna(row.head_x_px)
+                else corner
+            )
+            at = round(head[0]), round(head[1])
             for colour, thickness in (((0, 0, 0), 4), ((255, 255, 255), 1)):
                 cv2.putText(picture, str(row.sperm_id), at, 0, 0.5, colour, thickness, cv2.LINE_AA)
         return picture
@@ -139,7 +146,8 @@ class Results:
         only_it = slide.model_copy(update={"fields": [by_id[field_id]]})
         ((field, masks, _),) = published_fields(self._store, only_it)
         sperm = published_tables(self._store, slide)["sperm"].to_pandas()
-        return Field(source_image(field), masks, sperm[sperm["field_id"] == field_id])
+        origin = field.tile.box[:2] if field.tile else (0, 0)
+        return Field(source_image(field), masks, sperm[sperm["field_id"] == field_id], origin)
 
 
 def _frame(table: pa.Table) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from flows.cluster.worker import Role
 from tasks.errors import StoppedError
 from tasks.runner.cache import WholeSlide
 from tasks.runner.fields import Batch
+from tasks.runner.tiles import TileWork
 from tasks.stages.table import Stage
 from tasks.stages.work import Job, Result
 from tasks.store.artifacts import Failure
@@ -39,13 +40,13 @@ class DaskMapper:
         return self.pool.n_threads[_role([self.stage])]
 
     def __call__(
-        self, function: Callable[[Any], Result], items: Sequence[Any]
+        self, function: Callable[[Any], Result], items: Iterable[Any]
     ) -> Iterator[Result | Failure]:
         sent: deque[Future[Any]] = deque()
         try:
             for item in items:
                 sealed = seal(function, item, self.timeout_s(item))
-                role = _role(item.stages if isinstance(item, Batch) else [self.stage])
+                role = _role(item.stages if isinstance(item, Batch | TileWork) else [self.stage])
                 call = Call(self.name, role, sealed, self.rank, is_alone=self.is_retry)
                 sent.append(self.pool.submit(call))
                 if len(sent) > 2 * self.n_workers:
@@ -70,8 +71,9 @@ def _role(stages: Sequence[Stage]) -> Role:
 
 def timeout_s(job: Job, field_timeout_s: float | None, call: object) -> float:
     """Say how long a call may take before it counts as hung."""
-    if isinstance(call, Batch):
-        size = sum(max(1, in_usual_fields(work.n_pixels, work.um_per_px)) for work in call.works)
+    if isinstance(call, Batch | TileWork):
+        works = call.works if isinstance(call, Batch) else [call]
+        size = sum(max(1, in_usual_fields(work.n_pixels, work.um_per_px)) for work in works)
         needs = job.engine.needs(job.settings.segment)
         return field_timeout_s * size if field_timeout_s else needs.call_s + needs.field_s * size
     n_fields = len(call.slide.images) if isinstance(call, WholeSlide) else 1

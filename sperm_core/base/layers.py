@@ -12,14 +12,25 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
     """Layer x height x width. Each sperm goes on the first layer where it overlaps no other."""
     highest = max((number for number, _ in numbered(sperm)), default=0)
     dtype = np.uint16 if 10 * (highest + 1) <= 2**16 else np.uint32
-    layers = [np.zeros(shape, dtype)]
-    for number, cell in numbered(sperm):
+    places = _layer_of_each(sperm, shape)
+    layers = np.zeros((max(places, default=0) + 1, *shape), dtype)
+    for number, (cell, place) in enumerate(zip(sperm, places, strict=True), 1):
         inside = _where(cell.parts)
-        layer = next((layer for layer in layers if not layer[cell.box][inside].any()), None)
-        if layer is None:
-            layers.append(layer := np.zeros(shape, dtype))
-        layer[cell.box][inside] = cell.parts[inside] + dtype(10 * number)
-    return np.stack(layers)
+        layers[place][cell.box][inside] = cell.parts[inside] + dtype(10 * number)
+    return layers
+
+
+def _layer_of_each(sperm: list[Sperm], shape: Shape) -> list[int]:
+    taken: list[np.ndarray] = []
+    places = []
+    for cell in sperm:
+        inside = _where(cell.parts)
+        free = (place for place, layer in enumerate(taken) if not layer[cell.box][inside].any())
+        if (place := next(free, len(taken))) == len(taken):
+            taken.append(np.zeros(shape, bool))
+        taken[place][cell.box][inside] = True
+        places.append(place)
+    return places
 
 
 def from_layers(layers: np.ndarray) -> list[Sperm]:

@@ -4,6 +4,8 @@ A copy that is interrupted often leaves a file of full size, whose end is still 
 """
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
@@ -22,6 +24,20 @@ _END_OF_JPEG, _START_OF_JPEG_DATA = b"\xff\xd9", b"\xff\xda"
 class TruncatedError(InputError):
     def __init__(self) -> None:
         super().__init__("The image is damaged: the file is truncated. Copy it again.")
+
+
+@contextmanager
+def faults_as_damage(what: str) -> Iterator[None]:
+    """Raise a fault of the file as an InputError. A fault of the disk stays an OSError."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        # Decoders raise every kind of error on a damaged file, but never with an errno.
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(f"The {what} is damaged: {error}. Copy it again.") from error
 
 
 def start_of_final_zeros(file: BinaryIO) -> int:

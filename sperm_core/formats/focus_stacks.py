@@ -8,9 +8,12 @@ import cv2
 import numpy as np
 
 from sperm_core.base.errors import InputError
+from sperm_core.formats.czi import Czi
 from sperm_core.formats.tiff import Tiff
 from sperm_core.geometry.resample import resize
 
+Planes = Tiff | Czi
+"""A file that may hold several pictures."""
 PagesAre = Literal["auto", "fields", "focus"]
 SAME_SCENE = 0.75
 """Unrelated real fields correlate below 0.3, and a field with its defocused self above 0.85."""
@@ -50,14 +53,14 @@ def glance_at(image: np.ndarray) -> Glance:
     return Glance(sketch / (contrast + 1e-9), contrast < _LEAST_CONTRAST, (grey.size, sharpness))
 
 
-def choose_planes(tiff: Tiff, pages_are: PagesAre) -> tuple[tuple[int, ...], str | None]:
+def choose_planes(file: Planes, pages_are: PagesAre) -> tuple[tuple[int, ...], str | None]:
     """Give the sharpest plane of each field, and a note if the pictures had to tell."""
-    numbers = range(len(tiff.planes))
+    numbers = range(len(file.planes))
     if pages_are == "fields":
         return tuple(numbers), None
-    glances = [glance_at(tiff.read(number)) for number in numbers]
+    glances = [glance_at(file.read(number)) for number in numbers]
     stacks: dict[object, list[int]] = {}
-    for number, plane in enumerate(tiff.planes):
+    for number, plane in enumerate(file.planes):
         stacks.setdefault(plane.stack, []).append(number)
     is_stated = len(stacks) < len(numbers)
     if pages_are == "focus":

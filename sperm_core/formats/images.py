@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sperm_core.base.errors import InputError
-from sperm_core.formats.damage import check_end, check_not_filled
-from sperm_core.formats.focus_stacks import PagesAre, check_channels_agree, choose_planes
+from sperm_core.formats.czi import CZI_MAGIC, Czi, opened_czi
+from sperm_core.formats.damage import check_end, check_not_filled, faults_as_damage
+from sperm_core.formats.focus_stacks import PagesAre, Planes, check_channels_agree, choose_planes
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
 from sperm_core.formats.tiff import Tiff
 
@@ -28,7 +29,7 @@ _SUFFIXES = {
     "GIF": ".gif",
     "PPM": ".ppm .pgm .pnm",
 }
-IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split())
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split()) | {".czi"}
 SAVE_AS = "Save it as TIFF, PNG or JPEG."
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_AT = 24
@@ -74,7 +75,7 @@ def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Content
     """Find a file's fields. Only one with several pages is decoded for that."""
     with _opened(source) as (image, _):
         header = vars(_header_of(image))
-        if not isinstance(image, Tiff):
+        if not isinstance(image, Planes):
             return Contents(**header)
         if len(image.planes[0].pages) > 1:
             check_channels_agree(image.read(0))
@@ -86,7 +87,7 @@ def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Content
 
 def read_placement(source: Source, plane: int | None) -> Placement:
     with _opened(source) as (image, _):
-        if not isinstance(image, Tiff):
+        if not isinstance(image, Planes):
             return Placement(image.getexif().get(_ORIENTATION_TAG, 1))
         found = image.planes[plane or 0]
         return Placement(image.orientation(plane or 0), True, found.z, found.t)
@@ -95,11 +96,11 @@ def read_placement(source: Source, plane: int | None) -> Placement:
 def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
     """Give height x width x 3, uint8. Without a plane, the file must hold one field."""
     with _opened(source) as (image, file):
-        if isinstance(image, Tiff):
+        if isinstance(image, Planes):
             if plane is None and len(image.planes) > 1:
                 (plane, *others), _ = choose_planes(image, "auto")
                 if others:
-                    raise InputError("The TIFF holds several fields. Give one page, as an array.")
+                    raise InputError("The file holds several fields. Give one page, as an array.")
             return image.read(plane or 0)
         check_end(file, image)
         if (deep := _deep_pixels(image, file)) is not None:
@@ -110,9 +111,9 @@ def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _header_of(image: Tiff | Image.Image) -> Header:
-    if isinstance(image, Tiff):
-        return Header(image.n_pixels, image.metadata.um_per_px(), image.is_grey)
+def _header_of(image: Planes | Image.Image) -> Header:
+    if isinstance(image, Planes):
+        return Header(image.n_pixels, image.um_per_px, image.is_grey)
     return Header(image.height * image.width, is_grey=Image.getmodebase(image.mode) == "L")
 
 
@@ -129,7 +130,11 @@ def _deep_pixels(image: Image.Image, file: BinaryIO) -> np.ndarray | None:
 
 
 def _open_other(file: BinaryIO) -> Image.Image:
-    image = Image.open(file, formats=[name for name in _SUFFIXES if name != "TIFF"])
+    try:
+        image = Image.open(file, formats=[name for name in _SUFFIXES if name != "TIFF"])
+    except UnidentifiedImageError as error:
+        message = "The file is not a JPEG, PNG, BMP or TIFF image, nor another that is read."
+        raise InputError(f"{message} {SAVE_AS}") from error
     check_size(image.height * image.width)
     # The further pictures in a camera's JPEG are previews.
     if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -138,21 +143,14 @@ def _open_other(file: BinaryIO) -> Image.Image:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[tuple[Tiff | Image.Image, BinaryIO]]:
-    """Raise a fault of the file as an InputError. A fault of the disk stays an OSError."""
+def _opened(source: Source) -> Iterator[tuple[Planes | Image.Image, BinaryIO]]:
     source = io.BytesIO(source) if isinstance(source, bytes) else source
     with source.open("rb") if isinstance(source, Path) else source as file:
-        is_tiff = file.read(4) in _TIFF_MAGIC
+        magic = file.read(len(CZI_MAGIC))
         file.seek(0)
-        try:
-            yield Tiff(file) if is_tiff else _open_other(file), file
-        except UnidentifiedImageError as error:
-            message = "The file is not a JPEG, PNG, BMP or TIFF image, nor another that is read."
-            raise InputError(f"{message} {SAVE_AS}") from error
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:
-            # Decoders raise every kind of error on a damaged file, but never with an errno.
-            if getattr(error, "errno", None):
-                raise
-            raise InputError(f"The image is damaged: {error}. Copy it again.") from error
+        with faults_as_damage("image"):
+            if magic == CZI_MAGIC:
+                with opened_czi(file) as reader:
+                    yield Czi(reader), file
+            else:
+                yield Tiff(file) if magic[:4] in _TIFF_MAGIC else _open_other(file), file

@@ -62,7 +62,7 @@ def check_size(n_pixels: float, when: str = "") -> None:
     if megapixels > MAX_MEGAPIXELS:
         raise TooLargeError(
             f"The image has {megapixels:.0f} megapixels{when}, and the limit is "
-            f"{MAX_MEGAPIXELS}. Cut it into smaller fields."
+            f"{MAX_MEGAPIXELS} for a field. Save it as a tiled TIFF, which is read as a scan."
         )
 
 

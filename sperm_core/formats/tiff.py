@@ -45,8 +45,8 @@ class Tiff:
         self._file = tiff = TiffFile(file, name="image", _multifile=False)
         # One page that was cut from a scan may have kept the scanner's description.
         if (tiff.is_svs or tiff.is_ndpi) and len(tiff.pages) > 1:
-            raise InputError("The file is a whole-slide scan (SVS or NDPI). Export fields from it.")
-        _check_count(len(tiff.pages))
+            raise InputError("The file is a whole-slide scan (SVS or NDPI). Give it that suffix.")
+        check_count(len(tiff.pages))
         check_size(tiff.pages.first.imagelength * tiff.pages.first.imagewidth)
         self._pages = list(tiff.pages)
         self.metadata = TiffMetadata(tiff)
@@ -65,6 +65,10 @@ class Tiff:
         check_size(self.n_pixels)
         self._check_pixels_whole(file)
         self.planes = [plane for n in range(len(self._series)) for plane in self._planes_of(n)]
+
+    @property
+    def um_per_px(self) -> float | None:
+        return self.metadata.um_per_px()
 
     @property
     def is_grey(self) -> bool:
@@ -103,7 +107,7 @@ class Tiff:
         if first.imagedepth > 1:
             raise InputError("It is a volume in one page. Save it with a page for each picture.")
         n_pages = series.size // first.size if series.is_truncated else len(series.pages)
-        _check_count(n_pages)
+        check_count(n_pages)
         across = series.axes[: series.axes.index("Y")].replace("S", "")
         shape = series.shape[: len(across)]
         if math.prod(shape) != n_pages:
@@ -203,7 +207,7 @@ class Tiff:
         return full_scale(max(stated, float(pixels.max()))) - pixels.astype(np.float32)
 
 
-def _check_count(n_pages: int) -> None:
+def check_count(n_pages: int) -> None:
     if n_pages > MAX_PAGES:
         raise InputError(f"It has {n_pages} pages, and the limit is {MAX_PAGES}. Split it.")
 

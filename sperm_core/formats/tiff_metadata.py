@@ -63,6 +63,11 @@ class TiffMetadata:
             )
         return float(f"{sizes[0]:.6g}") if sizes else None
 
+    def sizes_of(self, series: int) -> tuple[float, float] | None:
+        """Give one picture's pixel size in x and y. A scan's label has a size of its own."""
+        sizes = self._stated_sizes()[2 * series : 2 * series + 2]
+        return (sizes[0], sizes[-1]) if any(sizes) else None
+
     def brightest_value(self) -> float:
         """Give the top of the display range, or 0."""
         bits = (int(image.get("SignificantBits", 0)) for image in self._images)

@@ -15,7 +15,8 @@ _NO_BEND = f"{_NO_TAIL}, or too little of it is seen"
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     head_x_px: float | None = column(
-        "Centroid of the visible head; 0 is the centre of the leftmost pixel.", "there is no head"
+        "Centroid of the visible head; 0 is the centre of the leftmost pixel of its field or scan.",
+        "there is no head",
     )
     head_y_px: float | None = column(
         "Centroid of the visible head; 0 is the centre of the top pixel.", "there is no head"

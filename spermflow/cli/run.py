@@ -24,6 +24,7 @@ def run(
     prefix: str = "",
     replace: bool = False,
     analysis: str | None = None,
+    sperm: str = "1000",
     direct: bool = False,
     workers: int | None = None,
     device: Device = "auto",
@@ -37,7 +38,8 @@ def run(
     Parameters
     ----------
     input
-        An image, a folder or a sample sheet, local or on `s3://`. Each folder of images is a slide.
+        An image, a scan, a folder or a sample sheet, local or on `s3://`. Each scan is a slide, and
+        so is each folder of images.
     out
         The store: a new folder or `s3://` URL, or one from an earlier run.
     um_per_px
@@ -61,6 +63,8 @@ def run(
         Those are kept under `analyses/`.
     analysis
         Publish under this name, beside the current analysis, and leave `tables/` alone.
+    sperm
+        Of each scan, tiles are sampled until so many sperm are assessed. `all` takes every tile.
     direct
         Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
@@ -91,6 +95,7 @@ def run(
         prefix=prefix,
         replace=replace,
         analysis=analysis,
+        sperm=sperm,
         workers=workers,
         device=device,
         scheduler=scheduler,

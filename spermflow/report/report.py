@@ -14,6 +14,7 @@ from spermflow.report.pages.sample import sample_page
 from spermflow.report.pages.slide import slide_page
 from spermflow.report.pages.standing import Slide, by_sample
 from spermflow.report.reading import read_store
+from spermflow.report.scan_map import scan_map
 from spermflow.report.templating import look
 from tasks.results.published import published_rows
 from tasks.storage.digests import digest_of
@@ -75,7 +76,7 @@ def _write_slide(store: Store, slide: Slide) -> int | InputError:
             store.save(f"{folder}/{_PICTURES}", pictures)
     except InputError as error:
         return error
-    store.write(page, slide_page(slide, tables, pictures, page_digest))
+    store.write(page, slide_page(slide, tables, pictures, page_digest, scan_map(record)))
     return len(pictures.missing_files)
 
 

@@ -10,6 +10,7 @@ from spermflow.report.templating import templates
 from tasks.results.published import incomplete, source_image
 from tasks.review.open_slide import OpenSlide
 from tasks.stages import untangle
+from tasks.store.slides import FieldRecord
 
 TEMPLATES = templates("spermflow.review")
 
@@ -33,13 +34,15 @@ def head_jpeg(slide: OpenSlide, place: int) -> bytes:
 
 def _picture(slide: OpenSlide, place: int) -> tuple[np.ndarray, SpermPicture]:
     row = slide.engine_rows[place]
-    image, masks = _field(slide, row["field_id"])
+    field, image, masks = _field(slide, row["field_id"])
     of_field = [other for other in slide.engine_rows if other["field_id"] == row["field_id"]]
-    return image, draw_sperm(masks[of_field.index(row)], row, slide.record.um_per_px)
+    return image, draw_sperm(
+        masks[of_field.index(row)], field.in_own_pixels(row), slide.record.um_per_px
+    )
 
 
 @lru_cache(maxsize=4)
-def _field(slide: OpenSlide, field_id: str) -> tuple[np.ndarray, list[Sperm]]:
+def _field(slide: OpenSlide, field_id: str) -> tuple[FieldRecord, np.ndarray, list[Sperm]]:
     field = next(field for field in slide.record.fields if field.field_id == field_id)
     artifact = slide.record.artifacts[untangle.NAME]
     assert field.index is not None
@@ -47,4 +50,4 @@ def _field(slide: OpenSlide, field_id: str) -> tuple[np.ndarray, list[Sperm]]:
         masks, _ = untangle.read_masks(slide.store, artifact, field.index)
     except FileNotFoundError:
         raise incomplete(slide.record) from None
-    return source_image(field), masks
+    return field, source_image(field), masks

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import OF_PART
 from spermflow.report.pages.standing import natural_order
+from spermflow.report.scan_map import scan_map
 from spermflow.review.cards import TEMPLATES
 from spermflow.review.desk import Desk
 from spermflow.review.judging import AtDesk, SlideKey, slide_state
@@ -19,6 +20,7 @@ from tasks.review.judged import FLATTERED, read_judged
 from tasks.storage.parquet import Row, decode_rows
 from tasks.storage.threads import overlapped
 from tasks.store.layout import table_path
+from tasks.store.slides import SlideRecord
 from tasks.store.verdicts import ENGINE, reader_name
 
 _SLIDES_PER_PAGE, _SPERM_PER_PAGE = 50, 24
@@ -74,7 +76,7 @@ def review(desk: AtDesk, reader: str, slide: SlideKey) -> Response:
         raise InputError("No sperm of this slide could be assessed. The report says why.")
     sperm = [[slide, opened.version, place] for place in opened.order]
     start = {"kind": "overruling", "sperm": sperm, **slide_state(opened)}
-    return _judging_page(reader, start, slide_id=opened.record.slide_id)
+    return _judging_page(reader, start, opened.record)
 
 
 @router.get("/blind")
@@ -91,7 +93,7 @@ def blind(
     if not drawn:
         raise InputError("There is no assessed sperm that you have not read yet.")
     sperm = [[each.slide_key, each.version, each.place] for each in drawn]
-    return _judging_page(reader, {"kind": "blind", "sperm": sperm, "said": {}}, slide_id=None)
+    return _judging_page(reader, {"kind": "blind", "sperm": sperm, "said": {}}, None)
 
 
 @router.get("/agreement")
@@ -123,10 +125,17 @@ def agreement(
     )
 
 
-def _judging_page(reader: str, start: dict[str, Any], slide_id: str | None) -> Response:
+def _judging_page(reader: str, start: dict[str, Any], slide: SlideRecord | None) -> Response:
     name = reader_name(reader)
     start = start | {"reader": name}
-    return page("judge.html", reader=name, start=start, slide_id=slide_id, defects=OF_PART)
+    return page(
+        "judge.html",
+        reader=name,
+        start=start,
+        slide_id=slide and slide.slide_id,
+        scan_map=slide and scan_map(slide),
+        defects=OF_PART,
+    )
 
 
 def _page_of(items: list[Any], number: int, per_page: int) -> tuple[list[Any], int]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sperm_core.base.errors import InputError
-from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids
+from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids, scan_record
 from tasks.admission.identity import is_same_slide
 from tasks.admission.labels import merge_labels
 from tasks.admission.numbering import with_sperm_ids
@@ -66,6 +66,7 @@ class Admission:
         same = find_same_fields(ingested, () if self._job.drop_labels else before.current)
         fields = field_records(source, ingested, same)
         self.removed.check(key, fields, known)
+        scan = scan_record(self._job, source, ingested)
         if clash := repeated_ids(fields):
             raise HeldBackError(clash)
         if known and known.good_digests and not self._job.replace:
@@ -104,6 +105,7 @@ class Admission:
             metadata=described.metadata or {},
             sample_id=described.sample_id,
             fields=fields,
+            scan=scan,
             stamps=stamps,
             n_pixels={name: file.n_pixels for name, file in files.items()},
             corrections=corrections,
@@ -211,6 +213,7 @@ def other_id(store: Store, source: SlideSource) -> str | None:
             with suppress(KeyError, OSError, InputError):
                 if (
                     field.is_image
+                    and not field.tile
                     and image_digest(fetch(files[Path(field.file).name])[0], field.plane)
                     == field.digest
                 ):

@@ -7,10 +7,14 @@ from sperm_core.base.pixel_size import same_pixel_size
 from sperm_core.base.wording import listed
 from sperm_core.formats.pixels import check_resampled_size
 from tasks.admission.same_field import SameFields
+from tasks.errors import HeldBackError
+from tasks.inputs.pixel_sizes import too_coarse
 from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested
+from tasks.stages.work import Job
 from tasks.storage.names import as_text
 from tasks.store.artifacts import Failure
+from tasks.store.scans import ScanRecord
 from tasks.store.slides import FieldRecord, SlideRecord
 
 
@@ -23,7 +27,8 @@ def field_records(
     for file in source.fields:
         read = ingested[file.field_id]
         agrees = read.um_per_px is not None and same_pixel_size(read.um_per_px, source.um_per_px)
-        for found in (found for found in read.fields if found.field_id not in same.left_out):
+        listed_fields = read.fields[:1] if source.is_scan else read.fields
+        for found in (found for found in listed_fields if found.field_id not in same.left_out):
             failure = found.failure or _too_large(read, source.um_per_px)
             if message := same.failures.get(found.field_id):
                 failure = Failure(message=message)
@@ -52,6 +57,20 @@ def field_records(
     return sorted(fields, key=lambda field: field.field_id)
 
 
+def scan_record(job: Job, source: SlideSource, ingested: dict[str, Ingested]) -> ScanRecord | None:
+    """Begin a scan's record, or refuse the scan before any of it is analysed."""
+    if not source.is_scan:
+        return None
+    (file,) = ingested.values()
+    for field in file.fields:
+        if failure := field.failure or field.labels_failure:
+            raise HeldBackError(failure.message, failure.transient)
+    assert source.um_per_px and file.scan_shape
+    if source.um_per_px > (limit := job.settings.preprocess.max_um_per_px):
+        raise HeldBackError(too_coarse(source.um_per_px, limit))
+    return ScanRecord(shape=file.scan_shape)
+
+
 def _too_large(file: Ingested, um_per_px: float) -> Failure | None:
     try:
         check_resampled_size(file.n_pixels, um_per_px)
@@ -72,7 +91,7 @@ def lost_fields(known: SlideRecord | None, source: SlideSource, digests: set[str
     gone = [
         old.field_id
         for old in (known.fields if known else [])
-        if old.is_image and old.file_name not in names and old.digest not in digests
+        if old.is_image and old.file_name not in names and old.identity not in digests
     ]
     return (
         [f"These fields are gone from the input, and so from the tables: {listed(gone)}."]

@@ -12,6 +12,7 @@ from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
 from sperm_core.base.stains import STAIN_PROFILES
 from tasks.inputs.file_kinds import images_among, is_clutter
 from tasks.inputs.folders import files_on_disk, files_on_s3
+from tasks.inputs.scan_files import split_off_scans
 from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
 from tasks.inputs.sources import (
     Description,
@@ -19,6 +20,7 @@ from tasks.inputs.sources import (
     SlideSource,
     Sources,
     prefixed,
+    scan_of,
     slide_of,
 )
 from tasks.storage.locations import Location, S3Path, check_reach, parse_location
@@ -43,6 +45,7 @@ class _Draft:
     row: int
     places: list[Location] = field(default_factory=list)
     images: list[Location] = field(default_factory=list)
+    scans: list[Location] = field(default_factory=list)
     values: Row = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -108,7 +111,10 @@ def find_beside(sheet: Location, descriptions: dict[str, Description]) -> list[S
 
 
 def _slide(slide_id: str, draft: _Draft, description: Description) -> SlideSource:
-    slide = slide_of(slide_id, draft.places[0], draft.images)
+    if draft.scans:
+        slide = scan_of(slide_id, draft.scans[0])
+    else:
+        slide = slide_of(slide_id, draft.places[0], draft.images)
     return replace(description.of(slide), notes=tuple(draft.notes))
 
 
@@ -158,11 +164,18 @@ class _Finder:
             place, files = self.find(path)
         except InputError as error:
             raise InputError(f"Row {number} of {self._sheet}: {error}") from None
-        images = images_among(files, draft.notes)
+        scans, others = split_off_scans(files, draft.notes)
+        images = scans + images_among(others, draft.notes)
+        draft.scans += scans
         draft.places.append(place)
         draft.images += images
         if not images:
             return [f"there are no images at {place}" if path else "path is empty"]
+        if draft.scans and len(draft.images) > 1:
+            return [
+                "a scan is a slide by itself. Give each scan a slide_id of its own, and those of "
+                "one patient the same sample_id"
+            ]
         rows = {self._claimed.setdefault(str(image.resolve()), number) for image in images}
         earlier = rows - {number}
         return [f"row {min(earlier)} already has some of these images"] if earlier else []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +16,10 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import SAVE_AS
 from sperm_core.formats.parsing import group_masks
+from sperm_core.scans.readers import DICOM
 from tasks.inputs.file_kinds import images_among, is_image, suffix_of, why_unread
 from tasks.inputs.folders import walk
+from tasks.inputs.scan_files import split_off_scans
 from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
 from tasks.storage.names import as_text
 
@@ -88,6 +91,8 @@ class SlideSource:
     sample_id: str | None = None
     """These and `stain` come from a sample sheet. None leaves what the store knows."""
     notes: tuple[str, ...] = ()
+    is_scan: bool = False
+    """Then `fields` holds its one file."""
 
     @property
     def modified_at(self) -> float | None:
@@ -130,10 +135,12 @@ class Sources:
 
 
 def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
-    """Each folder that holds images is a slide. Masks below `labels` are passed over."""
+    """Each scan or folder of images is a slide. Masks below `labels` are passed over."""
     root, is_folder = _look_at(typed)
     found = Sources()
     if not is_folder:
+        if split_off_scans([root], [])[0]:
+            return Sources([scan_of(prefixed(prefix, _scan_name(root)), root)], is_one_image=True)
         if cause_unread := why_unread(root):
             raise InputError(cause_unread)
         if not is_image(root):
@@ -157,7 +164,8 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             continue
         notes: list[str] = []
         odd = [file for file in files if isinstance(file, S3Path) and file.is_odd]
-        images = images_among([file for file in files if file not in odd], notes)
+        scans, others = split_off_scans([file for file in files if file not in odd], notes)
+        images = images_among(others, notes)
         if images and all(map(why_unread, images)) and folder.parent in slide_folders:
             # A slide's folder of camera originals is a problem, but no slide of its own.
             names = listed([file.name for file in images], 20)
@@ -168,6 +176,15 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             slide_folders |= {folder} - {root}
         else:
             found.notes += [f"{slide_id}: {note}" for note in notes]
+        # A DICOM scan's files are named by numbers, and its folder by people.
+        is_its_folder = len(scans) == 1 and suffix_of(scans[0]) == DICOM and not images
+        found.slides += [
+            scan_of(
+                slide_id if is_its_folder else _id_below(root, folder / _scan_name(scan), prefix),
+                scan,
+            )
+            for scan in scans
+        ]
         # Whose field such a key is cannot be told, so it is a problem of its own.
         found.slides += [
             SlideSource(_id_below(root, key, prefix), key, (), f"{key}: {ODD_KEY_MESSAGE}.")
@@ -178,10 +195,10 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
         raise (InputError if found.slides else EmptyInputError)(
             " ".join([f"{typed} holds no images. Give a folder with {_FORMATS} files.", *causes])
         )
-    first, *others = found.slides
-    for position, other in enumerate(others, 1):
-        # Only INPUT itself, which is named rather than given a path, can clash with a subfolder.
-        if other.slide_id == first.slide_id:
+    by_id: dict[str, SlideSource] = {}
+    for position, other in enumerate(found.slides):
+        # A scan can clash with a folder, and so can INPUT, which is named rather than given a path.
+        if (first := by_id.setdefault(other.slide_id, other)) is not other:
             clash = f"{first.location} and {other.location} would have one slide_id. Rename one."
             found.slides[position] = SlideSource(other.slide_id, other.location, (), clash)
     return found
@@ -225,6 +242,15 @@ def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> S
     error = f"{listed(clashes)} would have one field_id. Rename or move one." if clashes else None
     fields = PackedFields({field_id: by_id[field_id][0] for field_id in sorted(by_id)})
     return SlideSource(slide_id, location.resolve(), fields, error)
+
+
+def scan_of(slide_id: str, file: Location) -> SlideSource:
+    fields = PackedFields({as_text(_scan_name(file)): file})
+    return SlideSource(slide_id, file.resolve(), fields, is_scan=True)
+
+
+def _scan_name(file: Location) -> str:
+    return re.sub(r"\.ome$", "", file.stem, flags=re.IGNORECASE)
 
 
 def _are_masks(listed: Sequence[Location]) -> bool:

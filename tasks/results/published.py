@@ -2,22 +2,25 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pyarrow as pa
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
+from tasks.inputs.scan_files import scan_at
 from tasks.publishing.columns import is_one_result, read_table, table_keys, widened
 from tasks.publishing.problems import read_problems
 from tasks.publishing.samples import read_samples
 from tasks.stages import untangle
-from tasks.stages.ingest import image_digest
+from tasks.stages.ingest import image_digest, tile_digest
 from tasks.stages.untangle import read_masks
-from tasks.storage.locations import cause, stored_location
+from tasks.storage.locations import Location, cause, stored_location
 from tasks.storage.parquet import Row, decode_table, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store.artifacts import is_whole
@@ -88,17 +91,33 @@ def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
 
 
 def source_image(field: FieldRecord) -> np.ndarray:
-    return decode_image(source_file(field), field.plane)
+    """Read the image that the field's masks were made from. A tile's has its margin."""
+    if field.tile is None:
+        return decode_image(source_file(field), field.plane)
+    with _unchanged(field) as file:
+        with scan_at(file) as scan:
+            image = scan.read(field.tile.box)
+        if tile_digest(image, field.tile) != field.digest:
+            raise OSError("it has changed")
+        return image
 
 
 def source_file(field: FieldRecord) -> bytes:
     """Read the file that the field's masks were made from, and never a later one of its name."""
-    file = stored_location(field.file)
-    try:
+    if field.tile:
+        return bytes(imagecodecs.png_encode(source_image(field), level=1))
+    with _unchanged(field) as file:
         content = file.read_bytes() if isinstance(file, Path) else file.download()[0]
         if image_digest(content, field.plane) != field.digest:
             raise OSError("it has changed")
         return content
+
+
+@contextmanager
+def _unchanged(field: FieldRecord) -> Iterator[Location]:
+    file = stored_location(field.file)
+    try:
+        yield file
     except (OSError, InputError) as error:
         raise InputError(
             f"Cannot use {file}: {cause(error)}. Run `spermflow run` on its slide again."

@@ -10,6 +10,7 @@ from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.pixel_sizes import why_too_large
 from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import stage_key
+from tasks.runner.sampling import as_sampled_before
 from tasks.stages.ingest import unchanged_files
 from tasks.stages.publish import describe_result
 from tasks.stages.table import CACHED_STAGES
@@ -69,6 +70,10 @@ def _look(job: Job, admission: Admission, has: Has, source: SlideSource) -> Slid
         slide = admission.identify(source, ingested)
     except HeldBackError as error:
         return SlideCheck(source, error=error)
+    if slide.scan:
+        if not (sampled := as_sampled_before(slide)):
+            return SlideCheck(source)
+        slide = sampled
     result = finished_result(slide, has)
     return SlideCheck(source, (slide, result) if result else None)
 

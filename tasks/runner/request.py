@@ -1,5 +1,6 @@
 """What a run is asked to do, and checking that before anything is written."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ from tasks.store.analyses import CURRENT, analysis_to_run, view
 from tasks.store.analysis import adopt_analysis, read_analysis, refuse_another_analysis
 from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.runs import RunRecord, save_run
+from tasks.store.scans import DEFAULT_SPERM
 from tasks.store.store import check_conditional_writes, create_store, find_store, unwritable
 from tasks.verdicts.follow import catch_up
 
@@ -46,6 +48,8 @@ class Request:
     prefix: str = ""
     replace: bool = False
     analysis: str | None = None
+    sperm: int | str = DEFAULT_SPERM
+    """A number, or `all`."""
     workers: int | None = None
     device: str = "auto"
     scheduler: str | None = None
@@ -56,6 +60,16 @@ class Request:
     """For the slides that no sample sheet gives one."""
     settle_s: float = 0
     """A slide with a file that changed more recently may still be arriving, and waits."""
+
+    @property
+    def sperm_wanted(self) -> int | None:
+        """The number to assess of each scan, or None for all."""
+        typed = str(self.sperm).strip().lower()
+        if typed != "all" and not re.fullmatch(r"[1-9]\d{0,8}", typed):
+            raise InputError(
+                f"--sperm is '{self.sperm}'. Give a whole number such as 2000, or all."
+            )
+        return None if typed == "all" else int(typed)
 
     def __post_init__(self) -> None:
         if self.device not in ("auto", "cpu", "cuda"):
@@ -101,7 +115,7 @@ def prepare(
 ) -> Run:
     """Check all that the user gave, and only then write. Raises InputError."""
     um_per_px = None if request.um_per_px is None else checked_um_per_px(request.um_per_px)
-    began = time.time()
+    began, sperm = time.time(), request.sperm_wanted
     store = find_store(request.out)
     name = analysis_to_run(store, request.analysis)
     store = store and view(store, name)
@@ -163,7 +177,9 @@ def prepare(
         save_run(store, record)
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
-    job = Job(store, analysis, settings, request.device, request.replace, request.drop_labels)
+    job = Job(
+        store, analysis, settings, request.device, request.replace, request.drop_labels, sperm
+    )
     admission = Admission(job, sources.slides)
     return Run(request, job, sources.slides, sources.described, admission, recorder, watcher)
 

@@ -18,6 +18,7 @@ from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import find_or_compute
 from tasks.runner.progress import RunProgress, SlideProgress
 from tasks.runner.request import Run
+from tasks.runner.sampling import sample_scan
 from tasks.stages.ingest import Ingested, ingest, unchanged_files
 from tasks.stages.mapper import InProcess, Mapper
 from tasks.stages.publish import publish
@@ -57,7 +58,8 @@ class Runner:
     def __init__(self, run: Run, todo: Sequence[SlideSource]) -> None:
         self.run, self.recorder, self.stop = run, run.recorder, threading.Event()
         n_fields = sum(len(source.fields) for source in todo)
-        self.progress = RunProgress(len(todo), n_fields, run.watcher)
+        has_scans = any(source.is_scan for source in todo)
+        self.progress = RunProgress(len(todo), n_fields, run.watcher, has_scans)
         self._content_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._n_aborted_in_a_row = 0
 
@@ -94,6 +96,10 @@ class Runner:
         mapper, is_last_try = self.mapper(slide, stage, n_try > 1), n_try > len(RETRY_DELAYS_S)
         if slide.progress is None:
             outcome = self._ingest(slide, mapper, is_last_try)
+        elif slide.progress.slide.scan and isinstance(stage, FieldStage):
+            is_first = not slide.progress.artifacts
+            n_tiles_failed = sample_scan(slide.progress, mapper, is_last_try) if is_first else 0
+            outcome = StageOutcome(stage.name in slide.progress.computed_for_tiles, n_tiles_failed)
         elif isinstance(stage, FieldStage | SlideStage):
             n_failed = find_or_compute(slide.progress, stage, mapper, is_last_try)
             outcome = StageOutcome(n_failed is not None, n_failed or 0)

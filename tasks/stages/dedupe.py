@@ -24,7 +24,8 @@ def run(slide: Slide, artifacts: Artifacts) -> Files:
     from sperm_core.overlap.view import View
 
     store, by_image = slide.job.store, defaultdict(list)
-    for row in read_measured(store, artifacts):
+    # A scan's sperm each belong to one tile.
+    for row in () if slide.scan else read_measured(store, artifacts):
         by_image[row["index"]].append(row)
     views, thumbnails = [], read_pictures(store, artifacts, "thumbnail", by_image)
     for (index, rows), thumbnail in zip(by_image.items(), thumbnails, strict=True):

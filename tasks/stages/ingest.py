@@ -1,18 +1,23 @@
 """Ingest: each file's fields and their digests, and a person's labels taken into the store."""
 
 import hashlib
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Shape
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import decode_image, inspect_image
+from sperm_core.scans.tiles import Grid, Tile
 from tasks.errors import TransientError
 from tasks.inputs.file_kinds import why_unread
 from tasks.inputs.file_sets import name_in_set
 from tasks.inputs.label_files import read_labels
+from tasks.inputs.scan_files import scan_at
 from tasks.inputs.sources import FieldSource, SlideSource
 from tasks.stages.code_digest import code_digest
 from tasks.stages.looks import Look
@@ -48,6 +53,8 @@ class Ingested(BaseModel):
     um_per_px: float | None = None
     note: str | None = None
     fields: list[IngestedField] = []
+    """Of a scan: the whole, and then the tiles that have label files."""
+    scan_shape: Shape | None = None
 
     @property
     def has_transient_failure(self) -> bool:
@@ -67,7 +74,7 @@ def unchanged_files(job: Job, source: SlideSource) -> dict[str, Ingested]:
     except DamagedRecordError:
         return {}
     known = {}
-    for file in source.fields if index.reader == _reader(job) else ():
+    for file in source.fields if index.reader == _reader(job, source) else ():
         old = index.files.get(file.field_id)
         if old is None or old.stamp != image_stamp(file.image):
             continue
@@ -87,14 +94,16 @@ def unchanged_files(job: Job, source: SlideSource) -> dict[str, Ingested]:
 
 def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
     files = unchanged_files(job, source)
+    assert source.um_per_px is not None
     todo = [file for file in source.fields if file.field_id not in files]
-    for file, outcome in zip(todo, in_batches(mapper, partial(_read, job), todo), strict=True):
+    read = partial(_read_scan, job, source.um_per_px) if source.is_scan else partial(_read, job)
+    for file, outcome in zip(todo, in_batches(mapper, read, todo), strict=True):
         if isinstance(outcome, Failure):
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome
     lasting = {stem: file for stem, file in files.items() if not file.has_transient_failure}
     job.store.save(
-        file_index_path(job.store, source), _FileIndex(reader=_reader(job), files=lasting)
+        file_index_path(job.store, source), _FileIndex(reader=_reader(job, source), files=lasting)
     )
     if len(lasting) < len(files):
         wait_for_reach(source.location)
@@ -110,6 +119,37 @@ def image_digest(content: Path | bytes, plane: int | None) -> str:
     return (
         file_digest(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
     )
+
+
+def tile_digest(image: np.ndarray, tile: Tile) -> str:
+    """Digest its pixels, and its place, by which it owns sperm and verdicts find them."""
+    digest = hashlib.sha256(repr([*tile.box, *tile.core]).encode())
+    digest.update(np.ascontiguousarray(image).data)
+    return digest.hexdigest()
+
+
+def _read_scan(job: Job, um_per_px: float, file: FieldSource) -> Ingested:
+    """Check a scan and tell which it is, from a few small parts of it."""
+    result = Ingested(stamp=image_stamp(file.image), labels_stamp=_labels_stamp(file))
+    try:
+        with scan_at(file.image) as scan:
+            scan.check_whole()
+            digest = hashlib.sha256(scan.fingerprint()).hexdigest()
+            result.fields = [IngestedField(field_id=file.field_id, digest=digest)]
+            result.um_per_px, result.scan_shape = scan.um_per_px, scan.shape
+            grid = Grid(scan.shape, um_per_px)
+            for field_id in file.labels:
+                number = field_id.removeprefix(f"{file.field_id}#")
+                if not (number.isdigit() and 0 < int(number) <= len(grid)):
+                    raise InputError(f"The labels of {field_id} match no tile. Export them again.")
+                tile = grid.tile(int(number))
+                image = scan.read(tile.box)
+                field = IngestedField(field_id=field_id, digest=tile_digest(image, tile))
+                _import_labels(job.store, file, partial(np.asarray, image), field)
+                result.fields.append(field)
+    except InputError as error:
+        result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
+    return result
 
 
 def _read(job: Job, file: FieldSource) -> Ingested:
@@ -140,16 +180,16 @@ def _read(job: Job, file: FieldSource) -> Ingested:
         return result
     for field in result.fields:
         if field.field_id in file.labels:
-            _import_labels(job.store, file, content, field)
+            _import_labels(job.store, file, partial(decode_image, content, field.plane), field)
     return result
 
 
 def _import_labels(
-    store: Store, file: FieldSource, content: Path | bytes, field: IngestedField
+    store: Store, file: FieldSource, decode: Callable[[], np.ndarray], field: IngestedField
 ) -> None:
     files = file.labels[field.field_id]
     try:
-        labels = read_labels(files, field.field_id, decode_image(content, field.plane).shape[:2])
+        labels = read_labels(files, field.field_id, decode().shape[:2])
         if labels.remarks:
             field.labels_note = (
                 f"Flags and descriptions in the labels of {field.field_id} change no result: "
@@ -181,7 +221,9 @@ def _labels_stamp(file: FieldSource) -> str:
     return digest_of(stamp(*files), code_digest("tasks.inputs.label_files")) if files else ""
 
 
-def _reader(job: Job) -> str:
+def _reader(job: Job, source: SlideSource) -> str:
+    if source.is_scan:
+        return digest_of(code_digest(__name__, "tasks.inputs.scan_files"), source.um_per_px)
     return digest_of(code_digest(__name__), job.settings.preprocess.tiff_pages)
 
 

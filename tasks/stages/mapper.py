@@ -1,6 +1,6 @@
 """A way to call a function on many items, which tasks use without knowing Dask."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -26,7 +26,7 @@ class Mapper(Protocol):
         """Whether segmentation has workers of its own. The same for every stage."""
 
     def __call__(
-        self, function: Callable[[Any], Result], items: Sequence[Any]
+        self, function: Callable[[Any], Result], items: Iterable[Any]
     ) -> Iterator[Result | Failure]: ...
 
 
@@ -38,7 +38,7 @@ class InProcess:
     has_gpu: bool = False
 
     def __call__(
-        self, function: Callable[[Any], Result], items: Sequence[Any]
+        self, function: Callable[[Any], Result], items: Iterable[Any]
     ) -> Iterator[Result | Failure]:
         call = partial(attempt, function)
         return in_threads(self.n_workers, call, items) if self.n_workers > 1 else map(call, items)

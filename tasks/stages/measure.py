@@ -8,6 +8,7 @@ from tasks.stages.preprocess import preprocessed_of
 from tasks.stages.untangle import masks_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.parquet import Row, decode_rows, encode_rows, schema_of
+from tasks.storage.threads import overlapped
 from tasks.store.artifacts import Artifacts, Files
 from tasks.store.store import Store
 
@@ -47,4 +48,7 @@ def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
 
 
 def read_measured(store: Store, artifacts: Artifacts) -> list[Row]:
+    if parts := artifacts[NAME].parts:
+        tiles = overlapped(store.root, lambda part: decode_rows(part.read(store, _FILE)), parts)
+        return [row | {"index": index} for index, rows in enumerate(tiles) for row in rows]
     return decode_rows(artifacts[NAME].read(store, _FILE))

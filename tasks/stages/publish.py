@@ -122,7 +122,7 @@ def _protect_good_fields(stored: SlideRecord, record: SlideRecord, slide: Slide)
     """Keep a field that now fails from dropping out. Only a broken image may, with `replace`."""
     # A file that cannot be opened has no pages, so its fields are found by its name.
     good = [field for field in stored.fields if not field.failure]
-    names = {name for field in good for name in (field.field_id, field.file_name)}
+    names = {field.field_id for field in good} | {f.file_name for f in good if not f.tile}
     with_bad_labels = {f.field_id for f in slide.fields if f.failure and f.index is not None}
     for field in record.fields:
         if field.failure and {field.field_id, field.file_name} & names:
@@ -154,6 +154,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
     for field in record.fields:
         row: Row = {"field_id": field.field_id, "file_name": field.file_name}
         row["image_sha256"] = field.digest
+        row["left_px"], row["top_px"] = field.tile.box[:2] if field.tile else (None, None)
         if field.failure:
             fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
             continue
@@ -162,7 +163,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
             place = grade.place_of(cell)
             if best := best_views.get(place, place if is_copy else None):
                 cell = cell | _NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"}
-            sperm.append(cell | {"field_id": field.field_id})
+            sperm.append(field.in_scan_pixels(cell) | {"field_id": field.field_id})
         fields.append(row | _describe(slide, artifacts, field, len(by_image[field.index]), is_copy))
 
     n_failed = sum(field.failure is not None for field in record.fields)
@@ -181,6 +182,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         "sample_id": record.sample,
         "n_fields": len(fields),
         "n_fields_failed": n_failed,
+        **_coverage(record),
         "flags": [*summary["flags"], *raised(doubts)],
     }
     shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
@@ -189,16 +191,29 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
     return {table: [row | shared for row in rows] for table, rows in tables.items()}
 
 
+def _coverage(record: SlideRecord) -> Row:
+    if not (scan := record.scan):
+        return dict.fromkeys(("percent_scan_looked_at", "area_analysed_mm2", "skipped_tiles"))
+    cores = [field.tile.core for field in record.fields if field.tile and not field.failure]
+    n_pixels = sum(core.width * core.height for core in cores)
+    return {
+        "percent_scan_looked_at": 100 * scan.n_looked_at / scan.n_tiles,
+        "area_analysed_mm2": n_pixels * (record.um_per_px / 1000) ** 2,
+        "skipped_tiles": {reason: len(numbers) for reason, numbers in scan.skipped.items()},
+    }
+
+
 def _describe(
     slide: Slide, artifacts: Artifacts, field: FieldRecord, n_sperm: int, is_copy: bool
 ) -> Row:
     assert field.index is not None
     values = preprocess.read_values(slide.job.store, artifacts, field.index)
     shape, flags = values["shape"], values["flags"]
+    counted_in = (field.tile.core.height, field.tile.core.width) if field.tile else shape
     correction = slide.corrections.get(field.digest or "")
     once_labelled = any(other.field_id == field.field_id for other in slide.corrections.values())
     doubts = {
-        FieldFlag.CROWDED: not correction and is_crowded(n_sperm, shape, slide.um_per_px),
+        FieldFlag.CROWDED: not correction and is_crowded(n_sperm, counted_in, slide.um_per_px),
         FieldFlag.PIXEL_SIZE_MISMATCH: field.is_size_disputed,
         FieldFlag.DUPLICATE_FIELD: is_copy,
         FieldFlag.UNGROUPED_POLYGON: correction and correction.warnings,
@@ -227,6 +242,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
             for _, correction in sorted(slide.corrections.items())
         ],
         slide.is_duplicate,
+        slide.scan and (slide.scan.n_looked_at, slide.scan.skipped),
         slide.metadata,
         slide.sample_id,
         artifacts[grade.NAME].key,
@@ -245,6 +261,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,
+        scan=slide.scan,
         artifacts=dict(artifacts),
         table_sizes={},
     )

@@ -100,6 +100,7 @@ CACHED_STAGES: tuple[FieldStage[Any] | SlideStage, ...] = (
     SlideStage(name=dedupe.NAME, run=dedupe.run),
     SlideStage(name=grade.NAME, run=grade.run, from_slide=grade.from_slide),
 )
+FIELD_STAGES = tuple(stage for stage in CACHED_STAGES if isinstance(stage, FieldStage))
 PUBLISH = Stage(name=publish.NAME)
 STAGES: tuple[Stage, ...] = (INGEST, *CACHED_STAGES, PUBLISH)
 

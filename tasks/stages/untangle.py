@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sperm_core.base.layers import from_layers, to_layers
 from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.scans.seams import belongs_to
 from tasks.stages.preprocess import preprocessed_of
 from tasks.stages.segment import segmentation_of, stained_field
 from tasks.stages.work import FieldWork, Slide
@@ -27,6 +28,8 @@ def run_field(work: FieldWork) -> Packed:
         segmentation = replace(segmentation, lit=preprocessed_of(work).lit)
         sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
         sperm = with_cytoplasm(sperm, stained_field(work))
+    if work.tile:
+        sperm = [cell for cell in sperm if belongs_to(cell, work.tile)]
     work.in_memory.masks = sperm, segmentation.field_shape
     return pack_masks(sperm, segmentation.field_shape)
 

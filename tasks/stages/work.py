@@ -13,12 +13,14 @@ from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.engines.registry import ENGINES
 from sperm_core.engines.spec import Engine
 from sperm_core.grade.settings import GradeSettings
+from sperm_core.scans.tiles import Tile
 from sperm_core.settings import Settings, make_settings
 from tasks.storage.files import fetch, stamp
 from tasks.storage.locations import Location, stored_location
 from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifacts
 from tasks.store.corrections import Correction
+from tasks.store.scans import DEFAULT_SPERM, ScanRecord
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
@@ -38,6 +40,8 @@ class Job:
     device: str = "auto"
     replace: bool = False
     drop_labels: bool = False
+    sperm: int | None = DEFAULT_SPERM
+    """How many to assess of each scan. None stands for all."""
 
     @property
     def engine(self) -> Engine:
@@ -71,6 +75,7 @@ class FieldWork:
     """Of its file's largest picture."""
     sperm_ids: Sequence[int] = ()
     """Those of the sperm in `labels`."""
+    tile: Tile | None = None
     in_memory: InMemory = field(default_factory=InMemory)
 
     def read(self, decode: Callable[[Path | bytes, int | None], Result]) -> Result:
@@ -109,6 +114,8 @@ class Slide:
     """`corrections` differed from the store's."""
     n_pixels: dict[str, int] = field(default_factory=dict)
     """By file."""
+    scan: ScanRecord | None = None
+    """Until it is sampled, a scan's one field is the whole of it."""
 
     @cached_property
     def key(self) -> str:
@@ -149,5 +156,6 @@ class Slide:
             labels=self.labels_of(image),
             sperm_ids=self.sperm_ids_of(image),
             artifacts=dict(artifacts),
+            tile=image.tile,
             n_pixels=self.n_pixels.get(image.file, 0),
         )

@@ -8,7 +8,14 @@ from tasks.storage.locations import Location, S3Path
 
 def image_stamp(file: Location) -> str:
     """Stamp a file that was just listed."""
-    return file.etag if isinstance(file, S3Path) else stamp(file)
+    return file.etag if isinstance(file, S3Path) else stamp(file, *_other_parts(file))
+
+
+def _other_parts(file: Path) -> list[Path]:
+    """List the files that may hold the rest of a scan."""
+    if file.suffix.lower() == ".mrxs":
+        return sorted(file.with_suffix("").glob("*"))
+    return sorted(file.parent.glob(f"*{file.suffix}")) if file.suffix.lower() == ".dcm" else []
 
 
 def fetch(file: Location) -> tuple[Path | bytes, str]:

@@ -36,7 +36,8 @@ class S3Path:
     key: str
     etag: str = field(default="", compare=False)
     modified_at: float = field(default=0, compare=False)
-    """Both are as of the listing or download that gave this path."""
+    size: int = field(default=0, compare=False)
+    """These are as of the listing or download that gave this path."""
 
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.key}".rstrip("/")
@@ -106,7 +107,13 @@ class S3Path:
                 else:
                     folders.append(S3Path(self.bucket, prefix[:-1]))
         files = [
-            S3Path(self.bucket, key, meta["ETag"].strip('"'), meta["LastModified"].timestamp())
+            S3Path(
+                self.bucket,
+                key,
+                meta["ETag"].strip('"'),
+                meta["LastModified"].timestamp(),
+                meta["Size"],
+            )
             for meta in objects
             if not (key := meta["Key"]).endswith("/")
         ]
@@ -128,7 +135,7 @@ class S3Path:
     def _of(self, meta: "ObjectMeta") -> "S3Path":
         modified_at = meta["last_modified"].timestamp()
         etag = (meta["e_tag"] or "").strip('"') or f"{meta['size']}-{modified_at}"
-        return S3Path(self.bucket, meta["path"], etag, modified_at)
+        return S3Path(self.bucket, meta["path"], etag, modified_at, meta["size"])
 
 
 Location = Path | S3Path

@@ -30,6 +30,16 @@ class Artifact(BaseModel):
     sizes: dict[str, int]
     failures: dict[int, Failure]
     """By the field's place among the slide's images, from this stage and all before it."""
+    parts: list["Artifact"] = Field([], exclude_if=lambda parts: not parts)
+    """Of a scan, the artifact of each tile. Only the slide's record holds such a list of them."""
+
+    @classmethod
+    def of_parts(cls, stage: str, key: str, parts: list["Artifact"]) -> "Artifact":
+        return cls(stage=stage, key=key, attempt="", sizes={}, failures={}, parts=parts)
+
+    def holding(self, index: int) -> tuple["Artifact", int]:
+        """Give the artifact whose files hold an image, and its place in them."""
+        return (self.parts[index], 0) if self.parts else (self, index)
 
     @property
     def folder(self) -> str:
@@ -38,6 +48,8 @@ class Artifact(BaseModel):
     @property
     def objects(self) -> list[tuple[str, int]]:
         """The path and size of each file, and of the manifest."""
+        if self.parts:
+            return [sized for part in self.parts for sized in part.objects]
         files = [(f"{self.folder}/{name}", size) for name, size in self.sizes.items()]
         return [*files, (manifest_path(self.stage, self.key), len(encode(self)))]
 
@@ -59,6 +71,8 @@ def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
 
 def is_whole(store: Store, artifact: Artifact) -> bool:
     """Zarr reads a missing chunk as zeros, which would look like a field with no sperm."""
+    if artifact.parts:
+        return all(is_whole(store, part) for part in artifact.parts)
     found = store.sizes(artifact.folder)
     return all(found.get(f"{artifact.folder}/{n}") == size for n, size in artifact.sizes.items())
 

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Mapping
 from posixpath import basename, dirname, join
 from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
+from sperm_core.scans.tiles import Tile
 from tasks.storage.digests import digest_of
 from tasks.storage.names import as_text
+from tasks.storage.parquet import Row
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.artifacts import Artifact, Failure
 from tasks.store.layout import slide_path, table_path
+from tasks.store.scans import ScanRecord
 from tasks.store.store import Store
 from tasks.store.tables import TABLES
 
@@ -32,6 +35,33 @@ class FieldRecord(BaseModel):
     is_image: bool = False
     """It was decoded, whatever went wrong later."""
     failure: Failure | None = None
+    tile: Tile | None = Field(None, exclude_if=lambda tile: not tile)
+    scan_digest: str | None = Field(None, exclude_if=lambda digest: not digest)
+    """Of the scan that the tile is from. `digest` is that of the tile's own pixels."""
+
+    def of_tile(self, tile: Tile, **known: Any) -> "FieldRecord":
+        """Make the record of a tile from that of its whole scan."""
+        own = {"field_id": f"{self.field_id}#{tile.number}", "digest": None, "index": None}
+        return self.model_copy(update=own | {"tile": tile, "scan_digest": self.digest} | known)
+
+    @property
+    def identity(self) -> str | None:
+        """What tells its slide from another. Which tiles were sampled plays no part."""
+        return self.scan_digest or self.digest
+
+    def in_scan_pixels(self, row: Row, sign: int = 1) -> Row:
+        """Move a sperm's row from the pixels of its masks and image to those of the tables."""
+        if self.tile is None:
+            return row
+        moved = dict(row)
+        for axis, shift in zip("xy", self.tile.box[:2], strict=True):
+            head, line = f"head_{axis}_px", f"centreline_{axis}_px"
+            moved[head] = None if row[head] is None else row[head] + sign * shift
+            moved[line] = row[line] and [value + sign * shift for value in row[line]]
+        return moved
+
+    def in_own_pixels(self, row: Row) -> Row:
+        return self.in_scan_pixels(row, -1)
 
     @property
     def file_name(self) -> str:
@@ -53,6 +83,7 @@ class SlideRecord(BaseModel):
     result_id: str
     """That of the engine's result, and after a hyphen a digest of the verdicts on it, if any."""
     fields: list[FieldRecord]
+    scan: ScanRecord | None = Field(None, exclude_if=lambda scan: not scan)
     artifacts: dict[str, Artifact]
     """By stage."""
     table_sizes: dict[str, int]
@@ -88,16 +119,18 @@ class SlideRecord(BaseModel):
 
     @property
     def digests(self) -> set[str]:
-        return {field.digest for field in self.fields if field.digest}
+        return {
+            digest for field in self.fields for digest in (field.digest, field.identity) if digest
+        }
 
     @property
     def content(self) -> str:
-        return content_digest([field.digest for field in self.fields])
+        return content_digest([field.identity for field in self.fields])
 
     @property
     def good_digests(self) -> set[str]:
         """Two patients' folders may hold the same broken file, such as an empty one."""
-        return {field.digest for field in self.fields if field.is_image and field.digest}
+        return {field.identity for field in self.fields if field.is_image and field.identity}
 
 
 def sample_in_sheet(metadata: Mapping[str, str]) -> str | None:

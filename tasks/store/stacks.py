@@ -14,12 +14,14 @@ from tasks.store.store import Store
 
 def read_details(store: Store, artifact: Artifact, name: str, index: int) -> Details:
     """Read what was packed with a field. Those of a whole slide take one read."""
+    artifact, index = artifact.holding(index)
     return cast(list[Details], _open(store, artifact.folder, name).attrs["fields"])[index]
 
 
 def read_field(
     store: Store, artifact: Artifact, name: str, index: int
 ) -> tuple[np.ndarray, Details]:
+    artifact, index = artifact.holding(index)
     (image,) = read_images(store, artifact, name, [index])
     return image, read_details(store, artifact, name, index)
 

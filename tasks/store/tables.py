@@ -8,11 +8,13 @@ from sperm_core.grade.sample import SampleSummary
 from sperm_core.measure.measurements import Measurements
 from tasks.storage.parquet import schema_of
 
+_NO_SCAN = "the slide is not a scan"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OfSlide:
     slide_id: str = column(
-        "The slide's folder below INPUT, INPUT's name or its id in a sheet, after any prefix."
+        "The slide's folder or scan below INPUT, INPUT's name or a sheet's id, after any prefix."
     )
 
 
@@ -25,7 +27,9 @@ class OfSample:
 
 @dataclass(frozen=True, kw_only=True)
 class OfField:
-    field_id: str = column("The image file's name without its suffix; `stem#2` for a page.")
+    field_id: str = column(
+        "The image file's name without its suffix; `stem#2` for a page or a scan's tile."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +63,11 @@ class FieldRow:
     )
     width_px: int | None = column("As a viewer shows the image.", "the field failed")
     height_px: int | None = column("As a viewer shows the image.", "the field failed")
+    left_px: int | None = column("Where a tile's image begins in its scan.", _NO_SCAN)
+    top_px: int | None = column("Where a tile's image begins in its scan.", _NO_SCAN)
     file_name: str = column("The image file's name.")
     image_sha256: str | None = column(
-        "Of that file; for a page, of its pixels.", "it could not be read"
+        "Of that file; for a page or a tile, of its pixels.", "it could not be read"
     )
     flags: tuple[str, ...] = column("Doubts about the field.")
 
@@ -74,6 +80,13 @@ class SlideRow:
     metadata: dict[str, str] = column("Its other cells in the sample sheet, by their headings.")
     n_fields: int = column("Its rows in `fields`, failed ones included.")
     n_fields_failed: int = column("Fields that add nothing to the counts.")
+    percent_scan_looked_at: float | None = column(
+        "The share of a scan's area that was analysed, or looked at and skipped.", _NO_SCAN
+    )
+    area_analysed_mm2: float | None = column("The area in which sperm were counted.", _NO_SCAN)
+    skipped_tiles: dict[str, int] | None = column(
+        "The number of tiles that were `bare`, `thick` or `out_of_focus`.", _NO_SCAN
+    )
 
 
 _BY_ENGINE = "the verdict is the engine's"

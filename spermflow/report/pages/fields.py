@@ -70,7 +70,7 @@ def write_pictures(
             store.write(f"{folder}/{href}", _field_jpeg(image, shape, slide.um_per_px))
         drawn, sperm = [], {}
         for cell, row in zip(cells, rows_by_field[record.field_id], strict=True):
-            picture = draw_sperm(cell, row, slide.um_per_px)
+            picture = draw_sperm(cell, record.in_own_pixels(row), slide.um_per_px)
             head = None if image is None else data_url(view_jpeg(image, picture.head))
             drawn.append((row, picture))
             sperm[row["sperm_id"]] = _MACROS.sperm(row, picture, head, href, shape)

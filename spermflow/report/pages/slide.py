@@ -9,6 +9,7 @@ from spermflow.console.words import term
 from spermflow.report.pages.charts import histograms
 from spermflow.report.pages.fields import Pictures
 from spermflow.report.pages.standing import Note, Slide, method_of, natural_order, notes_on
+from spermflow.report.scan_map import ScanMap
 from spermflow.report.templating import render
 from spermflow.report.verdicts import VERDICTS, verdict, who_judged
 from tasks.storage.parquet import Row
@@ -24,7 +25,11 @@ _MOST_FAILURES = 5
 
 
 def slide_page(
-    slide: Slide, tables: dict[str, list[Row]], pictures: Pictures, digest: str
+    slide: Slide,
+    tables: dict[str, list[Row]],
+    pictures: Pictures,
+    digest: str,
+    scan_map: ScanMap | None,
 ) -> bytes:
     fields = dict(enumerate(tables["fields"], 1))
     in_order = sorted(fields, key=lambda number: natural_order(fields[number]["field_id"]))
@@ -52,6 +57,7 @@ def slide_page(
         "slide.html",
         digest,
         slide=slide,
+        scan_map=scan_map,
         notes=_notes(slide, [fields[number] for number in in_order], pictures),
         defects=_defects_by_part(slide.row),
         histograms=histograms(assessed, limits) if has_figure else [],

@@ -110,6 +110,8 @@ history.scrollRestoration = "manual";
 for (const filter of document.querySelectorAll("select"))
   filter.onchange = () =>
     (location.hash = address({ ...state(), [filter.name]: filter.value, page: "" }));
+for (const tile of document.querySelectorAll(".scan-map [data-field]"))
+  tile.onclick = () => (location.hash = address({ view: "field", field: tile.dataset.field }));
 byId("outlines").onchange = ({ target }) =>
   document.body.classList.toggle("no-outlines", !target.checked);
 addEventListener("keydown", event => {

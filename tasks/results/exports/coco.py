@@ -28,6 +28,9 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
         # Pillow and OpenCV both turn a TIFF upright by themselves.
         sperm, shape = as_stored(sperm, shape, 1 if placement.is_tiff else placement.orientation)
         names = {"id": len(images) + 1, "file_name": field.file_name, "field_id": field.field_id}
+        if field.tile:
+            # Its masks do not fit the scan, but the picture that the LabelMe export writes.
+            names["file_name"] = f"{field.field_id}.png"
         images.append(names | {"plane": field.plane, "height": shape[0], "width": shape[1]})
         for sperm_id, cell in numbered(sperm):
             for category, (_, parts) in _CATEGORIES.items():

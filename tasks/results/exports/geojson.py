@@ -1,6 +1,9 @@
 """GeoJSON as QuPath imports it: an annotation for each sperm, and a detection for each part."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,9 +23,26 @@ def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
     rows = {
         (row["field_id"], row["sperm_id"]): row for row in published_rows(store, slide)["sperm"]
     }
+    folder = slide_folder(target.root, slide.slide_id)
+    of_fields = _by_field(store, slide, rows, target)
+    # QuPath opens a scan as one image, so its tiles share a file.
+    for name, group in groupby(of_fields, lambda pair: pair[0]):
+        features = [feature for _, of_field in group for feature in of_field]
+        with target.new_file(folder / f"{name}.geojson") as file:
+            file.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+
+
+def _by_field(
+    store: Store, slide: SlideRecord, rows: dict[tuple[str, int], Row], target: Target
+) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Give each field's features, after the name of the image that they belong on."""
     for field, sperm, shape in published_fields(store, slide):
         placement = placement_of(field, target)
         sperm, _ = as_stored(sperm, shape, placement.orientation)
+        name = field.field_id
+        if field.tile:
+            name, (x, y) = name.rpartition("#")[0], field.tile.box[:2]
+            sperm = [replace(cell, left=cell.left + x, top=cell.top + y) for cell in sperm]
         features = [
             feature
             for sperm_id, cell in numbered(sperm)
@@ -31,9 +51,7 @@ def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
         if placement.z or placement.t:
             for feature in features:
                 feature["geometry"]["plane"] = {"c": -1, "z": placement.z, "t": placement.t}
-        folder = slide_folder(target.root, slide.slide_id)
-        with target.new_file(folder / f"{field.field_id}.geojson") as file:
-            file.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+        yield name, features
 
 
 def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:

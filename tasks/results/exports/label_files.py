@@ -106,7 +106,7 @@ class _LabelMeFolder:
             self._target.missing_images.add(record.file)
             return None
         is_jpeg = data.startswith(b"\xff\xd8")
-        if not is_jpeg:
+        if not (is_jpeg or record.tile):
             png = io.BytesIO()
             Image.fromarray(decode_image(data, record.plane)).save(png, "PNG", compress_level=1)
             data = png.getvalue()

@@ -11,6 +11,8 @@ from tasks.store.slides import FieldRecord
 
 
 def placement_of(field: FieldRecord, target: Target) -> Placement:
+    if field.tile:
+        return Placement()
     try:
         return read_placement(stored_location(field.file).open("rb"), field.plane)
     except (OSError, InputError):

@@ -18,6 +18,7 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
     "geometry/resample.py": "ingest",
     "geometry/tubes.py": "untangle",
     "formats/images.py": "ingest",
+    "scans/seams.py": "untangle",
     "preprocess/preprocess.py": "preprocess",
     "engines/parts/network.py": "segment",
     "engines/parts/joins/search.py": "untangle",

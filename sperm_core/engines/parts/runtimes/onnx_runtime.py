@@ -52,6 +52,8 @@ def load_graph(file: Path, tensors: dict[str, np.ndarray]) -> Network:
     options.log_severity_level = _ERRORS_ONLY
     # Cores are better spent on a field each.
     options.intra_op_num_threads = 1
+    # It would keep a block for each shape of input, and a large field has nine.
+    options.enable_mem_pattern = False
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(tensor) for tensor in tensors.values()]
     if tensors:
         options.add_external_initializers(list(tensors), values)

@@ -1,0 +1,196 @@
+"""Scans: seams, sampling and cost. The figures are in docs/operations/performance.md.
+
+python -m benchmarks.scans mosaic | seams | sampling | area
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+from scipy.spatial import KDTree
+
+import spermflow
+from sperm_core.base.sperm import HEAD
+from sperm_core.formats.images import decode_image
+from sperm_core.formats.parsing import group_masks
+from sperm_core.geometry.resample import resize
+from sperm_core.scans.tiles import Grid
+from sperm_core.synthetic import draw_smear, random_smear
+from sperm_core.synthetic.geometry import random_geometry
+from tasks.inputs.label_files import read_labels
+
+DATA = Path(os.environ.get("SPERMFLOW_DATA", "../shared/data"))
+UM_PER_PX, SIDE = 0.106, 1024
+"""Of the drawn scans, and of the squares that they are laid from."""
+
+
+def run(source, store, *options):
+    """Give the results, the CPU time in seconds and the peak memory in GB."""
+    main = "from spermflow.cli.main import main; main()"
+    command = [sys.executable, "-c", main, "run", source, "--out", store, "--direct", *options]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return spermflow.open(store), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+
+
+def write_image(file, image, um_per_px):
+    size = {"resolution": (1e4 / um_per_px,) * 2, "resolutionunit": 3}
+    with tifffile.TiffWriter(file) as tiff:
+        tiff.write(image, tile=(512, 512), subifds=1, metadata=None, **size)
+        small = resize(image, (image.shape[0] // 8, image.shape[1] // 8))
+        tiff.write(small, tile=(256, 256), subfiletype=1, metadata=None)
+    return file
+
+
+def write_repeated(file, squares, choice):
+    """Write a scan of any size in which each square is compressed, and stored, once."""
+    options = {"dtype": np.uint8, "compression": "jpeg", "metadata": None, "resolutionunit": 3}
+    with tifffile.TiffWriter(file, bigtiff=True) as tiff:
+        for side in (SIDE, SIDE // 8):
+            tiff.write(
+                (b"\xff\xd8" for _ in choice.flat),
+                shape=(*np.multiply(choice.shape, side).tolist(), 3),
+                tile=(side, side),
+                resolution=(1e4 / UM_PER_PX,) * 2,
+                subfiletype=int(side < SIDE),
+                **options,
+            )
+    with tifffile.TiffFile(file, mode="r+") as tiff:
+        for page in tiff.pages:
+            shape = (page.tilewidth,) * 2
+            jpegs = [imagecodecs.jpeg8_encode(resize(square, shape), 90) for square in squares]
+            tiff.filehandle.seek(0, os.SEEK_END)
+            sizes = np.array([len(jpeg) for jpeg in jpegs])
+            offsets = tiff.filehandle.tell() + sizes.cumsum() - sizes
+            tiff.filehandle.write(b"".join(jpegs))
+            page.tags["TileOffsets"].overwrite(offsets[choice.ravel()].tolist(), dtype="Q")
+            page.tags["TileByteCounts"].overwrite(sizes[choice.ravel()].tolist(), dtype="Q")
+    return file
+
+
+def heads_of(sperm):
+    return sperm[["head_x_px", "head_y_px"]].to_numpy(float)
+
+
+def mosaic(folder):
+    """Lay the 64 fields of `val` side by side, and again with the grid of tiles moved."""
+    files = sorted((DATA / "parsing/val/images").iterdir())
+    masks = group_masks((DATA / "parsing/val/parsing").iterdir())
+    image, truth = np.zeros((8 * 1024, 8 * 1280, 3), np.uint8), []
+    for number, file in enumerate(files):
+        top, left = 1024 * (number // 8), 1280 * (number % 8)
+        image[top : top + 1024, left : left + 1280] = decode_image(file)
+        for cell in read_labels(masks[file.stem], file.stem, (1024, 1280)).sperm:
+            if (head := np.argwhere(cell.mask(*HEAD))).size:
+                y, x = head.mean(axis=0) + np.array([cell.top, cell.left])
+                if min(x, y, 1280 - x, 1024 - y) * 0.053 > 5:
+                    truth.append((left + x, top + y))
+    verdicts = []
+    for shift in (0, 1001):
+        moved = np.pad(image, [(shift, 0), (shift, 0), (0, 0)])
+        scan = write_image(folder / f"{shift}.tif", moved, 0.053)
+        results, seconds, peak = run(scan, folder / f"store{shift}", "--sperm", "all")
+        sperm = results.sperm.dropna(subset="head_x_px")
+        near = KDTree(heads_of(sperm) - shift).query_ball_point(truth, 1.5 / 0.053)
+        counts = np.bincount([len(found) for found in near], minlength=3)
+        print(f"Of {len(truth)} heads, found 0, 1, 2 times: {counts}.", end=" ")
+        print(f"{len(results.fields)} tiles, {seconds:.0f} s, {peak:.2f} GB")
+        calls = sperm.is_normal.map(str).to_numpy()
+        verdicts.append([tuple(calls[found]) for found in near])
+    changed = [pair for pair in zip(*verdicts, strict=True) if pair[0] != pair[1]]
+    print(f"Verdicts that moving the grid changed: {len(changed)} of {len(truth)}: {changed}")
+
+
+def seams(folder):
+    """Compare the tails that cross a seam with those that do not, on one drawn smear."""
+    rng, shape = np.random.default_rng(0), (4200, 4200)
+    places = np.mgrid[50:400:32, 50:400:32].reshape(2, -1).T
+    drawn = [random_geometry(rng, *(place + rng.uniform(-8, 8, 2))) for place in places]
+    image = draw_smear(drawn, shape, UM_PER_PX).image
+    results, *_ = run(write_image(folder / "a.tif", image, UM_PER_PX), folder / "store")
+    grid, sperm = Grid(shape, UM_PER_PX), results.sperm.dropna(subset="head_x_px")
+    edges = [{grid.tile(n + 1).core[axis] for n in range(len(grid))} for axis in (0, 1)]
+    tree, errors = KDTree(heads_of(sperm) * UM_PER_PX), {True: [], False: []}
+    for cell in drawn:
+        line = cell.flagellum()[0].T / UM_PER_PX
+        crosses = any(v.min() < e < v.max() for v, at in zip(line, edges, strict=True) for e in at)
+        distance, nearest = tree.query((cell.head_x_um, cell.head_y_um))
+        length = sperm.tail_length_um.iloc[nearest] if distance < 1.5 else np.nan
+        errors[crosses].append(abs(length - cell.tail_length_um))
+    for crosses, found in errors.items():
+        print(
+            f"Crosses a seam: {crosses}. {len(found)} tails, {np.mean(np.less(found, 2)):.0%} "
+            f"within 2 µm, median error {np.nanmedian(found):.2f} µm"
+        )
+
+
+def graded_squares(n_sperm):
+    """Draw squares in which none, some or all sperm have an ordinary head."""
+    squares = []
+    for seed, share in enumerate(np.linspace(0, 1, 6)):
+        drawn = random_smear(seed, n_sperm, 0, (SIDE, SIDE), UM_PER_PX).geometry
+        ordinary = {"head_length_um": 4.4, "head_width_um": 2.9, "acrosome_length_fraction": 0.5}
+        ordinary |= {"vacuole_diameter_um": 0, "neck_bend": 0, "midpiece_width_um": 0.62}
+        tapered = {"head_length_um": 6.2, "head_width_um": 2.2}
+        cells = [
+            replace(cell, **(ordinary if place < share * n_sperm else tapered))
+            for place, cell in enumerate(drawn)
+        ]
+        squares.append(draw_smear(cells, (SIDE, SIDE), UM_PER_PX).image)
+    return squares
+
+
+def sampling(folder):
+    """Sample a scan of 5 gigapixels whose share of normal sperm rises from left to right."""
+    squares = graded_squares(20)
+    choice = np.tile(np.arange(96) // 16, (50, 1))
+    scan = write_repeated(folder / "a.tif", squares, choice)
+    results, seconds, peak = run(scan, folder / "store")
+    shown = [
+        "n_fields",
+        "n_assessed",
+        "percent_normal",
+        "percent_normal_low",
+        "percent_normal_high",
+    ]
+    print(f"{choice.size * SIDE**2 / 1e9:.1f} gigapixels: {seconds:.0f} s, {peak:.2f} GB")
+    print(results.slides[shown].to_string())
+    # All bands are equally large, so one square of each, among its like, is a census of the scan.
+    small = write_repeated(folder / "b.tif", squares, np.tile(np.arange(18) // 3, (3, 1)))
+    census, *_ = run(small, folder / "census", "--sperm", "all")
+    column, row = (heads_of(census.sperm) // SIDE).T
+    counted = census.sperm[(column % 3 == 1) & (row == 1) & census.sperm.fully_assessed]
+    print(f"Census: {100 * counted.is_normal.mean():.1f}% of {len(counted)}")
+    seconds, n_assessed = [], []
+    for n_fields in (1, 40):
+        (fields := folder / f"fields{n_fields}").mkdir()
+        for seed in range(n_fields):
+            image = random_smear(seed, 6, 0, (512, 640), UM_PER_PX).image
+            tifffile.imwrite(fields / f"{seed}.tif", image)
+        results, spent, _ = run(fields, folder / f"of{n_fields}", "--um-per-px", str(UM_PER_PX))
+        seconds.append(spent)
+        n_assessed.append(results.slides.n_assessed[0])
+    print(f"1,000 sperm in fields: {np.polyval(np.polyfit(n_assessed, seconds, 1), 1000):.0f} s")
+
+
+def area(folder):
+    """Analyse all of a scan, and all of one that is ten times as long."""
+    squares = graded_squares(5)
+    for n_columns in (5, 50):
+        choice = np.arange(n_columns)[None] % len(squares)
+        scan = write_repeated(folder / f"{n_columns}.svs", squares, choice)
+        results, seconds, peak = run(scan, folder / f"store{n_columns}", "--sperm", "all")
+        print(f"{len(results.sperm)} sperm: {seconds:.0f} s, {peak:.2f} GB")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"mosaic": mosaic, "seams": seams, "sampling": sampling, "area": area}[sys.argv[1]](
+            Path(scratch)
+        )

@@ -1,0 +1,76 @@
+"""Zeiss CZI files, through the reader that Zeiss publishes."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, BinaryIO
+from xml.etree import ElementTree
+
+import numpy as np
+
+from sperm_core.base.errors import InputError
+from sperm_core.formats.pixels import as_rgb, check_size
+from sperm_core.formats.tiff import Plane, check_count
+
+CZI_MAGIC = b"ZISRAWFILE"
+
+
+class Czi:
+    """Fields: one for each scene and time, in one or more depths of focus."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+        self._scenes = reader.scenes_bounding_rectangle or {None: reader.total_bounding_rectangle}
+        self.n_pixels = max(scene.w * scene.h for scene in self._scenes.values())
+        check_size(self.n_pixels)
+        ranges = {axis: range(*ends) for axis, ends in reader.total_bounding_box.items()}
+        if any(len(values) > 1 for axis, values in ranges.items() if axis not in "XYZT"):
+            raise InputError("It has several channels. Export it as one RGB image.")
+        check_count(len(self._scenes) * len(ranges["T"]) * len(ranges["Z"]))
+        self.planes = [
+            Plane(scene, (), (scene, t), z, t)
+            for scene, t, z in product(range(len(self._scenes)), ranges["T"], ranges["Z"])
+        ]
+        self.is_grey = all(kind.startswith("Gray") for kind in reader.pixel_types.values())
+        self.um_per_px = float(f"{czi_pixel_sizes(reader)[0]:.6g}") or None
+
+    def orientation(self, number: int) -> int:
+        return 1
+
+    def read(self, number: int) -> np.ndarray:
+        plane = self.planes[number]
+        scene = [*self._scenes][plane.series]
+        return czi_rgb(self._reader.read(plane={"Z": plane.z, "T": plane.t}, scene=scene))
+
+
+@contextmanager
+def opened_czi(file: BinaryIO) -> Iterator[Any]:
+    """Give the library's reader. It takes only a path, so a field from S3 is written to disk."""
+    from pylibCZIrw.czi import open_czi
+
+    with ExitStack() as stack:
+        path = getattr(file, "name", None)
+        if not isinstance(path, str | Path):
+            path = Path(stack.enter_context(TemporaryDirectory()), "field.czi")
+            file.seek(0)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+        yield stack.enter_context(open_czi(str(path)))
+
+
+def czi_rgb(pixels: np.ndarray) -> np.ndarray:
+    """Convert what the library reads, which is grey, or blue, green and red."""
+    return as_rgb(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., ::-1])
+
+
+def czi_pixel_sizes(reader: Any) -> tuple[float, float]:
+    """Give the size in x and y in µm, or 0. The file has it in metres."""
+    root = ElementTree.fromstring(reader.raw_metadata)
+    x_um, y_um = (
+        1e6 * float(root.findtext(f"Metadata/Scaling/Items/Distance[@Id='{axis}']/Value") or 0)
+        for axis in "XY"
+    )
+    return x_um, y_um

@@ -1,0 +1,1 @@
+"""Whole-slide scans: reading them by region, and choosing the tiles to analyse."""

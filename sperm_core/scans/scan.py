@@ -1,0 +1,52 @@
+"""What the reader of every scan format offers."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import same_pixel_size
+from sperm_core.base.sperm import Shape
+from sperm_core.scans.tiles import Box
+
+LARGEST_CAMERA_PIXELS = 25_000_000
+"""A picture with more, in a format that scanners write, is taken for a scan."""
+_COARSEST_SCANNER_UM = 5.0
+"""A larger pixel size comes from a DPI tag."""
+
+
+class Scan(ABC):
+    """The smear alone. No reader decodes the photographs of the label or the whole glass."""
+
+    shape: Shape
+    um_per_px: float | None = None
+
+    @abstractmethod
+    def read(self, box: Box, shrink: float = 1) -> np.ndarray:
+        """Give a region as uint8 RGB, at most `shrink` times smaller. Unscanned parts are black."""
+
+    @abstractmethod
+    def fingerprint(self) -> bytes:
+        """Give what tells this scan from any other, without reading all of it."""
+
+    @abstractmethod
+    def check_whole(self) -> None:
+        """Raise InputError if it was cut short."""
+
+
+def square_pixel_um(x_um: float, y_um: float) -> float | None:
+    """Give the size that a file states, or None if it is a placeholder, such as 0 or 1."""
+    if not 0 < x_um < _COARSEST_SCANNER_UM or x_um == 1:
+        return None
+    if y_um and not same_pixel_size(x_um, y_um):
+        raise InputError(
+            f"Its pixels are {x_um:g} by {y_um:g} µm, and must be square. Export it again, "
+            "unscaled."
+        )
+    return float(f"{x_um:.6g}")
+
+
+def several_planes() -> InputError:
+    return InputError(
+        "The scan has several depths of focus, times or channels. Export one plane as RGB."
+    )

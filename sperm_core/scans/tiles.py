@@ -1,0 +1,77 @@
+"""Cutting a scan into tiles, and the order in which they are sampled."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.sperm import Shape
+
+MAX_TILES = 200_000
+_MARGIN_UM = 56.0
+"""From the middle of a head to the tip of a long, straight tail."""
+_CORE_UM, _LEAST_CORE_UM = 200.0, 50.0
+_MOST_SIDE_PX = 6000
+_STEPS = np.array([math.sqrt(2) - 1, math.sqrt(3) - 1])
+
+
+class Box(NamedTuple):
+    """In the scan's full-resolution pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    number: int
+    """Its place in the order of sampling, from 1."""
+    core: Box
+    """The cores of all tiles cover the scan once."""
+    box: Box
+    """What is read: the core, and a margin into which tails are followed."""
+
+
+class Grid:
+    def __init__(self, shape: Shape, um_per_px: float) -> None:
+        self._size = shape[::-1]
+        self._margin = round(_MARGIN_UM / um_per_px)
+        fitting = max(_MOST_SIDE_PX - 2 * self._margin, _LEAST_CORE_UM / um_per_px)
+        side = min(_CORE_UM / um_per_px, fitting)
+        self._counts = [math.ceil(length / side) for length in self._size]
+        if len(self) > MAX_TILES:
+            raise InputError(
+                f"The scan has {len(self):,} tiles of {side * um_per_px:.0f} µm, and the limit is "
+                f"{MAX_TILES:,}. Check its pixel size, or scan a smaller area."
+            )
+
+    def __len__(self) -> int:
+        return math.prod(self._counts)
+
+    def tile(self, number: int) -> Tile:
+        row, column = divmod(int(self._order[number - 1]), self._counts[0])
+        (left, right), (top, bottom) = (
+            (place * length // count, (place + 1) * length // count)
+            for place, length, count in zip((column, row), self._size, self._counts, strict=True)
+        )
+        x, y = max(0, left - self._margin), max(0, top - self._margin)
+        width = min(right + self._margin, self._size[0]) - x
+        height = min(bottom + self._margin, self._size[1]) - y
+        return Tile(number, Box(left, top, right - left, bottom - top), Box(x, y, width, height))
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """Order the cells so that the first n are evenly spread, whatever n is.
+
+        Irrational steps never fall into a pattern. Each point is followed by its mirror image in
+        the scan's centre, so that a trend from one side to the other cancels.
+        """
+        steps = np.outer(np.arange(2 * len(self)) + 0.5, [1, -1]).reshape(-1, 1)
+        column, row = ((0.5 + steps * _STEPS) % 1 * self._counts).astype(int).T
+        cells = np.concatenate([row * self._counts[0] + column, np.arange(len(self))])
+        return cells[np.sort(np.unique(cells, return_index=True)[1])]

@@ -1,0 +1,70 @@
+"""The map of a scan, for the macro in templates/scan_map.html."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sperm_core.scans.tiles import Box
+from tasks.store.slides import SlideRecord
+
+_KINDS = {
+    "analysed": ("Analysed", "#0b5cad"),
+    "bare": ("Bare glass", "#c3c9d1"),
+    "thick": ("Too thick", "#6b4a00"),
+    "out_of_focus": ("Out of focus", "#e69f00"),
+    "failed": ("Failed", "#b3261e"),
+}
+_SMALLEST_SHARE = 1 / 150
+"""Of the map's longer side. A tile that would be smaller is drawn larger than it is."""
+
+
+@dataclass(frozen=True)
+class MapTile:
+    box: Box
+    colour: str
+    title: str
+    field_number: int | None
+    """Its row in `fields`, from 1."""
+
+
+@dataclass(frozen=True)
+class ScanMap:
+    width: int
+    height: int
+    tiles: list[MapTile]
+    key: list[tuple[str, str, int]]
+    """The title, colour and number of each kind of tile."""
+    caption: str
+
+
+def scan_map(slide: SlideRecord) -> ScanMap | None:
+    if not (scan := slide.scan):
+        return None
+    height, width = scan.shape
+    least = round(_SMALLEST_SHARE * max(scan.shape))
+    tiles, counts = [], Counter[str]()
+
+    def add(core: Box, kind: str, name: str, field_number: int | None = None) -> None:
+        across, down = max(core.width, least), max(core.height, least)
+        left, top = core.left - (across - core.width) // 2, core.top - (down - core.height) // 2
+        title, colour = _KINDS[kind]
+        tiles.append(MapTile(Box(left, top, across, down), colour, f"{name}{title}", field_number))
+        counts[kind] += 1
+
+    for reason, cores in scan.skipped.items():
+        for core in cores.values():
+            add(core, reason, "")
+    for number, field in enumerate(slide.fields, 1):
+        assert field.tile is not None
+        add(
+            field.tile.core,
+            "failed" if field.failure else "analysed",
+            f"{field.field_id}: ",
+            number,
+        )
+    caption = (
+        f"The scan is {width * slide.um_per_px / 1000:.2f} × {height * slide.um_per_px / 1000:.2f} "
+        f"mm. Tiles looked at: {scan.n_looked_at:,} of {scan.n_tiles:,} "
+        f"({100 * scan.n_looked_at / scan.n_tiles:.3g}%)."
+    )
+    key = [(*_KINDS[kind], counts[kind]) for kind in _KINDS if counts[kind]]
+    return ScanMap(width, height, tiles, key, caption)
