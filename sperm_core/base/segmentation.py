@@ -9,7 +9,7 @@ from sperm_core.base.lit_area import LitOutline
 from sperm_core.base.sperm import Shape
 
 PRECISION = "precision"
-"""A key of the details: the type of float that the network computed in, if not float32."""
+"""A key of the details: the type of number that the network computed in, if not float32."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,10 +40,11 @@ def describe_analysis(
         modules = stage.modules(method)
         code[stage.name] = code_digest(*modules)
         # The engine's own weights are above, where the user may have given others.
-        if not stage.runs_network:
-            weights |= {
-                f"{stage.name}.{name}": digest for name, digest in weights_digests(*modules).items()
-            }
+        weights |= {
+            f"{stage.name}.{name}": digest
+            for name, digest in weights_digests(*modules).items()
+            if not (method.shipped_weights and name == method.shipped_weights.name)
+        }
     return Analysis(
         engine=engine,
         given={name: flat[name] for name in merged},

@@ -59,7 +59,8 @@ class FieldRow:
         "`labels` if a person supplied or corrected the field, else `engine`.", "the field failed"
     )
     precision: str | None = column(
-        "`float32`, or `float16` if a GPU ran the network in half precision.", "the field failed"
+        "What the network computed in: `int8` or `float32` on a CPU, `float16` on a GPU.",
+        "the field failed",
     )
     width_px: int | None = column("As a viewer shows the image.", "the field failed")
     height_px: int | None = column("As a viewer shows the image.", "the field failed")

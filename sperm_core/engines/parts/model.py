@@ -11,21 +11,21 @@ from sperm_core.engines.parts.runtimes.weights import read_weights
 _LOADING = Lock()
 
 
-def cached_model(path: Path, device: str) -> Model:
+def cached_model(path: Path, device: str, int8: bool = True) -> Model:
     """Load it once per process, and again when the file changes."""
     about = path.stat() if path.exists() else None
     version = about and (about.st_ctime_ns, about.st_mtime_ns)
     with _LOADING:
-        return _load_version(path, choose_device(device), version)
+        return _load_version(path, choose_device(device), int8, version)
 
 
 @lru_cache(maxsize=2)
-def _load_version(path: Path, device: str, _version: object) -> Model:
+def _load_version(path: Path, device: str, int8: bool, _version: object) -> Model:
     weights = read_weights(path)
     if device == "cpu":
         from sperm_core.engines.parts.runtimes.onnx_runtime import onnx_model
 
-        return onnx_model(weights)
+        return onnx_model(weights, int8)
     import torch
 
     from sperm_core.engines.parts.runtimes.pytorch import pytorch_model

@@ -60,17 +60,26 @@ class PartsNetwork(nn.Module):
 
     def decode(self, density: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The logits, and the features on the way up, from fine to coarse."""
-        # A nucleus is 50 times as dense as a tail: one copy of the input suits each.
-        features = self.stem(torch.cat([density, compressed(density)], dim=1))
-        skips = []
+        stem = self.stem(both_scales(density))
+        coarse = self.context(stem)
+        fine = self.up[0](doubled(self.narrow[0](coarse[0])).add_(stem))
+        return doubled(self.coarse_head(coarse[0])).add_(self.fine_head(fine)), [fine, *coarse[:-1]]
+
+    def context(self, features: Tensor) -> list[Tensor]:
+        """Give the features at half the resolution and below, from those of the stem."""
+        levels = []
         for down in self.down:
-            skips.append(features)
             features = down(features)
-        for level in reversed(range(len(skips))):
-            coarse = features
-            features = self.up[level](doubled(self.narrow[level](coarse)).add_(skips[level]))
-            skips[level] = features
-        return doubled(self.coarse_head(coarse)).add_(self.fine_head(features)), skips
+            levels.append(features)
+        for level in reversed(range(1, len(levels))):
+            widened = doubled(self.narrow[level](levels[level]))
+            levels[level - 1] = self.up[level](widened.add_(levels[level - 1]))
+        return levels
+
+
+def both_scales(density: Tensor) -> Tensor:
+    """Add a compressed copy. A nucleus is 50 times as dense as a tail: one copy suits each."""
+    return torch.cat([density, compressed(density)], dim=1)
 
 
 def compressed(density: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def segment(
 
 
 def _model(settings: SegmentSettings, device: str) -> Model:
-    return cached_model(Path(settings.weights or SHIPPED_WEIGHTS), device)
+    return cached_model(Path(settings.weights or SHIPPED_WEIGHTS), device, settings.int8)
 
 
 def predict_fields(
@@ -67,21 +67,29 @@ def first_look(
     field_shape = field.image.shape[:2]
     height, width = scaled_shape(field_shape, field.um_per_px, model.um_per_px)
     density = optical_density(resize(field.image, (height, width)), field.glass)
-    padded = np.pad(density, ((0, -height % STRIDE), (0, -width % STRIDE), (0, 0)))
     channels = np.zeros((N_CHANNELS, height, width), np.int8)
     for top, left in product(range(0, height, tile_px), range(0, width, tile_px)):
-        above, before = min(top, _MARGIN_PX), min(left, _MARGIN_PX)
-        reach = tile_px + _MARGIN_PX
-        seen = padded[top - above : top + reach, left - before : left + reach]
-        tile = channels[:, top : top + tile_px, left : left + tile_px]
-        tile[:] = _map_tile(model, seen)[:, above:, before:][:, : tile.shape[1], : tile.shape[2]]
+        rows, columns = range(height)[top : top + tile_px], range(width)[left : left + tile_px]
+        _map_tile(model, density, rows, columns, channels)
     return PartMaps(channels, field_shape, field.um_per_px, {PRECISION: model.precision}), density
 
 
-def _map_tile(model: Model, density: np.ndarray) -> np.ndarray:
-    pixels, maps = model.field(density)
+def _map_tile(
+    model: Model, density: np.ndarray, rows: range, columns: range, channels: np.ndarray
+) -> None:
+    """Fill in these rows and columns of the zeroed `channels`."""
+    top, left = max(0, rows.start - _MARGIN_PX), max(0, columns.start - _MARGIN_PX)
+    seen = density[top : rows.stop + _MARGIN_PX, left : columns.stop + _MARGIN_PX]
+    below, beside = -seen.shape[0] % STRIDE, -seen.shape[1] % STRIDE
+    if below or beside:
+        seen = np.pad(seen, ((0, below), (0, beside), (0, 0)))
+    pixels, maps = model.field(seen)
     if not np.isfinite(maps).all():
         raise InputError("The network's output overflows. Use --device cpu, or other weights.")
-    channels = np.zeros((N_CHANNELS, *density.shape[:2]), np.int8)
-    channels.reshape(N_CHANNELS, -1)[:, pixels] = in_percent(maps.T)
-    return channels
+    y, x = np.divmod(pixels, seen.shape[1])
+    y, x = y + top, x + left
+    is_own = (y >= rows.start) & (y < rows.stop) & (x >= columns.start) & (x < columns.stop)
+    percent = in_percent(maps.T).astype(np.int8)[:, is_own]
+    pixels = (y * density.shape[1] + x)[is_own]
+    for channel, values in zip(channels, percent, strict=True):
+        channel.put(pixels, values)

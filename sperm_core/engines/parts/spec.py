@@ -22,7 +22,7 @@ PARTS = Engine(
     untangler=_untangler,
     needs=lambda _: Needs(1.1e9, call_s=120, field_s=30, gains_from_threads=False),
     shipped_weights=SHIPPED_WEIGHTS,
-    own_settings=("segment.tile_px", "untangle.splice_distance_um"),
+    own_settings=("segment.tile_px", "segment.int8", "untangle.splice_distance_um"),
     methods=("joins", *CLUSTERINGS),
     takes_batches=True,
 )

@@ -85,7 +85,10 @@ class HeadsRecipe:
 
 def _suspects(image: np.ndarray, um_per_px: float) -> tuple[np.ndarray, list[Pose]]:
     """Give an image's density, and what the shipped field network takes for heads in it."""
-    model, glass = cached_model(SHIPPED_WEIGHTS, "cpu"), estimate_glass(image, um_per_px)
+    model, glass = (
+        cached_model(SHIPPED_WEIGHTS, "cpu", int8=False),
+        estimate_glass(image, um_per_px),
+    )
     maps, density = first_look(model, StainedField(image, glass, um_per_px))
     return density, poses_of(maps)[1]
 

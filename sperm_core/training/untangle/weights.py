@@ -63,7 +63,9 @@ def main() -> None:
     parser.add_argument("--parts-weights", type=Path, default=SHIPPED_WEIGHTS)
     parser.add_argument("--out", type=Path, default=WEIGHTS_FILE)
     given = parser.parse_args()
-    weights = fit_weights(given.data, given.um_per_px, cached_model(given.parts_weights, "auto"))
+    weights = fit_weights(
+        given.data, given.um_per_px, cached_model(given.parts_weights, "auto", int8=False)
+    )
     save_file(weights, given.out)
 
 

@@ -88,6 +88,9 @@ def test_weights_count_and_words_do_not(edit, rerun):
     assert rerun() == []
     edit("engines/parts/weights/untangle.safetensors", lambda weights: weights + b" ")
     assert rerun()[0] == "untangle"
+    for name in ("head.safetensors", "field-int8.onnx"):
+        edit(f"engines/parts/weights/{name}", lambda weights: weights + b" ")
+        assert rerun()[0] == "segment"
 
 
 def test_code_counts_though_a_package_only_passes_it_on(edit, rerun):

@@ -14,14 +14,21 @@ _MIN_CORE_UM2 = 0.6
 
 def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
     """From top to bottom."""
-    percent = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16)
-    _, blobs, stats, _ = cv2.connectedComponentsWithStats((percent > LEVELS // 2).view(np.uint8))
+    is_head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16) > LEVELS // 2
+    outlines, nesting = cv2.findContours(
+        is_head.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE
+    )
     min_area_px = min_area_um2 / maps.um_per_px**2
     heads = []
-    for label in 1 + np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= min_area_px):
-        left, top, width, height, _ = stats[label].tolist()
+    for index, outline in enumerate(outlines):
+        left, top, width, height = cv2.boundingRect(outline)
+        is_hole = nesting[0, index, 3] >= 0
+        if is_hole or width * height < min_area_px:
+            continue
         box = slice(top, top + height), slice(left, left + width)
-        blob = ndimage.binary_fill_holes(blobs[box] == label)
+        blob = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline - (left, top)], 1) > 0
+        if np.count_nonzero(blob & is_head[box]) < min_area_px:
+            continue
         shares = _split(blob, maps.channels[HEAD_CORE][box], maps.um_per_px)
         for number, (rows, columns) in enumerate(ndimage.find_objects(shares), 1):
             mask = shares[rows, columns] == number

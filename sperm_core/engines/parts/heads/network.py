@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 
 from sperm_core.engines.parts.maps import PARTS
-from sperm_core.engines.parts.network import Residual, compressed, convolution, doubled
+from sperm_core.engines.parts.network import Residual, both_scales, convolution, doubled
 
 _WIDTHS = (16, 32, 48, 64, 96)
 
@@ -27,7 +26,7 @@ class HeadNetwork(nn.Module):
 
     def forward(self, density: Tensor) -> tuple[Tensor, Tensor]:
         """Give the logits of each pixel's part, and of whether each crop shows a sperm."""
-        features = self.stem(torch.cat([density, compressed(density)], dim=1))
+        features = self.stem(both_scales(density))
         skips = []
         for down in self.down:
             skips.append(features)

@@ -34,6 +34,8 @@ _REACH_PX = 82
 _FADE_PX = 8
 _SURE_LEAD = 0.15
 _OWN_PX, _OTHERS_PX = 12, 4
+_SPARE_PX = 4
+_CORNERS = np.array([(x, y, 1) for x in (0, CROP_SHAPE[1]) for y in (0, CROP_SHAPE[0])]).T
 
 _rows, _columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) for side in CROP_SHAPE)
 _WINDOW = np.clip((np.minimum.outer(_rows, _columns) - 1) / _FADE_PX, 0, 1).astype(np.float32)
@@ -81,7 +83,14 @@ def _redraw(
         return
 
     to_box = pose.to_field() - [[0, 0, left], [0, 0, top]]
-    size = numbers.shape[::-1]
+    # Only the pixels under the crop change, and they are half of the box.
+    corners = to_box @ _CORNERS
+    first = np.maximum(corners.min(axis=1).astype(int) - _SPARE_PX, 0)
+    last = corners.max(axis=1).astype(int) + _SPARE_PX
+    under = np.s_[first[1] : last[1], first[0] : last[0]]
+    channels, is_own, to_others = channels[:, *under], is_own[under], to_others[under]
+    to_box[:, 2] -= first
+    size = is_own.shape[::-1]
     weight = cv2.warpAffine(_WINDOW, to_box, size)
     seen = np.stack([cv2.warpAffine(part, to_box, size, flags=cv2.INTER_CUBIC) for part in parts])
     seen[0] = 1 - seen[0]

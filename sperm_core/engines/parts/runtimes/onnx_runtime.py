@@ -1,6 +1,7 @@
 """The networks in ONNX Runtime, which needs no PyTorch.
 
 The float graphs hold no weights. They take those of any weights file when they are loaded.
+The int8 graph is the shipped field network alone. `sperm_core.training.graphs` makes all three.
 """
 
 import os
@@ -15,21 +16,25 @@ import onnxruntime
 
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.runtimes.model import Model, Network
-from sperm_core.engines.parts.runtimes.weights import NetworkWeights
+from sperm_core.engines.parts.runtimes.weights import NetworkWeights, read_weights
 
 FIELD_GRAPH = SHIPPED_WEIGHTS.with_name("field.onnx")
 HEAD_GRAPH = SHIPPED_WEIGHTS.with_name("head.onnx")
+INT8_GRAPH = SHIPPED_WEIGHTS.with_name("field-int8.onnx")
 INPUT = "density"
 _ERRORS_ONLY = 3
 
 
-def onnx_model(weights: NetworkWeights) -> Model:
+def onnx_model(weights: NetworkWeights, int8: bool) -> Model:
+    """Load both networks. `int8` counts only if the field network is the shipped one."""
     field, head = graph_weights(weights)
+    shipped, _ = graph_weights(read_weights(SHIPPED_WEIGHTS))
+    int8 = int8 and all(np.array_equal(field[name], shipped[name]) for name in shipped)
     return Model(
-        field=load_graph(FIELD_GRAPH, field),
+        field=load_graph(INT8_GRAPH, {}) if int8 else load_graph(FIELD_GRAPH, field),
         heads=load_graph(HEAD_GRAPH, head),
         um_per_px=weights.um_per_px,
-        precision="float32",
+        precision="int8" if int8 else "float32",
     )
 
 

@@ -38,11 +38,16 @@ class FieldMapper(nn.Module):
         self.network = network
 
     def forward(self, density: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.network(density[None].permute(0, 3, 1, 2))[0].flatten(1)
-        lead = logits[1 : PARTS.stop].amax(dim=0) - logits[0]
-        # An overflow must not pass for glass.
-        pixels = torch.nonzero(~((lead <= _LEAST_LEAD) & (lead > -math.inf)))[:, 0]
-        return pixels, to_maps(logits.T.index_select(0, pixels).float())
+        logits = self.network(density[None].permute(0, 3, 1, 2))[0].flatten(1).T
+        pixels = torch.nonzero(may_be_stained(logits))[:, 0]
+        return pixels, to_maps(logits.index_select(0, pixels).float())
+
+
+def may_be_stained(logits: Tensor) -> Tensor:
+    """Mark the rows of pixels x `N_CHANNELS` that are not surely glass."""
+    lead = logits[:, 1 : PARTS.stop].amax(dim=1) - logits[:, 0]
+    # An overflow must not pass for glass.
+    return ~((lead <= _LEAST_LEAD) & (lead > -math.inf))
 
 
 def load_networks(path: Path) -> Networks:

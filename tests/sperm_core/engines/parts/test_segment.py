@@ -5,6 +5,7 @@ import sys
 from functools import cache
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -13,12 +14,14 @@ from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.maps import in_percent
+from sperm_core.engines.parts.maps import FLOW, in_percent
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.network import to_maps
+from sperm_core.engines.parts.runtimes.onnx_runtime import INT8_GRAPH
 from sperm_core.engines.parts.runtimes.pytorch import load_networks, pytorch_model
 from sperm_core.engines.parts.runtimes.weights import read_weights
-from sperm_core.engines.parts.segment import first_look, predict_fields
+from sperm_core.engines.parts.segment import first_look, predict_fields, segment
+from sperm_core.engines.settings import SegmentSettings
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.synthetic import random_smear
 from sperm_core.training.checkpoint import save_weights
@@ -78,6 +81,42 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
         np.testing.assert_allclose(ours, trained, atol=1e-3)
 
 
+@pytest.mark.parametrize("stain", [(1, 1, 1), (0.5, 0.5, 0.5), (1.6, 1.6, 1.6), (2, 0.7, 0.7)])
+def test_the_int8_graph_is_the_shipped_network_under_any_stain(model, stain):
+    """If this fails after training, run `python -m sperm_core.training.graphs`."""
+    assert model.precision == "int8"
+    plain = field(0, (256, 384))
+    glass = np.median(plain.image, axis=(0, 1))
+    image = (glass * (plain.image / glass) ** stain).clip(0, 255).astype(np.uint8)
+    full = pytorch_model(read_weights(SHIPPED_WEIGHTS), "cpu", torch.float)
+    stained = StainedField(image, estimate_glass(image, 0.106), 0.106)
+    ours, theirs = (first_look(each, stained)[0].channels.astype(int) for each in (model, full))
+    sperm = np.maximum(ours[0], theirs[0]) > 20
+    assert sperm.sum() > 1000
+    assert abs(ours - theirs)[: FLOW.start, sperm].mean(axis=1).max() < 2
+    # No block with any sperm in it was taken for glass.
+    assert ours[0][theirs[0] > 30].all()
+
+
+def test_no_int8_weight_can_saturate_a_cpu_without_vnni():
+    """Such a CPU adds two products of a weight and a value up to 255 in 16 signed bits."""
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(INT8_GRAPH).graph.initializer)
+    weights = [tensor.astype(int) for tensor in tensors if tensor.dtype == np.int8]
+    assert sum(tensor.size for tensor in weights) > 800_000
+    assert 2 * 255 * max(abs(tensor).max() for tensor in weights) < 2**15
+
+
+def test_only_the_shipped_field_network_is_int8_and_only_if_wanted(fine_tuned):
+    assert cached_model(fine_tuned, "cpu").precision == "float32"
+    (maps,) = segment([field(0)], SegmentSettings(int8=False), "cpu")
+    assert maps.details == {"precision": "float32"}
+
+
+def test_bare_glass_has_empty_maps(model):
+    image = np.full((70, 100, 3), 200, np.uint8)
+    assert not channels(model, [StainedField(image, estimate_glass(image, 0.106), 0.106)])[0].any()
+
+
 def test_half_precision_moves_the_maps_by_little():
     weights = read_weights(SHIPPED_WEIGHTS)
     half, full = (pytorch_model(weights, "cpu", kind) for kind in (torch.half, torch.float))
@@ -124,11 +163,11 @@ def test_a_field_does_not_depend_on_its_batch(model):
 def test_a_field_that_cannot_be_loaded_fails_alone_in_its_batch(model):
     seeds, sizes = [0, "corrupt", 1, 2, 3], []
 
-    def segment(fields):
+    def predict(fields):
         sizes.append(len(fields))
         return predict_fields(model, fields)
 
-    outcomes = segment_in_batches(seeds, field, segment, lambda maps: maps.channels, batch_size=3)
+    outcomes = segment_in_batches(seeds, field, predict, lambda maps: maps.channels, batch_size=3)
     assert outcomes.pop(1).exception()
     assert sizes == [2, 2]
     expected = channels(model, [field(seed) for seed in range(4)])

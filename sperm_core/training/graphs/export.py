@@ -1,7 +1,4 @@
-"""Making the ONNX graphs of the `parts` engine from its networks in PyTorch.
-
-python -m sperm_core.training.graphs
-"""
+"""Tracing a network in PyTorch into an ONNX graph."""
 
 import io
 import warnings
@@ -11,18 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from sperm_core.engines.parts.heads.crops import CROP_SHAPE
-from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_GRAPH, HEAD_GRAPH, INPUT
-from sperm_core.engines.parts.runtimes.pytorch import FieldMapper, Networks
+from sperm_core.engines.parts.runtimes.onnx_runtime import INPUT
 
 _OPSET = 17
 
 
-def field_graph(networks: Networks) -> onnx.ModelProto:
-    return _traced(FieldMapper(networks), torch.zeros(32, 32, 3), {0: "height", 1: "width"})
+def field_graph(mapper: nn.Module) -> onnx.ModelProto:
+    return _traced(mapper, torch.zeros(32, 32, 3), {0: "height", 1: "width"})
 
 
-def head_graph(networks: Networks) -> onnx.ModelProto:
-    return _traced(networks.head, torch.zeros(2, 1, *CROP_SHAPE), {0: "crops"})
+def head_graph(network: nn.Module) -> onnx.ModelProto:
+    return _traced(network, torch.zeros(2, 1, *CROP_SHAPE), {0: "crops"})
 
 
 def without_weights(graph: onnx.ModelProto) -> onnx.ModelProto:
@@ -52,13 +48,3 @@ def _traced(network: nn.Module, example: Tensor, free_axes: dict[int, str]) -> o
     graph = onnx.load_from_string(file.getvalue())
     del graph.graph.input[1:]
     return graph
-
-
-def main() -> None:
-    networks = Networks()
-    FIELD_GRAPH.write_bytes(without_weights(field_graph(networks)).SerializeToString())
-    HEAD_GRAPH.write_bytes(without_weights(head_graph(networks)).SerializeToString())
-
-
-if __name__ == "__main__":
-    main()

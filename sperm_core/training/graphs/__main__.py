@@ -1,0 +1,37 @@
+"""Write the shipped ONNX graphs again. Do so after changing a network or the shipped weights.
+
+python -m sperm_core.training.graphs $SPERMFLOW_DATA/parsing/train --um-per-px 0.053
+"""
+
+import argparse
+from pathlib import Path
+
+from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_GRAPH, HEAD_GRAPH, INT8_GRAPH
+from sperm_core.engines.parts.runtimes.pytorch import FieldMapper, fold_batch_norms, load_networks
+from sperm_core.training.graphs.export import field_graph, head_graph, without_weights
+from sperm_core.training.graphs.integers import calibration_densities, quantised
+from sperm_core.training.graphs.rounding import round_weights
+from sperm_core.training.graphs.sparse import SparseFieldMapper
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="labelled fields, to calibrate int8 on")
+    parser.add_argument("--um-per-px", type=float, required=True)
+    given = parser.parse_args()
+    networks = load_networks(SHIPPED_WEIGHTS)
+    graphs = {
+        FIELD_GRAPH: without_weights(field_graph(FieldMapper(networks))),
+        HEAD_GRAPH: without_weights(head_graph(networks.head)),
+    }
+    sparse = SparseFieldMapper(fold_batch_norms(networks))
+    densities = list(calibration_densities(given.data, given.um_per_px))
+    round_weights(sparse, densities)
+    graphs[INT8_GRAPH] = quantised(field_graph(sparse), densities)
+    for file, graph in graphs.items():
+        file.write_bytes(graph.SerializeToString())
+
+
+if __name__ == "__main__":
+    main()
