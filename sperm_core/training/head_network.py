@@ -1,6 +1,6 @@
 """Train the head network alone, with SMIDS to teach it what is not a sperm.
 
-python -m sperm_core.training.heads DATA OUT    # DATA has parsing/train and smids
+python -m sperm_core.training.head_network DATA OUT    # DATA has parsing/train and smids
 """
 
 import sys
