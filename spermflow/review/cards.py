@@ -1,53 +1,77 @@
 """The pictures of one sperm, as the app shows them."""
 
-from functools import lru_cache
+import threading
+from dataclasses import dataclass
 
-import numpy as np
-
-from sperm_core.base.sperm import Sperm
 from spermflow.report.pictures import SpermPicture, data_url, draw_sperm, view_jpeg
 from spermflow.report.templating import templates
 from tasks.results.published import incomplete, source_image
 from tasks.review.open_slide import OpenSlide
 from tasks.stages import untangle
-from tasks.store.slides import FieldRecord
 
 TEMPLATES = templates("spermflow.review")
+_MOST_KEPT = 1000
+_PIXELS_PER_SPERM = 1_000_000
+"""Reading so many takes about as long as drawing a sperm."""
+
+
+@dataclass(frozen=True)
+class _Card:
+    sperm: SpermPicture
+    head_jpeg: bytes
+    whole_jpeg: bytes
+
+
+_kept: dict[tuple[str, str, int], _Card] = {}
+"""By slide, version and place, from the oldest to the newest."""
+_lock = threading.Lock()
 
 
 def card_html(slide: OpenSlide, place: int, is_blind: bool) -> str:
     """Draw both views. A blind card holds nothing that the engine found."""
-    image, sperm = _picture(slide, place)
+    card = _card(slide, place)
     return TEMPLATES.get_template("card.html").render(
-        sperm=sperm,
-        head_url=data_url(view_jpeg(image, sperm.head)),
-        whole_url=data_url(view_jpeg(image, sperm.whole)),
-        head_at=sperm.whole.to_view @ [*sperm.centre, 1],
+        sperm=card.sperm,
+        head_url=data_url(card.head_jpeg),
+        whole_url=data_url(card.whole_jpeg),
+        head_at=card.sperm.whole.to_view @ [*card.sperm.centre, 1],
         row=None if is_blind else slide.engine_rows[place],
     )
 
 
 def head_jpeg(slide: OpenSlide, place: int) -> bytes:
-    image, sperm = _picture(slide, place)
-    return view_jpeg(image, sperm.head)
+    return _card(slide, place).head_jpeg
 
 
-def _picture(slide: OpenSlide, place: int) -> tuple[np.ndarray, SpermPicture]:
-    row = slide.engine_rows[place]
-    field, image, masks = _field(slide, row["field_id"])
-    of_field = [other for other in slide.engine_rows if other["field_id"] == row["field_id"]]
-    return image, draw_sperm(
-        masks[of_field.index(row)], field.in_own_pixels(row), slide.record.um_per_px
-    )
+def _card(slide: OpenSlide, place: int) -> _Card:
+    if card := _kept.get((slide.key, slide.version, place)):
+        return card
+    # One image at a time, since a page may ask for dozens and each may be large.
+    with _lock:
+        drawn = _draw_from_field(slide, place)
+        _kept.update({(slide.key, slide.version, at): card for at, card in drawn.items()})
+        for oldest in list(_kept)[:-_MOST_KEPT]:
+            del _kept[oldest]
+    return drawn[place]
 
 
-@lru_cache(maxsize=4)
-def _field(slide: OpenSlide, field_id: str) -> tuple[FieldRecord, np.ndarray, list[Sperm]]:
+def _draw_from_field(slide: OpenSlide, place: int) -> dict[int, _Card]:
+    """Draw a sperm and the next ones of its field: the more, the longer that takes to read."""
+    rows, field_id = slide.engine_rows, slide.engine_rows[place]["field_id"]
     field = next(field for field in slide.record.fields if field.field_id == field_id)
-    artifact = slide.record.artifacts[untangle.NAME]
     assert field.index is not None
     try:
-        masks, _ = untangle.read_masks(slide.store, artifact, field.index)
+        artifact = slide.record.artifacts[untangle.NAME]
+        masks, (height, width) = untangle.read_masks(slide.store, artifact, field.index)
     except FileNotFoundError:
         raise incomplete(slide.record) from None
-    return field, source_image(field), masks
+    image = source_image(field)
+    of_field = (at for at, row in enumerate(rows) if row["field_id"] == field_id)
+    mask_of = dict(zip(of_field, masks, strict=True))
+    in_order = [at for at in slide.order if at in mask_of]
+    later = in_order[in_order.index(place) + 1 :] if place in in_order else []
+    drawn = {}
+    for at in [place, *later[: height * width // _PIXELS_PER_SPERM]]:
+        sperm = draw_sperm(mask_of[at], field.in_own_pixels(rows[at]), slide.record.um_per_px)
+        drawn[at] = _Card(sperm, view_jpeg(image, sperm.head), view_jpeg(image, sperm.whole))
+    return drawn

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.scan_files import use_small_tiles, write_scan
+from tests.support import rows
 
 
 @pytest.fixture
@@ -20,3 +21,12 @@ def test_a_scans_sperm_are_reviewed_above_its_map(start, browser):
         page.locator("a[href^='review']").first.click()
         page.locator("#card image").first.wait_for()
         assert "Analysed: 4" in page.inner_text(".scan-map")
+
+
+def test_a_sheet_names_a_scans_sperm_by_the_scans_own_pixels(cli, store, tmp_path):
+    last = [row for row in rows(store, "sperm") if row["fully_assessed"]][-1]
+    line = f"p1,{last['head_x_px'] + 5},{last['head_y_px']},not_sperm,Ana"
+    (tmp_path / "v.csv").write_text(f"slide_id,x_px,y_px,verdict,reader\n{line}\n")
+    assert cli("verdicts", store, "--add", tmp_path / "v.csv").exit_status == 0
+    (judged,) = [row for row in rows(store, "sperm") if row["reader"]]
+    assert (judged["field_id"], judged["sperm_id"]) == (last["field_id"], last["sperm_id"])
