@@ -76,7 +76,8 @@ def _draw_lots(
     except InputError:
         # A run is writing it just now.
         return _Lots([], [])
-    of_slide = [reading for reading in readings if reading.image in slide.heads.field_of]
+    images = slide.record.digests
+    of_slide = [reading for reading in readings if reading.image in images]
     by_anyone = slide.heads.match(of_slide)[0]
     own = (reading for reading in of_slide if reading.reader.casefold() == reader.casefold())
     by_her = slide.heads.match(own)[0]

@@ -88,15 +88,15 @@ def read_judged(store: Store, kind: Kind) -> Judged:
 
 
 def _match(store: Store, record: SlideRecord, verdicts: list[Verdict], judged: Judged) -> None:
-    heads = Heads(published_rows(store, record))
+    heads = Heads(record.fields, published_rows(store, record))
+    field_of = {field.identity: field.image_id for field in record.fields}
     by_place: dict[int, dict[str, Verdict]] = defaultdict(dict)
     for reader in dict.fromkeys(verdict.reader for verdict in verdicts):
         matched, lost = heads.match(verdict for verdict in verdicts if verdict.reader == reader)
         for place, verdict in matched.items():
             by_place[place][reader] = verdict
         judged.unmatched += [
-            Unmatched(verdict, record.slide_id, heads.field_of.get(verdict.image))
-            for verdict in lost
+            Unmatched(verdict, record.slide_id, field_of.get(verdict.image)) for verdict in lost
         ]
     result = store.key(record.slide_id), record.engine_result_id, record.thresholds["stain"]
     judged.sperm += [

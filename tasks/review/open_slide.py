@@ -53,7 +53,8 @@ class OpenSlide:
         (self.summary,) = tables["slides"]
         if not self.summary["result_id"].startswith(record.engine_result_id):
             raise incomplete(record)
-        self.store, self.key, self.record, self.heads = store, slide_key, record, Heads(tables)
+        self.store, self.key, self.record = store, slide_key, record
+        self.heads = Heads(record.fields, tables)
         self.version = record.engine_result_id
         self.engine_rows = [overruled(row, None) for row in tables["sperm"]]
         assessed = [place for place, row in enumerate(self.engine_rows) if row["fully_assessed"]]

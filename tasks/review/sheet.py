@@ -91,7 +91,7 @@ def _add_to_slide(
     sheet_digest: str,
     added: Added,
 ) -> None:
-    heads = Heads(published_rows(store, record))
+    heads = Heads(record.fields, published_rows(store, record))
     earlier = read_verdicts(store, kind, record.digests)
     known_ids = {verdict.id for verdict in earlier}
     last_typed = {
@@ -138,7 +138,7 @@ def _find(entry: _Entry, heads: Heads, record: SlideRecord) -> int:
     """Find a row's sperm, or raise LookupError with the reason."""
     field_ids = _fields_meant(entry.field_id, record)
     if entry.point:
-        places = heads.around(field_ids, *entry.point)
+        places = heads.around(heads.images[field_ids[0]], *entry.point)
         what = f"at x {entry.point[0]:g}, y {entry.point[1]:g}"
     else:
         assert entry.sperm_id is not None
@@ -146,7 +146,8 @@ def _find(entry: _Entry, heads: Heads, record: SlideRecord) -> int:
         what = f"with sperm_id {entry.sperm_id}"
     where = f"{what} in {'/'.join(filter(None, (entry.slide_id, entry.field_id)))}"
     if len(places) > 1:
-        raise LookupError(f"{len(places)} sperm lie {where}. Give a point nearer one head's centre")
+        remedy = "a point nearer one head's centre" if entry.point else "its field_id"
+        raise LookupError(f"there are {len(places)} sperm {where}. Give {remedy}")
     if not places or heads.rows[places[0]]["head_x_px"] is None:
         raise LookupError(f"there is no head {where}")
     return places[0]
@@ -154,11 +155,11 @@ def _find(entry: _Entry, heads: Heads, record: SlideRecord) -> int:
 
 def _fields_meant(typed: str, record: SlideRecord) -> list[str]:
     """Take a field by its id or its file's name, or by the number that Excel made of its id."""
-    fields = record.fields
+    fields = [field for field in record.fields if field.identity]
     if not typed and len({field.file for field in fields}) > 1:
         raise LookupError(f"field_id is empty, and {record.slide_id} has several fields")
     meant = (
-        [field for field in fields if typed in ("", field.field_id)]
+        [field for field in fields if typed in ("", field.field_id, field.image_id)]
         or [field for field in fields if typed == field.file_name]
         or [field for field in fields if typed.isdigit() and typed == field.field_id.lstrip("0")]
     )

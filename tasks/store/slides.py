@@ -49,6 +49,11 @@ class FieldRecord(BaseModel):
         """What tells its slide from another. Which tiles were sampled plays no part."""
         return self.scan_digest or self.digest
 
+    @property
+    def image_id(self) -> str:
+        """The field's id or, for a tile, that of its scan."""
+        return self.field_id.rpartition("#")[0] if self.tile else self.field_id
+
     def in_scan_pixels(self, row: Row, sign: int = 1) -> Row:
         """Move a sperm's row from the pixels of its masks and image to those of the tables."""
         if self.tile is None:

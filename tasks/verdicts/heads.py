@@ -3,45 +3,44 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 
 from tasks.storage.parquet import Row
+from tasks.store.slides import FieldRecord
 from tasks.store.verdicts import Verdict
 
 _SAME_HEAD_UM = 1.5
 """Half a head's width, so that a verdict on a head that is lost never passes to its neighbour."""
 _BESIDE_HEAD_UM = 0.5
 _USUAL_LENGTH_UM = 4.5
+_SQUARE_UM = 10
 
 
 class Heads:
     """Answers are places in the rows of `sperm`, always of the view that counts."""
 
-    def __init__(self, tables: dict[str, list[Row]]) -> None:
+    def __init__(self, fields: Iterable[FieldRecord], tables: dict[str, list[Row]]) -> None:
         self.rows = tables["sperm"]
-        self.images: dict[str, str] = {
-            field["field_id"]: field["image_sha256"]
-            for field in tables["fields"]
-            if field["image_sha256"]
-        }
-        self.field_of = {image: field_id for field_id, image in self.images.items()}
+        # A tile's image is its whole scan, since another pixel size would cut other tiles.
+        self.images = {field.field_id: field.identity for field in fields if field.identity}
         self._um_per_px = tables["slides"][0]["um_per_px"]
         self._by_name = {
             f"{row['field_id']}/{row['sperm_id']}": place for place, row in enumerate(self.rows)
         }
-        self._by_field = defaultdict(list)
+        self._by_square = defaultdict(list)
         for place, row in enumerate(self.rows):
             if row["head_x_px"] is not None:
-                self._by_field[row["field_id"]].append(place)
+                self._by_square[self._square(**self.position(place))].append(place)
 
     def numbered(self, field_id: str, sperm_id: int) -> list[int]:
         place = self._by_name.get(f"{field_id}/{sperm_id}")
         return [] if place is None else [self._counted(place)]
 
-    def around(self, field_ids: Iterable[str], x_px: float, y_px: float) -> list[int]:
+    def around(self, image: str, x_px: float, y_px: float) -> list[int]:
         """List the sperm in whose head a point may lie. One much the nearest is the only one."""
         near = [
             (distance_um, place)
-            for distance_um, place in self._by_distance(field_ids, x_px, y_px)
+            for distance_um, place in self._by_distance(image, x_px, y_px)
             if distance_um - _BESIDE_HEAD_UM
             <= (self.rows[place]["head_length_um"] or _USUAL_LENGTH_UM) / 2
         ]
@@ -49,8 +48,7 @@ class Heads:
 
     def of(self, verdict: Verdict) -> int | None:
         """Find the sperm that a verdict is about, if this analysis has it."""
-        field_ids = [self.field_of.get(verdict.image, "")]
-        near = self._by_distance(field_ids, verdict.x_px, verdict.y_px)
+        near = self._by_distance(verdict.image, verdict.x_px, verdict.y_px)
         return self._counted(near[0][1]) if near and near[0][0] <= _SAME_HEAD_UM else None
 
     def match(self, verdicts: Iterable[Verdict]) -> tuple[dict[int, Verdict], list[Verdict]]:
@@ -69,10 +67,14 @@ class Heads:
         image = self.images[row["field_id"]]
         return {"image": image, "x_px": row["head_x_px"], "y_px": row["head_y_px"]}
 
-    def _by_distance(
-        self, field_ids: Iterable[str], x_px: float, y_px: float
-    ) -> list[tuple[float, int]]:
-        places = (place for field_id in field_ids for place in self._by_field.get(field_id, ()))
+    def _square(self, image: str, x_px: float, y_px: float) -> tuple[str, int, int]:
+        side_px = _SQUARE_UM / self._um_per_px
+        return image, int(x_px // side_px), int(y_px // side_px)
+
+    def _by_distance(self, image: str, x_px: float, y_px: float) -> list[tuple[float, int]]:
+        _, x, y = self._square(image, x_px, y_px)
+        squares = product([image], (x - 1, x, x + 1), (y - 1, y, y + 1))
+        places = (place for square in squares for place in self._by_square.get(square, ()))
         return sorted((self._distance_um(self.rows[place], x_px, y_px), place) for place in places)
 
     def _distance_um(self, row: Row, x_px: float, y_px: float) -> float:

@@ -48,7 +48,7 @@ def read_said(store: Store, record: SlideRecord) -> Said:
 
 def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideRecord, Tables]:
     """Give the record and the rows that follow from the engine's result and what was said."""
-    matched, lost = Heads(tables).match(said.verdicts)
+    matched, lost = Heads(record.fields, tables).match(said.verdicts)
     sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
     (slide,) = tables["slides"]
     if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):

@@ -23,10 +23,14 @@ def test_a_scans_sperm_are_reviewed_above_its_map(start, browser):
         assert "Analysed: 4" in page.inner_text(".scan-map")
 
 
-def test_a_sheet_names_a_scans_sperm_by_the_scans_own_pixels(cli, store, tmp_path):
+def test_a_verdict_on_a_scan_outlives_its_tiles(cli, store, tmp_path):
     last = [row for row in rows(store, "sperm") if row["fully_assessed"]][-1]
     line = f"p1,{last['head_x_px'] + 5},{last['head_y_px']},not_sperm,Ana"
     (tmp_path / "v.csv").write_text(f"slide_id,x_px,y_px,verdict,reader\n{line}\n")
     assert cli("verdicts", store, "--add", tmp_path / "v.csv").exit_status == 0
     (judged,) = [row for row in rows(store, "sperm") if row["reader"]]
     assert (judged["field_id"], judged["sperm_id"]) == (last["field_id"], last["sperm_id"])
+    again = ["--out", store, "--direct", "--replace", "--um-per-px", 0.115]
+    assert cli("run", tmp_path / "p1.tif", *again).exit_status == 0
+    (judged,) = [row for row in rows(store, "sperm") if row["reader"]]
+    assert judged["head_x_px"] == pytest.approx(last["head_x_px"], abs=3)

@@ -1,3 +1,4 @@
+from tasks.store.slides import FieldRecord
 from tasks.store.verdicts import Verdict
 from tasks.verdicts.heads import Heads
 
@@ -9,8 +10,8 @@ def heads(*centres):
         | {"head_length_um": 4.5, "duplicate_of": "f/1" if number == len(centres) else None}
         for number, (x, y) in enumerate(centres, 1)
     ]
-    fields = [{"field_id": "f", "image_sha256": "abc"}]
-    return Heads({"sperm": sperm, "fields": fields, "slides": [{"um_per_px": 0.1}]})
+    fields = [FieldRecord(field_id="f", file="f.png", digest="abc")]
+    return Heads(fields, {"sperm": sperm, "slides": [{"um_per_px": 0.1}]})
 
 
 def verdict(x, y, image="abc"):
@@ -19,9 +20,9 @@ def verdict(x, y, image="abc"):
 
 def test_a_point_between_two_heads_that_touch_matches_both():
     touching = heads((100, 100), (130, 100), (500, 500))
-    found = [touching.around(["f"], x, 100) for x in (60, 80, 105, 114, 125)]
+    found = [touching.around("abc", x, 100) for x in (60, 80, 105, 114, 125)]
     assert found == [[], [0], [0], [0, 1], [1]]
-    assert touching.around(["f"], 500, 520) == touching.numbered("f", 3) == [0]
+    assert touching.around("abc", 500, 520) == touching.numbered("f", 3) == [0]
 
 
 def test_a_verdict_follows_its_head_a_little_but_never_passes_to_a_neighbour():
