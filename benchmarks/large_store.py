@@ -8,7 +8,7 @@ import argparse
 import io
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +23,8 @@ from tasks.inputs.pixel_sizes import with_pixel_sizes
 from tasks.inputs.sources import SlideSource
 from tasks.maintenance.prune import find_unused
 from tasks.maintenance.remove import plan_erasure
+from tasks.publishing.upgrade import upgrade
+from tasks.publishing.write import write_tables
 from tasks.results.exports.export import export
 from tasks.runner.analysis import describe_analysis
 from tasks.runner.cache import find_or_compute, stage_key
@@ -33,10 +35,10 @@ from tasks.stages.mapper import InProcess
 from tasks.stages.publish import describe_result, publish
 from tasks.stages.table import CACHED_STAGES
 from tasks.stages.work import Job, Slide
+from tasks.storage.parquet import decode_rows
 from tasks.store.artifacts import commit_artifact
 from tasks.store.layout import table_path
-from tasks.store.slides import save_slide
-from tasks.store.store import create_store
+from tasks.store.store import Store, create_store
 from tasks.store.tables import TABLES
 
 UM_PER_PX = 0.106
@@ -55,8 +57,9 @@ def admitted(job: Job, archive: Path) -> Iterator[Slide]:
 def real_slide(job: Job, folder: Path) -> SlideProgress:
     folder.mkdir()
     Image.fromarray(random_smear(0, 2, shape=(288, 384), um_per_px=UM_PER_PX).image).save(
-        folder / "a.png"
+        folder / "field-0.png"
     )
+    upgrade(job.store)
     (slide,) = admitted(job, folder)
     progress = SlideProgress(slide)
     for stage in CACHED_STAGES:
@@ -65,7 +68,9 @@ def real_slide(job: Job, folder: Path) -> SlideProgress:
     return progress
 
 
-def add_slides(model: SlideProgress, folder: Path, numbers: range, n_fields: int) -> None:
+def add_slides(
+    model: SlideProgress, folder: Path, numbers: range, n_fields: int, also_in: Sequence[Store] = ()
+) -> None:
     store, picture = model.slide.job.store, io.BytesIO()
     Image.new("RGB", (4, 4)).save(picture, "BMP")
     for number in numbers:
@@ -74,7 +79,7 @@ def add_slides(model: SlideProgress, folder: Path, numbers: range, n_fields: int
             pixels = (number * n_fields + field).to_bytes(8)
             (place / f"field-{field}.bmp").write_bytes(picture.getvalue()[:-8] + pixels)
     files = {s: {n: one.read(store, n) for n in one.sizes} for s, one in model.artifacts.items()}
-    tables = {name: store.read(table_path(name, model.slide.key)) for name in TABLES}
+    tables = {name: decode_rows(store.read(table_path(name, model.slide.key))) for name in TABLES}
     for slide in admitted(model.slide.job, folder):
         if slide.stored is None:
             artifacts, key = {}, None
@@ -84,10 +89,12 @@ def add_slides(model: SlideProgress, folder: Path, numbers: range, n_fields: int
                     store, stage.name, key, files[stage.name], {}
                 )
             record = describe_result(slide, artifacts)
-            for name, data in tables.items():
-                store.write(table_path(name, slide.key), data)
-                record.table_sizes[name] = len(data)
-            save_slide(store, record)
+            own = record.model_dump(include={"slide_id", "result_id"}) | {
+                "sample_id": record.sample
+            }
+            rows = {name: [row | own for row in table] for name, table in tables.items()}
+            for analysis in (store, *also_in):
+                write_tables(analysis, record, rows)
 
 
 def rerun(job: Job, archive: Path) -> None:
