@@ -39,4 +39,4 @@ def status(
         print(json.dumps(record.model_dump() | {"open_problems": read_problems(opened)}, indent=2))
     else:
         print_status(opened, record, is_last=run is None)
-        print_problems(opened, read_problems(opened))
+        print_problems(opened, read_problems(opened), record)

@@ -37,11 +37,14 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
             say(f"  {delivery.source}: last delivery {delivered}, last run {delivery.last_run_id}")
 
 
-def print_problems(store: Store, problems: list[Row]) -> None:
-    """Show the table `problems`, which also has what earlier runs found in other slides."""
+def print_problems(store: Store, problems: list[Row], shown: RunRecord) -> None:
+    """Count the table `problems`, and list those that the run above has not listed."""
+    above = {(problem.slide_id, problem.field_id) for problem in shown.problems}
+    others = [row for row in problems if (row["slide_id"], row["field_id"]) not in above]
     where = f"the analysis {store.analysis}" if store.analysis else "the store"
-    lines = [f"Open in {where}: {counted(len(problems), 'problem')}{':' if problems else '.'}"]
-    for row in problems:
+    lines = [f"Open in {where}: {counted(len(problems), 'problem')}."]
+    lines += ["From other runs:"] if others else []
+    for row in others:
         field = f", field {row['field_id']}" if row["field_id"] else ""
         lines += [f"  {row['slide_id']}{field}, since {row['since'][:10]}"]
         lines += [f"    {row['cause']} {row['remedy']}"]

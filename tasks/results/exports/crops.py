@@ -97,18 +97,20 @@ def _head(image: np.ndarray, sperm: Sperm, um_per_px: float) -> dict[str, np.nda
     centre = head.mean(axis=0) + down * _HEAD_ABOVE_CENTRE_UM / um_per_px
     field_px = _HEAD_SIDE_PX * _HEAD_UM_PER_PX / um_per_px
 
-    def warp(source: np.ndarray, at: np.ndarray, side: int, how: int, border: int) -> np.ndarray:
+    def warp(
+        source: np.ndarray, at: np.ndarray, side: int, how: int, outside: list[float]
+    ) -> np.ndarray:
         turn = np.array([[down[1], -down[0]], down]) * side / field_px
         matrix = np.column_stack([turn, (side - 1) / 2 - turn @ at])
-        return cv2.warpAffine(source, matrix, (side, side), flags=how, borderMode=border)
+        return cv2.warpAffine(source, matrix, (side, side), flags=how, borderValue=outside)
 
     # Warping would skip pixels if it shrank the image, so that is left to `resize`.
     side = max(_HEAD_SIDE_PX, round(field_px))
-    picture = warp(image, centre, side, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
+    # Beyond the field lies plain glass. Its edge drawn out would look like a bent tail.
+    glass = np.median(image[::16, ::16], axis=(0, 1)).tolist()
+    picture = warp(image, centre, side, cv2.INTER_CUBIC, glass)
     in_box = centre - (sperm.left, sperm.top)
     return {
         "head_image": resize(picture, (_HEAD_SIDE_PX, _HEAD_SIDE_PX)),
-        "head_mask": warp(
-            sperm.parts, in_box, _HEAD_SIDE_PX, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT
-        ),
+        "head_mask": warp(sperm.parts, in_box, _HEAD_SIDE_PX, cv2.INTER_NEAREST, [0]),
     }
