@@ -57,7 +57,7 @@ def write_slide(store: Store, model: Slide, n_sperm: int, folder: Path) -> Path:
         for name in ("fields", "sperm")
     }
     copies["sperm"] = copies["sperm"][:n_sperm]
-    (page := folder / "index.html").write_bytes(slide_page(model, copies, pictures, ""))
+    (page := folder / "index.html").write_bytes(slide_page(model, copies, pictures, "", None))
     return page
 
 

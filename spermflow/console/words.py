@@ -59,6 +59,10 @@ FIGURES = {
     "free_heads_per_100": Term(
         "Free heads", "Heads with no midpiece or tail, per 100 graded sperm. They are not graded."
     ),
+    "n_normal_little_tail": Term(
+        "Normal, with little tail seen",
+        "The normal sperm with under 15 µm of tail in view. The unseen part may have a defect.",
+    ),
     "n_whole_tails": Term(
         "Whole tails",
         "The graded sperm whose tail is seen to its tip. Other tails are judged on what is seen.",

@@ -102,6 +102,7 @@ async function show() {
     link.ariaCurrent = link.dataset.view === (item ? list : view) ? "page" : null;
   }
   byId("outlines").closest("label").hidden = view === "summary" || view === "fields";
+  section.querySelector(".chosen circle")?.scrollIntoView({ block: "center", inline: "center" });
   scrollTo(0, 0);
   if (wasHidden) (section.querySelector(`#${lastOpened}`) ?? section.querySelector("h2")).focus();
 }
