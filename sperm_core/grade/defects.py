@@ -92,7 +92,9 @@ RULES = (
     Rule("uneven_tail", "tail_width_variation", "tail_max_width_variation"),
     Rule("excess_cytoplasm", "cytoplasm_fraction", "cytoplasm_max_fraction"),
 )
-HEAD_AND_NECK_RULES = {rule.setting: rule for rule in RULES if rule.defect not in DEFECTS["tail"]}
+HEAD_AND_NECK_RULES = {
+    rule.setting: rule for rule in RULES if rule.defect in DEFECTS["head"] + DEFECTS["midpiece"]
+}
 
 _IMPLIES = {
     "coiled_tail": ("hairpin_tail", "bent_tail", "short_tail"),
