@@ -1,7 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test servers test-stack lint docs
+.PHONY: light install demo test servers test-stack lint docs
+
+# What a user needs. `install` adds PyTorch and the tools for developing.
+light: .venv/light
+
+.venv/light: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
 
 install: .venv/installed
 
@@ -9,9 +17,9 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch $@ .venv/light
 
-demo: install
+demo: light
 	$(BIN)/spermflow demo
 
 test: install

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flows.servers.processes import Workspace, end_with_parent, start_module
+from flows.quick_start import start_quickly
+from flows.servers.processes import Workspace, owned, start_module
 from sperm_core.engines.driver import count_gpus
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
@@ -154,6 +155,9 @@ def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
     threading.Event().wait()
 
 
+# Each worker imports this module again, under the second name.
+if __name__ in ("__main__", "__mp_main__"):
+    start_quickly()
 if __name__ == "__main__":
-    end_with_parent()
-    _serve(*json.loads(os.environ[_ORDER_VARIABLE]))
+    with owned():
+        _serve(*json.loads(os.environ[_ORDER_VARIABLE]))

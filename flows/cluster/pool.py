@@ -23,7 +23,7 @@ from tasks.errors import ServiceError
 from tasks.stages.work import Job
 from tasks.store.artifacts import Failure
 
-_LOOK_S = 0.5
+_LOOK_S, _FIRST_LOOK_S = 0.5, 0.1
 _FIRST_WORKER_S = 30
 _NEXT_WORKER_S = RETURN_S + 30
 _SPARE_LOST_CHECKS = 2
@@ -131,7 +131,7 @@ class Pool:
                     raise InputError(f"No Dask worker can be used. {listed(roster.refusals, 1)}")
                 elif time.monotonic() > deadline:
                     raise ServiceError("The Dask scheduler is gone, or has no usable workers.")
-                await asyncio.sleep(_LOOK_S)
+                await asyncio.sleep(_LOOK_S if self._ready.done() else _FIRST_LOOK_S)
         except Exception as error:
             self._error = error
             if not self._ready.done():

@@ -67,7 +67,7 @@ def settle_tasks(
             n_before, deadline = n_recorded, time.monotonic() + _DRAIN_S
         elif time.monotonic() > deadline:
             break
-        time.sleep(0.25)
+        time.sleep(0.1)
     for task in list(_unfinished_tasks(client, ours)):
         ending = states.get(task["name"])
         state = State(type=ending.kind, name=ending.name) if ending else Crashed()

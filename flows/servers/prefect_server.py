@@ -12,9 +12,10 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
-from flows.servers.processes import Workspace, end_with_parent, start_module
+from flows.servers.processes import Workspace, owned, start_module
 from tasks.errors import ServiceError
 
 NO_TELEMETRY = {
@@ -70,7 +71,7 @@ def check_given_server() -> None:
 
 
 def started_file(folder: Path) -> Path:
-    """Exists once a workspace's database is complete."""
+    """Exists once a workspace's database is complete, and names the Prefect that made it so."""
     return folder / "prefect" / "has-started"
 
 
@@ -101,14 +102,16 @@ def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callabl
         environment = {**os.environ, **_SERVER, **(_FOR_A_RUN if ui_port is None else _FOR_THE_UI)}
         environment["PREFECT_SERVER_API_AUTH_STRING"] = login
         environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
+        if has_started.exists() and has_started.read_text("utf-8") == version("prefect"):
+            environment["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
         log_name = "prefect_server" if ui_port is None else "ui"
         process = start_module(__name__, where, log_name, environment, listener.fileno())
 
         def wait() -> None:
             process.wait_until(lambda: _answers(url), "The Prefect server")
-            has_started.touch()
+            has_started.write_text(version("prefect"), "utf-8")
             process.restart_if_it_dies(_RESTARTS, then=listener.close)
-            if where.lock is not None:
+            if where.is_ours:
                 close_dead_flow_runs()
 
         with closing(process):
@@ -155,5 +158,5 @@ def _serve(listener: int) -> None:
 
 
 if __name__ == "__main__":
-    end_with_parent()
-    _serve(int(sys.argv[1]))
+    with owned():
+        _serve(int(sys.argv[1]))

@@ -4,7 +4,6 @@ Each runs in its own process group, out of reach of the terminal's Ctrl-C, and h
 pipe. The system closes the other end when the command exits, even by `kill -9`.
 """
 
-import fcntl
 import itertools
 import os
 import pickle
@@ -14,20 +13,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any, TypeVar
 
+import psutil
+
 from sperm_core.base.errors import InputError
 from tasks.errors import ServiceError
+from tasks.storage.disk import cache_folder
 
 Result = TypeVar("Result")
 
 _START_S = 300
 _GRACE_S = 4
+_LOCK_VARIABLE = "SPERMFLOW_LOCK"
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,12 @@ class Workspace:
     """A private folder that only one run uses at a time. It holds no names of slides or files."""
 
     folder: Path
-    lock: int | None
-    """None for one that is only looked at."""
+    is_ours: bool = True
+    """False for one that is only looked at."""
 
 
 def workspace_folder(number: int) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spermflow"
-    return cache.absolute() / f"workspace-{number}"
+    return cache_folder() / f"workspace-{number}"
 
 
 @contextmanager
@@ -56,21 +58,36 @@ def workspace() -> Iterator[Workspace]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Workspace | None]:
-    """Lock a workspace, or yield None if a run is using it."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {folder}: {error.strerror}. Set XDG_CACHE_HOME to a local folder "
-            "that you may write to."
-        ) from error
-    with lock:
-        where = None
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            where = Workspace(folder, lock.fileno())
+    """Lock a workspace, or yield None if a run is using it, or a killed run's servers still are."""
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / "lock", blocking=False, thread_local=False))
+            for of_server in folder.glob("*.lock"):
+                with FileLock(of_server, blocking=False):
+                    pass
+            where = Workspace(folder)
+        except Timeout:
+            stack.close()
+            where = None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {folder}: {error.strerror}. Set XDG_CACHE_HOME to a local folder "
+                "that you may write to."
+            ) from error
         yield where
+
+
+def _apart(sockets: Sequence[int] = ()) -> dict[str, Any]:
+    """Give `Popen`'s options for a child that Ctrl-C does not reach, and that has these sockets."""
+    if sys.platform == "win32":
+        for handle in sockets:
+            os.set_handle_inheritable(handle, True)
+        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(sockets)})
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP, "startupinfo": handles}
+    return {"start_new_session": True, "pass_fds": sockets}
 
 
 class OwnedProcess:
@@ -82,7 +99,7 @@ class OwnedProcess:
         folder: Path,
         log: Path,
         environment: Mapping[str, str],
-        files: Sequence[int] = (),
+        sockets: Sequence[int] = (),
     ) -> None:
         self._log = log
         self._popen = partial(
@@ -91,8 +108,7 @@ class OwnedProcess:
             cwd=folder,
             env=environment,
             stdin=PIPE,
-            pass_fds=files,
-            start_new_session=True,
+            **_apart(sockets),
         )
         self._changing = threading.Lock()
         self._is_closed = False
@@ -111,7 +127,7 @@ class OwnedProcess:
         while not is_ready():
             if not self.is_running or time.monotonic() > deadline:
                 raise ServiceError(f"{what} did not start. Its log is {self._log}.")
-            time.sleep(0.1)
+            time.sleep(0.05)
 
     def restart_if_it_dies(self, times: int, then: Callable[[], None]) -> None:
         def watch() -> None:
@@ -127,46 +143,84 @@ class OwnedProcess:
         threading.Thread(target=watch, daemon=True).start()
 
     def close(self, grace_s: float = _GRACE_S + 1) -> None:
-        """Ask it to end, and kill its process group if that takes too long."""
+        """Ask it to end, and kill it and all that it started if that takes too long."""
         with self._changing:
             if self._is_closed:
                 return
             self._is_closed = True
+        # Once it has ended, nothing leads to its children.
+        children = self._children()
         assert self._process.stdin is not None
         self._process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_s)
-        # A moment for the rest of the group to tidy up, then no more.
-        with suppress(ProcessLookupError, PermissionError):
-            for _ in range(10):
-                os.killpg(self._process.pid, 0)
-                time.sleep(0.05)
-            self.kill()
+        # A moment for the others to tidy up, then no more.
+        for _ in range(25):
+            if not any(map(_is_alive, children)):
+                break
+            time.sleep(0.02)
+        self.kill()
+        _each(psutil.Process.kill, children)
         self._process.wait()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        children = self._children()
+        self._process.kill()
+        _each(psutil.Process.kill, children)
+
+    def _children(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self.is_running:
+                return psutil.Process(self._process.pid).children(recursive=True)
+        return []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _each(action: Callable[[psutil.Process], None], processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            action(process)
 
 
 def start_module(
-    module: str, where: Workspace, log_name: str, environment: Mapping[str, str], *files: int
+    module: str, where: Workspace, name: str, environment: Mapping[str, str], *sockets: int
 ) -> OwnedProcess:
-    """Run a module whose first act is `end_with_parent`. Its arguments are these open files."""
-    log = where.folder / f"{log_name}.log"
-    log.write_text("")
+    """Run a module that works inside `owned`. Its arguments are these sockets."""
+    log = where.folder / f"{name}.log"
+    log.write_bytes(b"")
     # -P and the other folder keep a user's own tasks.py or flows/ off the import path.
-    command = [sys.executable, "-P", "-m", module, *map(str, files)]
-    inherited = files if where.lock is None else (where.lock, *files)
-    return OwnedProcess(command, where.folder, log, environment, inherited)
+    command = [sys.executable, "-P", "-m", module, *map(str, sockets)]
+    lock = {_LOCK_VARIABLE: f"{name}.lock" if where.is_ours else ""}
+    return OwnedProcess(command, where.folder, log, {**environment, **lock}, sockets)
 
 
-def end_with_parent() -> None:
+@contextmanager
+def owned() -> Iterator[None]:
+    """End this process and its children with the parent. Until then, keep the workspace busy."""
+    from filelock import FileLock
+
+    _end_with_parent(and_children=True)
+    with ExitStack() as stack:
+        if lock := os.environ[_LOCK_VARIABLE]:
+            stack.enter_context(FileLock(lock))
+        yield
+
+
+def _end_with_parent(and_children: bool) -> None:
+    # On Windows, a read that waits on the standard input itself would block imports.
+    pipe, this = os.dup(0), psutil.Process()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
     def watch() -> None:
-        os.read(0, 1)
-        os.killpg(0, signal.SIGTERM)
-        time.sleep(_GRACE_S)
-        os.killpg(0, signal.SIGKILL)
+        os.read(pipe, 1)
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            _each(end, [*(this.children(recursive=True) if and_children else ()), this])
+            time.sleep(_GRACE_S)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -174,7 +228,7 @@ def end_with_parent() -> None:
 def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
     """Call a function in a new process, and give what it returns or raise what it raises."""
     command = [sys.executable, "-P", "-m", __name__]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, start_new_session=True) as child:
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, **_apart()) as child:
         assert child.stdin and child.stdout
         try:
             pickle.dump((function, arguments), child.stdin)
@@ -195,7 +249,8 @@ def _answer_parent() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     function, arguments = pickle.load(sys.stdin.buffer)
-    end_with_parent()
+    # Its own children are servers, which it stops in order.
+    _end_with_parent(and_children=False)
     outcome: tuple[bool, Any]
     try:
         outcome = True, function(*arguments)

@@ -1,5 +1,7 @@
 """Where networks run."""
 
+import os
+
 from sperm_core.base.errors import InputError
 from sperm_core.engines.driver import count_gpus, why_gpu_is_unused
 from sperm_core.engines.extra import require_pytorch
@@ -15,3 +17,8 @@ def choose_device(name: str) -> str:
         missing = "PyTorch finds no CUDA GPU here. Use --device cpu or --device auto."
         raise InputError(why_gpu_is_unused() or missing)
     return "cuda" if has_cuda else "cpu"
+
+
+def n_cores() -> int:
+    """Count those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

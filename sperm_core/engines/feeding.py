@@ -1,17 +1,17 @@
 """Keeping a GPU busy: threads decode the next fields, and store the last, while it works."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from sperm_core.base.segmentation import Segmentation, StainedField
+from sperm_core.engines.device import n_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BATCH_SIZE = 8
-N_THREADS = min(os.cpu_count() or 1, 8)
+N_THREADS = min(n_cores(), 8)
 
 
 def segment_in_batches(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw
-from scipy.ndimage import binary_fill_holes
 
 from sperm_core.base.sperm import LABELS, Part, Shape, Sperm
 
@@ -46,6 +45,9 @@ def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
 
 def outline(sperm: Sperm) -> list[Polygon]:
     """Polygons with few enough corners to edit by hand, within a pixel of the mask."""
+    # Only exports need SciPy, and every run imports this module.
+    from scipy.ndimage import binary_fill_holes
+
     polygons = []
     for part in PAINT_ORDER:
         mask = sperm.mask(part)

@@ -1,6 +1,5 @@
 """The training loop of both networks: seeded, and resumable to the same weights on a CPU."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from sperm_core.engines.device import choose_device
+from sperm_core.engines.device import choose_device, n_cores
 from sperm_core.synthetic import random_smear
 from sperm_core.synthetic.clutter import Clutter, draw_clutter
 from sperm_core.training.attention.recipe import AttentionRecipe
@@ -113,7 +112,7 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any], on_gpu: bool) ->
         return map(function, items)
     # OpenCV's threads do not survive a fork.
     cv2.setNumThreads(0)
-    n_workers = max(1, len(os.sched_getaffinity(0)) - 2)
+    n_workers = max(1, n_cores() - 2)
     dataset: Any = items
     return iter(
         DataLoader(dataset, None, collate_fn=function, num_workers=n_workers, pin_memory=True)

@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from flows.quick_start import start_quickly
 from sperm_core.base.errors import InputError
 from spermflow.cli.analyses import analyses
 from spermflow.cli.compare import compare
@@ -29,10 +29,17 @@ from spermflow.cli.ui import ui
 from spermflow.console.terminal import warn
 from tasks.errors import ABORTED, DONE, REFUSED, ServiceError
 
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("spermflow")
+
+
 app = App(
     name="spermflow",
     help="Sperm morphology from stained-smear micrographs. For research use only.",
-    version=lambda: version("spermflow"),
+    version=_version,
     default_parameter=Parameter(negative=()),
     help_format="markdown",
     suppress_keyboard_interrupt=False,
@@ -87,6 +94,7 @@ def execute(arguments: list[str], app: App = app) -> int:
 
 
 def main() -> None:
+    start_quickly()
     # A scheduler's SIGTERM deserves the same orderly end as Ctrl-C.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -69,7 +69,7 @@ def run(
         Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
     workers
         Worker processes. By default one per core, as far as they fit in 8 GB. With `--direct` they
-        are threads, and there is one by default.
+        are threads, by default one per core and at most four.
     device
         Where the network runs.
     scheduler

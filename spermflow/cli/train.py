@@ -4,7 +4,6 @@ from statistics import fmean
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
-from rich.progress import Progress
 
 from spermflow.cli.run import Device
 from spermflow.console.terminal import messages, say
@@ -62,6 +61,8 @@ def train(
     device
         Where to train.
     """
+    from rich.progress import Progress
+
     from sperm_core.base.errors import InputError
     from sperm_core.base.pixel_size import checked_um_per_px
     from sperm_core.engines.extra import require_pytorch

@@ -31,7 +31,9 @@ def serve_ui(port: int, number: int, open_browser: bool) -> None:
         )
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
-            wait_for_server = stack.enter_context(own_server(Workspace(folder, None), port))
+            wait_for_server = stack.enter_context(
+                own_server(Workspace(folder, is_ours=False), port)
+            )
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise

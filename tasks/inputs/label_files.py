@@ -57,7 +57,7 @@ def match_labels(
 
     used = {file for slide in matched.values() for files in slide.values() for file in files}
     unmatched = [
-        str(file.relative_to(root))
+        file.relative_to(root).as_posix()
         for file in sorted(root.rglob("*"))
         if file.suffix.lower() in (".json", ".png") and file not in used and file not in images
         if not file.name.startswith(".") and file.name not in (RECEIPTS_FILE, SCORES_FILE)

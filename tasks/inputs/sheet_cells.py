@@ -10,8 +10,6 @@ from datetime import datetime, time
 from itertools import chain
 from typing import Any
 
-import chardet
-
 from sperm_core.base.errors import InputError
 from tasks.storage.locations import Location
 
@@ -43,6 +41,8 @@ def possible_tables(sheet: Location) -> Iterator[Table]:
 
 
 def _decoded(data: bytes, sheet: Location) -> str:
+    import chardet
+
     # Headings and paths are English in any lab's sheet, and would outvote its few names.
     words = [word for word in re.findall(rb"[@-\xff]+", data) if not word.isascii()]
     guess = chardet.detect(

@@ -20,6 +20,7 @@ from sperm_core.scans.readers import DICOM
 from tasks.inputs.file_kinds import images_among, is_image, suffix_of, why_unread
 from tasks.inputs.folders import walk
 from tasks.inputs.scan_files import split_off_scans
+from tasks.storage.files import changed_at
 from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
 from tasks.storage.names import as_text
 
@@ -96,14 +97,14 @@ class SlideSource:
 
     @property
     def modified_at(self) -> float | None:
-        """The Unix time of its newest change. Not mtime, which a copy may take from a camera."""
+        """The Unix time of its newest change."""
         times = []
         for place in (self.location, *(file.image for file in self.fields)):
             if isinstance(place, S3Path):
                 times.append(place.modified_at)
             else:
                 with suppress(OSError):
-                    times.append(place.stat().st_ctime)
+                    times.append(changed_at(place))
         return max(times, default=0) or None
 
 

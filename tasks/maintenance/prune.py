@@ -97,4 +97,4 @@ def _half_written(store: Store) -> Iterator[Sized]:
             for file in (Path(folder, name) for name in names if re.search(r"#\d+$", name)):
                 with suppress(FileNotFoundError):
                     if (status := file.stat()).st_mtime < time.time() - LEASE_S:
-                        yield str(file.relative_to(str(store.root))), status.st_size
+                        yield file.relative_to(str(store.root)).as_posix(), status.st_size

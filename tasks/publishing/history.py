@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tasks.publishing.columns import declare_our_columns, has_derived_tables, read_table
 from tasks.publishing.problems import start_problems
@@ -44,6 +43,8 @@ def keep_tables(store: Store, record: SlideRecord, tables: Tables, is_replaced: 
 
 def tables_of(store: Store, record: SlideRecord) -> Tables:
     """Read what is left of this very result, even if a file was lost or overwritten."""
+    import pyarrow.compute as pc
+
     key, tables = store.key(record.slide_id), {}
     for name in TABLES:
         table = read_table(store, name, key)

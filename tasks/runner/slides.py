@@ -12,6 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from sperm_core.base.errors import InputError
+from sperm_core.engines.device import n_cores
 from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.sources import SlideSource
@@ -23,6 +24,7 @@ from tasks.stages.ingest import Ingested, ingest, unchanged_files
 from tasks.stages.mapper import InProcess, Mapper
 from tasks.stages.publish import publish
 from tasks.stages.table import INGEST, PUBLISH, STAGES, FieldStage, SlideStage, Stage
+from tasks.stages.work import Job
 from tasks.storage.locations import cause
 from tasks.store.slides import content_digest
 
@@ -31,6 +33,8 @@ SLIDES_PER_GROUP = 200
 RETRY_DELAYS_S: list[float] = [1, 4]
 NOT_RETRIED = (HeldBackError, StoppedError)
 _MOST_ABORTED_IN_A_ROW = 8
+_MOST_THREADS = 4
+"""A third of a field's work holds Python's lock, so more would gain nothing."""
 
 
 @dataclass(repr=False)
@@ -67,7 +71,7 @@ class Runner:
         return 1
 
     def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> Mapper:
-        return InProcess(self.run.request.workers or 1)
+        return InProcess(self.run.request.workers or _default_threads(self.run.job))
 
     def run_stage(self, slide: SlideRun, stage: Stage) -> Exception | None:
         """Call `try_stage` until it succeeds, or give the error that ended the slide."""
@@ -186,3 +190,8 @@ class Runner:
         with ThreadPoolExecutor(n_threads) as threads:
             for future in [threads.submit(copy_context().run, function, slide) for slide in slides]:
                 future.result()
+
+
+def _default_threads(job: Job) -> int:
+    uses_all_cores = job.engine.needs(job.settings.segment).gains_from_threads
+    return 1 if uses_all_cores else min(n_cores(), _MOST_THREADS)

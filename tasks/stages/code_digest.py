@@ -5,13 +5,18 @@ so do the weights files that any of them names. Nothing is imported to find out.
 """
 
 import ast
+import json
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from tasks.storage.digests import digest_of, file_digest
+from tasks.storage.disk import cache_folder, write_file
 
 ROOT = Path(__file__).parents[2]
+_OWN_DIGEST = file_digest(Path(__file__))
 _CHOOSERS = ("sperm_core.engines.registry", "sperm_core.settings")
 """What these choose, an engine and its settings, is in each key already."""
 
@@ -20,7 +25,7 @@ _CHOOSERS = ("sperm_core.engines.registry", "sperm_core.settings")
 class _Module:
     digest: str
     imports: list[str]
-    strings: set[str]
+    strings: list[str]
 
 
 @cache
@@ -56,7 +61,19 @@ def _is_science(module: str) -> bool:
 
 @cache
 def _read(file: Path) -> _Module:
-    tree = _WithoutWords().visit(ast.parse(file.read_bytes()))
+    """Parsing all modules would be half of a run that has nothing to do, so it is remembered."""
+    code = file.read_text("utf-8")
+    name = digest_of(code, sys.version, _OWN_DIGEST)
+    with suppress(OSError, RuntimeError, ValueError, TypeError):
+        return _Module(**json.loads((cache_folder() / "code" / name).read_bytes()))
+    module = _parse(code)
+    with suppress(OSError, RuntimeError):
+        write_file(cache_folder() / "code" / name, json.dumps(vars(module)).encode(), sync=False)
+    return module
+
+
+def _parse(code: str) -> _Module:
+    tree = _WithoutWords().visit(ast.parse(code))
     imports, strings = [], set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -65,7 +82,7 @@ def _read(file: Path) -> _Module:
             imports += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             strings.add(node.value)
-    return _Module(digest_of(ast.unparse(tree)), imports, strings)
+    return _Module(digest_of(ast.unparse(tree)), imports, sorted(strings))
 
 
 class _WithoutWords(ast.NodeTransformer):

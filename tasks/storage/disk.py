@@ -11,6 +11,11 @@ _ABANDONED_S = 30
 """A claim is held for two calls to the file system. One that is this old was a killed run's."""
 
 
+def cache_folder() -> Path:
+    """Give the folder for what speeds up this user's runs. It holds no names of slides or files."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "spermflow"
+
+
 def write_file(file: Path, data: bytes, sync: bool, staging: Path | None = None) -> None:
     """Replace a file at once. It is prepared beside itself, or in the folder `staging`."""
     _make_folder(file.parent, sync)

@@ -1,5 +1,6 @@
 """Reading an input file, and telling whether it has changed."""
 
+import time
 from pathlib import Path
 
 from tasks.storage.digests import digest_of
@@ -24,9 +25,18 @@ def fetch(file: Location) -> tuple[Path | bytes, str]:
 
 
 def stamp(*files: Path) -> str:
-    """Changes when they do. ctime cannot be set back, as size and mtime can."""
+    """Changes when they do. Except on Windows, ctime catches a change that sets mtime back."""
     try:
         stats = [(file.name, file.stat()) for file in files]
     except OSError:
         return "missing"
     return digest_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+
+
+def changed_at(file: Path) -> float:
+    """Give the Unix time at which it last changed here.
+
+    A copy may take its mtime from a camera, and on Windows ctime is only when the copy began.
+    """
+    about = file.stat()
+    return max(about.st_ctime, about.st_mtime) if about.st_mtime <= time.time() else about.st_ctime

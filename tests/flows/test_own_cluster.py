@@ -5,7 +5,7 @@ import signal
 import time
 
 from flows.cluster.local import own_cluster
-from flows.servers.processes import locked
+from flows.servers.processes import Workspace, locked
 from sperm_core.engines.parts.spec import PARTS
 
 
@@ -24,3 +24,14 @@ def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
             assert time.monotonic() < deadline
             time.sleep(0.1)
         assert client.submit(os.getpid).result(60) != pid
+
+
+def test_a_workspace_is_busy_until_the_servers_of_its_last_run_have_ended(tmp_path):
+    def is_free():
+        with locked(tmp_path) as where:
+            return where is not None
+
+    # Nobody holds the run's own lock, as after `kill -9`.
+    with own_cluster(Workspace(tmp_path), PARTS.needs(None), 1, "cpu") as connect, connect():
+        assert not is_free()
+    assert is_free()

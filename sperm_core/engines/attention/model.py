@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from sperm_core.base.errors import InputError
 from sperm_core.engines.attention.network import AttentionNetwork
 from sperm_core.engines.device import choose_device
+from sperm_core.engines.versions import file_version
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ def load_model(path: Path, device: str = "auto") -> Model:
 
 def cached_model(path: Path, device: str) -> Model:
     """Load once per process, and again when the file changes."""
-    return _load_version(path, device, path.stat().st_ctime_ns)
+    return _load_version(path, device, file_version(path))
 
 
 @lru_cache(maxsize=1)
-def _load_version(path: Path, device: str, _version: int) -> Model:
+def _load_version(path: Path, device: str, _version: object) -> Model:
     return load_model(path, device)

@@ -7,16 +7,15 @@ from threading import Lock
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.parts.runtimes.model import Model
 from sperm_core.engines.parts.runtimes.weights import read_weights
+from sperm_core.engines.versions import file_version
 
 _LOADING = Lock()
 
 
 def cached_model(path: Path, device: str, int8: bool = True) -> Model:
     """Load it once per process, and again when the file changes."""
-    about = path.stat() if path.exists() else None
-    version = about and (about.st_ctime_ns, about.st_mtime_ns)
     with _LOADING:
-        return _load_version(path, choose_device(device), int8, version)
+        return _load_version(path, choose_device(device), int8, file_version(path))
 
 
 @lru_cache(maxsize=2)

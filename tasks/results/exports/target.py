@@ -33,7 +33,7 @@ class Target:
     def new_file(self, file: Path) -> Iterator[Path]:
         """Write to the path that this yields. It replaces `file` only if an export left that."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial, name = _partial(file), str(file.relative_to(self.root))
+        partial, name = _partial(file), file.relative_to(self.root).as_posix()
         try:
             yield partial
             if file.exists() and (name, file_digest(file)) not in self._ours:

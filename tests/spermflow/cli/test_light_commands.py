@@ -1,5 +1,6 @@
 """Commands with nothing to compute load neither PyTorch, nor Prefect, nor Dask."""
 
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from sperm_core.engines.registry import ENGINES
 from tasks.runner.analysis import describe_analysis
 from tasks.store.analysis import adopt_analysis
 from tasks.store.store import create_store
+from tests.conftest import ROOT
 from tests.support import UM_PER_PX, write_field, write_slide
 
 # A model is loaded by importing PyTorch, here or in a child process.
@@ -40,6 +42,25 @@ def test_a_finished_archive_on_any_device(archive, store):
     run = ["run", archive, "--out", store, "--um-per-px", UM_PER_PX, "--device"]
     out = light(*([*run, device] for device in ("auto", "cpu", "cuda")))
     assert out.count("Nothing to compute: 2 slides up to date") == 3
+
+
+def test_a_run_needs_no_pytorch_no_pandas_and_nothing_that_windows_lacks(tmp_path):
+    script = """
+import os, sys
+sys.modules.update(dict.fromkeys(["torch", "fcntl"]))
+del os.killpg, os.fork, os.sched_getaffinity
+from flows.quick_start import start_quickly
+from spermflow.cli.main import execute
+start_quickly()
+import spermflow.review.app
+assert execute(["run", "slide", "--out", "store", "--um-per-px", sys.argv[1], "--direct"]) == 0
+assert execute(["report", "store"]) == 0
+assert execute(["export", "store", "--format", "xlsx", "--to", "tables"]) == 0
+assert "pandas" not in sys.modules
+"""
+    write_slide(tmp_path / "slide", 1)
+    command = [sys.executable, "-c", script, str(UM_PER_PX)]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
 def test_no_work_with_any_engine(tmp_path):

@@ -82,6 +82,17 @@ def test_a_line_in_each_science_package_reaches_its_stage_and_no_earlier(edit, r
         assert rerun() == (STAGES[STAGES.index(first) :] if first else []), name
 
 
+@pytest.mark.parametrize("damage", [b"", b"[]", b'{"digest": "cut'])
+def test_what_is_remembered_of_a_module_may_be_damaged(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    read, file = code_digest._read.__wrapped__, ROOT / "sperm_core/engines/parts/untangle.py"
+    parsed = read(file)
+    assert read(file) == parsed
+    (remembered,) = tmp_path.glob("spermflow/code/*")
+    remembered.write_bytes(damage)
+    assert read(file) == parsed
+
+
 def test_weights_count_and_words_do_not(edit, rerun):
     edit("engines/parts/model.py", lambda code: code.replace(b"Check the path.", b"Look again."))
     edit("engines/parts/network.py", lambda code: b'"""Reworded."""\n# So.\n' + code)

@@ -10,6 +10,7 @@ from segment_anything.modeling.image_encoder import Attention, get_rel_pos
 from torch.nn.functional import scaled_dot_product_attention
 
 from sperm_core.engines.speheatal.sam.checkpoint import not_sam, read_checkpoint
+from sperm_core.engines.versions import file_version
 
 _BY_WIDTH = {768: "vit_b", 1024: "vit_l", 1280: "vit_h"}
 _PIXEL_MEAN, _PIXEL_SD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -25,11 +26,11 @@ def architecture(file: Path) -> str:
 
 def load_sam(file: Path, device: torch.device) -> Sam:
     """Load once per process, and again when the file changes."""
-    return _load_version(file, device, architecture(file), file.stat().st_ctime_ns)
+    return _load_version(file, device, architecture(file), file_version(file))
 
 
 @lru_cache(maxsize=1)
-def _load_version(file: Path, device: torch.device, name: str, _version: int) -> Sam:
+def _load_version(file: Path, device: torch.device, name: str, _version: object) -> Sam:
     with torch.device("meta"):
         sam = sam_model_registry[name]()
     try:
