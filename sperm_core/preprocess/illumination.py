@@ -69,9 +69,13 @@ def with_glass_outside(image: np.ndarray, glass: np.ndarray, lit: LitOutline) ->
     """Paint bare glass over what is not lit, so that nothing is found there."""
     if lit is None:
         return image
-    shape = image.shape[:2]
-    bare = np.rint(resize(glass, shape)).astype(np.uint8)
-    return np.where(unlit_pixels(lit, shape, shape)[..., None], bare, image)
+    shape, painted = image.shape[:2], image.copy()
+    unlit = unlit_pixels(lit, shape, shape)
+    # One channel at a time, since a scan's tile as floats would take 0.4 GB.
+    for channel in range(3):
+        bare = resize(np.ascontiguousarray(glass[..., channel]), shape)
+        np.copyto(painted[..., channel], np.rint(bare, out=bare), "unsafe", unlit)
+    return painted
 
 
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:

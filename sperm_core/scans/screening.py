@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.scans.scan import Scan
 from sperm_core.scans.tiles import Tile
 
@@ -16,6 +17,8 @@ _FAINTEST_HEAD = 0.06
 _STAINED = 0.15
 _MOST_STAINED_SHARE = 0.25
 """Heads cover 2% of a dense smear."""
+_BLOCK_UM = 65
+"""About as large as a camera's field."""
 
 
 class Skipped(StrEnum):
@@ -36,3 +39,18 @@ def reason_to_skip(scan: Scan, tile: Tile, um_per_px: float) -> Skipped | None:
     if stain.max() < _FAINTEST_HEAD:
         return Skipped.BARE
     return Skipped.THICK if np.mean(stain > _STAINED) > _MOST_STAINED_SHARE else None
+
+
+def is_mostly_blurred(image: np.ndarray, tile: Tile, um_per_px: float, max_blur_um: float) -> bool:
+    """Judge the core block by block. As one field, a single sharp corner would let it pass."""
+    top, left = tile.core.top - tile.box.top, tile.core.left - tile.box.left
+    core = image[top : top + tile.core.height, left : left + tile.core.width]
+    n_rows, n_columns = (max(1, round(side * um_per_px / _BLOCK_UM)) for side in core.shape[:2])
+    rows = np.array_split(core, n_rows)
+    blocks = [block for row in rows for block in np.array_split(row, n_columns, axis=1)]
+    smalls = [resize(b, scaled_shape(b.shape[:2], um_per_px, _UM_PER_PX))[..., 1] for b in blocks]
+    depths = np.array([np.median(small) - small.min() for small in smalls])
+    # Tails and faint specks have no edge by which to judge.
+    with_heads = np.flatnonzero(depths >= depths.max() / 2)
+    blurs = [blur for n in with_heads if (blur := edge_blur_um(blocks[n], um_per_px)) is not None]
+    return bool(blurs) and bool(np.median(blurs) > max_blur_um)

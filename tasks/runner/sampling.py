@@ -141,7 +141,7 @@ class _Sample:
     def _worth_analysing(self) -> Iterator[Tile]:
         n_known = max([0, *self._skipped, *self._digests])
         for number in range(1, n_known + 1):
-            # Those out of focus count towards giving up, so they are sent, and found in the cache.
+            # Those out of focus count towards giving up, so they are sent again.
             if self._skipped.get(number) in (None, Skipped.OUT_OF_FOCUS):
                 yield self._grid.tile(number)
         numbers = range(n_known + 1, len(self._grid) + 1)

@@ -13,7 +13,7 @@ from sperm_core.grade.eligibility import parts_assessed, reason_not_to_grade
 from sperm_core.measure.measurements import Measurements
 from sperm_core.preprocess.preprocess import ImageFlag
 from sperm_core.scans.scan import Scan
-from sperm_core.scans.screening import Skipped, reason_to_skip
+from sperm_core.scans.screening import Skipped, is_mostly_blurred, reason_to_skip
 from sperm_core.scans.tiles import Tile
 from tasks.inputs.scan_files import scan_at
 from tasks.runner.cache import stage_key
@@ -76,6 +76,11 @@ class TileWork:
     def run(self) -> TileResult:
         store, memory = self.slide.job.store, InMemory()
         result = TileResult(self.digest or tile_digest(self._image(memory), self.tile))
+        limit = self.slide.job.settings.preprocess.max_blur_um
+        if not self.digest and is_mostly_blurred(
+            self._image(memory), self.tile, self.um_per_px, limit
+        ):
+            return replace(result, is_out_of_focus=True)
         image = self.slide.fields[0].of_tile(self.tile, digest=result.digest, index=0)
         alone, key = replace(self.slide, fields=[image]), None
         for stage in FIELD_STAGES:

@@ -77,7 +77,7 @@ def write_pictures(
             if head and _place(row) in examples:
                 examples[_place(row)] = _MACROS.example(row, picture, head)
         bar = scale_bar(shape[1] * slide.um_per_px, shape[1])
-        view = _MACROS.field(field, drawn, href, bar, slide.um_per_px)
+        view = _MACROS.field(field, drawn, href, bar, slide.um_per_px, record.tile)
         write_script(number, {"field": view, "sperm": sperm})
     for number, field in fields.values():
         if field["status"] != "ok":

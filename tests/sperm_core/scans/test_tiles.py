@@ -1,8 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 
 from sperm_core.base.errors import InputError
-from sperm_core.scans.screening import reason_to_skip
+from sperm_core.scans.screening import is_mostly_blurred, reason_to_skip
 from sperm_core.scans.tiles import Box, Grid, Tile
 from sperm_core.synthetic import SpermGeometry, draw_smear
 
@@ -57,3 +58,11 @@ def test_one_small_pale_head_keeps_a_tile_but_glass_and_unscanned_parts_do_not()
 def test_a_heap_of_stain_is_too_thick_but_a_dense_smear_is_not():
     assert reason(draw_smear([], (400, 400), 0.2, n_clumps=25).image) is None
     assert reason(draw_smear([], (400, 400), 0.2, n_clumps=400).image) == "thick"
+
+
+@pytest.mark.parametrize(("blurred_um", "is_skipped"), [(0, False), (65, False), (130, True)])
+def test_a_sharp_corner_does_not_save_a_blurred_tile(blurred_um, is_skipped):
+    drawn = [SpermGeometry(x, 20, 0.3) for x in (20, 85, 150)]
+    image, box = draw_smear(drawn, (400, 1950), 0.1).image, Box(0, 0, 1950, 400)
+    image[:, : 10 * blurred_um] = cv2.GaussianBlur(image, (0, 0), 6)[:, : 10 * blurred_um]
+    assert is_mostly_blurred(image, Tile(1, box, box), 0.1, 0.3) == is_skipped

@@ -236,3 +236,4 @@ def test_the_report_has_a_map_that_opens_tiles(scans, cli, store, page):
     assert "Bare glass: 2" in page.inner_text(".scan-map")
     page.locator(".scan-map [data-field]").last.click()
     page.get_by_role("heading", name="Field p1#").wait_for()
+    assert page.locator("#field .tile-core").count() == 1
