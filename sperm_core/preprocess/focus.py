@@ -1,5 +1,9 @@
 """How sharp a field is, from the edges of its heads."""
 
+from collections.abc import Iterator
+from itertools import islice
+from statistics import median_high
+
 import cv2
 import numpy as np
 
@@ -11,24 +15,52 @@ _STROKE = np.ones((15, 15), np.uint8)
 _LEAST_SLOPE = 0.01
 """Of the glass's brightness, per pixel: about a sixth of that at a faint head's edge."""
 
+_MOST_BLOBS = 5
+_LEAST_DEPTH = 0.25
+"""A blob that takes less of the glass's light may be a smudge, and counts only as the first."""
+
 
 def edge_blur_um(image: np.ndarray, um_per_px: float) -> float | None:
     """The σ of the blur on the edges of the darkest blobs, or None if there are none.
 
-    An edge blurred by σ and smoothed by s has a slope proportional to 1 / √(σ² + s²). The ratio
-    of its slopes at two values of s gives σ, whatever its contrast.
+    Each blob has a vote, so that a speck of dirt or a black label does not speak for the heads.
     """
     shape = scaled_shape(image.shape[:2], um_per_px, _UM_PER_PX)
     grey = resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), shape).astype(np.float32)
     fine, coarse = (_slope(grey, smoothing) for smoothing in (_FINE_PX, _COARSE_PX))
-    # Burnt-in text and scale bars are sharp whatever the focus, but thinner than any head.
+    least_slope = _LEAST_SLOPE * max(float(grey.mean()), 1)
+    blurs = [
+        _blur_um(fine[blob], coarse[blob])
+        for blob in islice(_dark_blobs(grey), _MOST_BLOBS)
+        if coarse[blob].max() > least_slope
+    ]
+    return median_high(blurs) if blurs else None
+
+
+def _dark_blobs(grey: np.ndarray) -> Iterator[np.ndarray]:
+    """Give the mask of each blob with its edge, from the darkest on."""
+    # Burnt-in text and scale bars are sharp whatever the focus, but most are thinner than a head.
     blobs = cv2.morphologyEx(
         cv2.morphologyEx(grey, cv2.MORPH_CLOSE, _STROKE), cv2.MORPH_OPEN, _STROKE
     )
-    is_dark = blobs < (blobs.min() + np.median(blobs[::4, ::4])) / 2
-    coarse *= cv2.dilate(is_dark.view(np.uint8), _STROKE)
-    if coarse.max() <= _LEAST_SLOPE * max(float(grey.mean()), 1):
-        return None
+    glass = np.median(blobs[::4, ::4])
+    limit = glass
+    while blobs.min() < limit:
+        darkest = blobs.argmin()
+        is_dark = blobs <= (blobs.flat[darkest] + glass) / 2
+        labels = cv2.connectedComponents(is_dark.view(np.uint8))[1]
+        blob = cv2.dilate((labels == labels.flat[darkest]).view(np.uint8), _STROKE) > 0
+        yield blob
+        blobs[blob] = glass
+        limit = (1 - _LEAST_DEPTH) * glass
+
+
+def _blur_um(fine: np.ndarray, coarse: np.ndarray) -> float:
+    """Work out σ from the slopes around one blob.
+
+    An edge blurred by σ and smoothed by s has a slope proportional to 1 / √(σ² + s²). The ratio
+    of its slopes at two values of s gives σ, whatever its contrast.
+    """
     edges = coarse > 0.7 * coarse.max()
     squared = float(np.percentile(fine[edges], 95) / np.percentile(coarse[edges], 95)) ** 2
     variance = max(_COARSE_PX**2 - squared * _FINE_PX**2, 0) / max(squared - 1, 1e-3)

@@ -32,3 +32,17 @@ def test_blur_is_measured_and_flagged(blur_um, flags):
     # The smear was drawn with a blur of 0.09 µm.
     assert edge_blur_um(image, UM_PER_PX) == pytest.approx(np.hypot(blur_um, 0.09), abs=0.06)
     assert preprocess(image, UM_PER_PX, PreprocessSettings()).flags == flags
+
+
+@pytest.mark.parametrize(
+    ("field_um", "dirt_um", "flags"), [(0.5, 0.05, ("out_of_focus",)), (0.05, 0.8, ())]
+)
+def test_one_black_thing_does_not_decide_the_focus(field_um, dirt_um, flags):
+    dirt = np.zeros(small_smear(0).image.shape, np.float32)
+    dirt[120:160, 300:350] = 0.9
+    image, dirt = (
+        cv2.GaussianBlur(picture, (0, 0), blur_um / UM_PER_PX)
+        for picture, blur_um in ((small_smear(0).image, field_um), (dirt, dirt_um))
+    )
+    image = (image * (1 - dirt)).astype(np.uint8)
+    assert preprocess(image, UM_PER_PX, PreprocessSettings()).flags == flags
