@@ -14,7 +14,8 @@ from sperm_core.grade.calibrate import (
     readings_of,
 )
 from sperm_core.grade.calibration import Calibration
-from sperm_core.grade.score import shipped_score
+from sperm_core.grade.defects import defects_the_user_limits
+from sperm_core.grade.score import Score, shipped_score
 from sperm_core.measure.measurements import Measurements
 from sperm_core.metrics.agreement import Agreement, agreement
 from sperm_core.settings import make_settings
@@ -66,12 +67,13 @@ def calibrate(store: Store) -> Calibrated:
             f"The readings contradict the engine on {before.n_differ} of {before.n} sperm, which "
             f"is more than chance would. They cannot be a random sample. {_HOW_TO_READ}"
         )
-    start = shipped_score()
+    start = _score_in_use(store)
     after = agreement(cross_validated(readings, start), by_reader)
     if (after.kappa_low or 0) <= 0:
         raise InputError(
             "No calibration agrees with these readings clearly better than chance. Check that they "
-            "are of the right sperm, or read more."
+            "are of the right sperm, or read more. If you set a limit of head or neck, run again "
+            "with it set to `auto`."
         )
     return Calibrated(
         calibration=fit_calibration(readings, start),
@@ -79,6 +81,14 @@ def calibrate(store: Store) -> Calibrated:
         after=after,
         n_left_out=len(judged.sperm) + len(judged.unmatched) - len(usable),
     )
+
+
+def _score_in_use(store: Store) -> Score:
+    """Leave out the terms that grading skips, since a limit of the user's decides their defects."""
+    analysis, score = read_analysis(store), shipped_score()
+    skipped = defects_the_user_limits(make_settings(analysis.given if analysis else {}).grade)
+    terms = tuple(term for term in score.terms if term.defect not in skipped)
+    return score.model_copy(update={"terms": terms})
 
 
 def _usable(store: Store, judged: list[JudgedSperm]) -> list[tuple[JudgedSperm, Reading]]:

@@ -67,6 +67,17 @@ def test_a_store_keeps_its_calibration(read, cli, run, store, lab, tmp_path, com
     assert (slide["calibration_id"], slide["n_normal"]) == (None, before["n_normal"])
 
 
+def test_a_calibration_does_not_rest_on_a_term_that_grading_skips(
+    read, cli, run, store, lab, tmp_path
+):
+    file, sheet = tmp_path / "lab.json", lab / "sheet.csv"
+    run(sheet, "--set", "grade.head_max_ellipticity=3", "--replace")
+    read(lambda row: row["head_ellipticity"] < 2.3, "--blind")
+    promised = json.loads(cli("calibrate", store, "--to", file, "--json").out)["n_normal"]
+    run(sheet, "--set", f"grade.calibration={file}", "--replace")
+    assert rows(store, "slides")[0]["n_normal"] == pytest.approx(promised, abs=1)
+
+
 def test_overruled_verdicts_do_not_pass_for_a_random_sample(read, cli, store, tmp_path):
     read(is_short)
     refusal = cli("calibrate", store, "--to", tmp_path / "lab.json")
