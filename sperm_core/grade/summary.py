@@ -69,9 +69,6 @@ def _rates(assessed: list[Grade], n_normal: int) -> dict[str, Any]:
     }
     n_head_defects = sum(named[name] for name in OF_PART["head"])
     low, high = exact_interval_percent(n_normal, total)
-    # The rows of an earlier release are summed up again after a person's verdict.
-    if all("cytoplasm" in grade.not_assessed for grade in assessed) and not by_part["cytoplasm"]:
-        del by_part["cytoplasm"]
     return {
         "percent_normal": 100 * n_normal / total,
         "percent_normal_low": low,

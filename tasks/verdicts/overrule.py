@@ -22,6 +22,7 @@ _FLAGS_OF_COUNTS = (
     SlideFlag.MANY_FREE_HEADS,
     SlideFlag.UNMATCHED_VERDICTS,
 )
+_NOT_IN_FORMAT_1 = ("irregular_midpiece", "hairpin_tail", "excess_cytoplasm")
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
 
 Tables = dict[str, list[Row]]
@@ -52,9 +53,10 @@ def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideReco
     sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
     (slide,) = tables["slides"]
     if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
-        # A release with no `method` counted the sperm of poor fields, and its figures stay.
-        field_rows = tables["fields"] if "method" in record.thresholds else []
-        summary = summary_of(sperm, field_rows, grade_settings(record))
+        if "method" in record.thresholds:
+            summary = summary_of(sperm, tables["fields"], grade_settings(record))
+        else:
+            summary = _summary_of_format_1(sperm, grade_settings(record))
         others = [flag for flag in slide["flags"] if flag not in _FLAGS_OF_COUNTS]
         slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
     # That a speck is no longer found is what its reader wanted.
@@ -112,6 +114,16 @@ def summary_of(sperm: Iterable[Row], field_rows: Iterable[Row], settings: GradeS
     n_poor = sum(not set(ImageFlag).isdisjoint(row["flags"]) for row in analysed)
     poor_share = n_poor / len(analysed) if n_poor else 0
     return dict(vars(summarise_slide(measurements, grades, settings, poor_share)))
+
+
+def _summary_of_format_1(sperm: list[Row], settings: GradeSettings) -> Row:
+    """Sum up as that release did: with poor fields, and with no figure for what it never sought."""
+    summary = summary_of(sperm, [], settings)
+    if found := summary["defect_counts"]:
+        summary["defect_counts"] = {
+            name: count for name, count in found.items() if count or name not in _NOT_IN_FORMAT_1
+        }
+    return summary | {"percent_cytoplasm_defects": None, "n_normal_little_tail": None}
 
 
 def grade_settings(record: SlideRecord) -> GradeSettings:

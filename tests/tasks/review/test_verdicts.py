@@ -268,6 +268,17 @@ def test_a_verdict_on_an_old_store_survives_its_upgrade(add, run, cli, store, tm
     assert ",=1+1" not in (tmp_path / "out" / "sperm.csv").read_text("utf-8")
 
 
+def test_a_verdict_gives_an_old_result_no_figure_for_what_was_never_sought(add, store, tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "stores" / "format-1.zip", tmp_path)
+    old = next(row for row in rows(store, "sperm") if row["slide_id"] == "plain")
+    add([line(old, "abnormal", "Ana", "excess_cytoplasm")])
+    slide = next(row for row in rows(store, "slides") if row["slide_id"] == "plain")
+    assert (slide["percent_cytoplasm_defects"], slide["n_normal_little_tail"]) == (None, None)
+    assert slide["defect_counts"]["excess_cytoplasm"] == 1
+    assert slide["defect_counts"]["double_head"] == 0
+    assert "hairpin_tail" not in slide["defect_counts"]
+
+
 def test_verdicts_reach_every_analysis_and_the_sample(add, sperm, archive, run, store):
     run(archive, "--analysis", "strict", "--set", "grade.head_max_area_um2=9")
     add([line(sperm[4], "normal"), line(sperm[5], "abnormal")])
