@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from multiprocessing.pool import Pool
@@ -16,15 +16,18 @@ from unittest import mock
 
 from benchmarks.labelled_data import UM_PER_PX
 from flows.cluster.local import WORKER_ENVIRONMENT
+from flows.quick_start import start_quickly
 from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.formats.images import decode_image
 from sperm_core.grade.grade import grade_slide
-from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.measure import measure_field
 from sperm_core.overlap.duplicates import find_duplicates
 from sperm_core.overlap.view import View
+from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
+from sperm_core.untangle.cytoplasm import with_cytoplasm
 
 SETTINGS = Settings()
 
@@ -75,12 +78,14 @@ def timed(seconds: Counter[str], stage: str, function: Callable[..., Any], *argu
 def analyse_image(image: Any, seconds: Counter[str]) -> View:
     engine, timing = ENGINES[DEFAULT_ENGINE], partial(timed, seconds)
     field = timing("preprocess", preprocess, image, UM_PER_PX, SETTINGS.preprocess)
-    stained = StainedField(image, field.glass, UM_PER_PX)
+    stained = StainedField(
+        with_glass_outside(image, field.glass, field.lit), field.glass, UM_PER_PX
+    )
     (maps,) = timing("segment", engine.segmenter().segment, [stained], SETTINGS.segment, "cpu")
-    measured = [
-        timing("measure", measure_sperm, one, field.shape, UM_PER_PX, SETTINGS.measure)
-        for one in timing("untangle", engine.untangler().find_sperm, maps, SETTINGS.untangle)
-    ]
+    maps = replace(maps, lit=field.lit)
+    sperm = timing("untangle", engine.untangler().find_sperm, maps, SETTINGS.untangle)
+    sperm = timing("untangle", with_cytoplasm, sperm, stained)
+    measured = timing("measure", measure_field, sperm, field, UM_PER_PX, SETTINGS.measure)
     return View(measured, field.shape, field.thumbnail)
 
 
@@ -90,6 +95,7 @@ def _field(file: Path) -> tuple[View, Counter[str]]:
 
 
 def _warm_up(file: Path, ready: Any) -> None:
+    start_quickly()
     _field(file)
     ready.wait()
 

@@ -1,7 +1,7 @@
 """Fields a second from files to published tables, against the yardstick and the bare loop.
 
 python -m benchmarks.speed                       all 512 training fields, on an idle machine
-python -m benchmarks.speed --slides 2 --fields 8 --rounds 1 --only pipeline
+python -m benchmarks.speed --slides 6 --rounds 1 --only pipeline
 
 It keeps to two cores, and needs Linux. It fails if an aim is missed, as a short run may.
 """
@@ -109,8 +109,8 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
     }
     print_table(["", ""], list(figures.items()))
     return {
-        "12 times the yardstick": unit_s / fmean(two_s) >= 12,
-        "at most 15% added": added <= 0.15,
+        "40 times the yardstick": unit_s / fmean(two_s) >= 40,
+        "at most 10% added": added <= 0.10,
         "two workers 1.7 times as fast as one": gain >= 1.7,
         "the same results each way": is_same and n_counted == bare.n_sperm,
         "under 1.5 GB, and flat": last_gb < min(1.5, 1.1 * early_gb),

@@ -83,7 +83,10 @@ class FlowRunner(Runner):
         error = self.errors.pop(slide.key, StageError("Prefect gave up"))
         return None if state.is_completed() or state.name == _FIELDS_FAILED else error
 
-    def run_flows(self, todo: Sequence[SlideSource], server_outlives_us: bool) -> None:
+    def run_flows(
+        self, todo: Sequence[SlideSource], begun: SlideRun, server_outlives_us: bool
+    ) -> None:
+        """Run every slide. `begun` is the first, which may have had a head start."""
         with ExitStack() as stack:
             _RUNNERS[self._run_id] = self
             stack.callback(_RUNNERS.pop, self._run_id)
@@ -99,6 +102,8 @@ class FlowRunner(Runner):
                 if self.stop.is_set():
                     break
                 group = self.group(todo[first : first + SLIDES_PER_GROUP])
+                if first == 0:
+                    group[0] = begun
                 self.slides = {slide.key: slide for slide in group}
                 self._had_gpu, self._task_states = {}, {}
                 # This client waits for a server that is restarting. A subflow's new one would not.

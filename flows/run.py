@@ -84,11 +84,23 @@ def _orchestrate(run: Run, todo: list[SlideSource]) -> None:
         from flows.pipeline import FlowRunner
 
         runner = FlowRunner(run, todo, pool)
+        (first,), is_up = runner.group(todo[:1]), threading.Event()
+        head_start = threading.Thread(
+            target=runner.head_start, args=[first, is_up.is_set], daemon=True
+        )
+        stack.callback(runner.stop.set)
         try:
-            wait_for_server()
+            if wait_for_server is not check_given_server:
+                head_start.start()
+            try:
+                wait_for_server()
+            finally:
+                is_up.set()
             pool.wait_until_ready()
+            if head_start.is_alive():
+                head_start.join()
             outlives_us = wait_for_server is check_given_server and "PREFECT_API_URL" in os.environ
-            _interruptible(partial(runner.run_flows, todo, outlives_us), runner.stop)
+            _interruptible(partial(runner.run_flows, todo, first, outlives_us), runner.stop)
         except httpx.HTTPError as error:
             raise ServiceError(f"The Prefect server failed ({type(error).__name__}).") from error
 

@@ -1,5 +1,6 @@
 """Caching by content, the same for each stage from preprocess to grade."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,19 @@ def find_or_compute(
         artifact = commit_artifact(slide.job.store, stage.name, key, files, inherited)
     progress.artifacts[stage.name] = artifact
     return len(artifact.failures.keys() - inherited.keys())
+
+
+def work_ahead(progress: SlideProgress, mapper: Mapper, until: Callable[[], bool]) -> None:
+    """Begin a new slide's fields, a few at a time. The first stage takes over their results."""
+    slide, first = progress.slide, CACHED_STAGES[0]
+    assert isinstance(first, FieldStage)
+    key = stage_key(slide, first, None)
+    if slide.scan or find_artifact(slide.job.store, first.name, key):
+        return
+    stages, indices = _stages_at_once(slide, first, key, mapper), range(len(slide.images))
+    for start in indices[:: (size := 2 * mapper.n_workers)]:
+        if until() or run_fields(progress, stages, indices[start : start + size], mapper):
+            return
 
 
 def _by_field(

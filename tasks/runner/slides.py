@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from sperm_core.engines.device import n_cores
 from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.sources import SlideSource
-from tasks.runner.cache import find_or_compute
+from tasks.runner.cache import find_or_compute, work_ahead
 from tasks.runner.progress import RunProgress, SlideProgress
 from tasks.runner.request import Run
 from tasks.runner.sampling import sample_scan
@@ -49,6 +50,8 @@ class SlideRun:
     """From ingest until admission."""
     progress: SlideProgress | None = None
     """From admission until publish."""
+    early_ingest: "StageOutcome | None" = None
+    """If a head start has ingested and admitted it."""
 
 
 class StageOutcome(NamedTuple):
@@ -89,6 +92,17 @@ class Runner:
         key = self.run.job.store.key
         return [SlideRun(key(source.slide_id), source, rank) for rank, source in enumerate(sources)]
 
+    def head_start(self, slide: SlideRun, until: Callable[[], bool]) -> None:
+        """Work on the first slide before `analyse` can be called. It meets any fault again."""
+        with suppress(Exception):
+            if until():
+                return
+            outcome = self._ingest(slide, self.mapper(slide, INGEST, False), is_last_try=False)
+            ingested, slide.ingested = slide.ingested, None
+            assert ingested is not None
+            slide.progress, slide.early_ingest = self._admitted(slide, ingested), outcome
+            work_ahead(slide.progress, self.mapper(slide, STAGES[1], False), until)
+
     def analyse(self, group: list[SlideRun]) -> None:
         self._content_locks.clear()
         self._each(partial(self._run_stages, [INGEST]), group)
@@ -98,7 +112,9 @@ class Runner:
 
     def try_stage(self, slide: SlideRun, stage: Stage, n_try: int) -> StageOutcome:
         mapper, is_last_try = self.mapper(slide, stage, n_try > 1), n_try > len(RETRY_DELAYS_S)
-        if slide.progress is None:
+        if stage is INGEST and slide.early_ingest:
+            outcome = slide.early_ingest
+        elif slide.progress is None:
             outcome = self._ingest(slide, mapper, is_last_try)
         elif slide.progress.slide.scan and isinstance(stage, FieldStage):
             is_first = not slide.progress.artifacts
@@ -134,10 +150,8 @@ class Runner:
     def _admit(self, slide: SlideRun) -> bool:
         ingested, slide.ingested = slide.ingested, None
         if ingested is not None and not self.stop.is_set():
-            on_fields_done = partial(self.progress.passed, slide.key, len(slide.source.fields))
             try:
-                admitted = self.run.admission.admit(slide.source, ingested)
-                slide.progress = SlideProgress(admitted, on_fields_done)
+                slide.progress = self._admitted(slide, ingested)
             except RemovedError:
                 self.recorder.removed()
             except Exception as error:
@@ -145,6 +159,10 @@ class Runner:
         if slide.progress is None:
             self._end(slide)
         return slide.progress is not None
+
+    def _admitted(self, slide: SlideRun, ingested: dict[str, Ingested]) -> SlideProgress:
+        on_fields_done = partial(self.progress.passed, slide.key, len(slide.source.fields))
+        return SlideProgress(self.run.admission.admit(slide.source, ingested), on_fields_done)
 
     def _analyse_admitted(self, slide: SlideRun) -> None:
         assert slide.progress is not None

@@ -2,6 +2,8 @@
 
 import json
 import os
+from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -10,10 +12,22 @@ import zarr
 from PIL import Image
 
 import sperm_core
+from sperm_core.engines.parts import segment
 from tasks.runner.recorder import Recorder
+from tasks.runner.slides import Runner
 from tasks.store.layout import run_path
 from tasks.store.store import open_store
-from tests.support import SHAPE, STAGES, UM_PER_PX, rows, small_smear, write_field, write_slide
+from tests.support import (
+    SHAPE,
+    STAGES,
+    UM_PER_PX,
+    all_rows,
+    last_run,
+    rows,
+    small_smear,
+    write_field,
+    write_slide,
+)
 
 
 def test_rows_hold_the_drawn_geometry(first_run):
@@ -136,3 +150,23 @@ def test_status_knows_what_a_killed_run_published(archive, run, cli, store, monk
     )
     record = json.loads(cli("status", store, "--json").out)
     assert (record["state"], record["published"]) == ("aborted", ["c"])
+
+
+@pytest.mark.parametrize("n_turns", [0, 2, 99])
+def test_a_head_start_changes_no_row_and_no_field_is_done_twice(
+    first_run, run, store, monkeypatch, n_turns
+):
+    analyse, turns, n_fields = Runner.analyse, count(), []
+
+    def with_head_start(runner, group):
+        runner.head_start(group[0], until=lambda: next(turns) >= n_turns)
+        n_fields.append(spy.call_count)
+        analyse(runner, group)
+
+    monkeypatch.setattr(Runner, "analyse", with_head_start)
+    monkeypatch.setattr(segment, "predict_maps", spy := Mock(wraps=segment.predict_maps))
+    run(first_run / "archive", "--workers", "1")
+    assert bool(n_fields[0]) == bool(n_turns)
+    assert spy.call_count == len(list((first_run / "archive").rglob("f*.*")))
+    assert all_rows(store) == all_rows(first_run / "store")
+    assert last_run(store).stages == last_run(first_run / "store").stages
