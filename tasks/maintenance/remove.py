@@ -88,13 +88,15 @@ class _Traces:
     def __init__(self, store: Store, slide_id: str) -> None:
         self._store, self._slide_id, self.key = store, slide_id, store.key(slide_id)
         self.analyses = all_analyses(store)
-        found = ((shown, read_slide(shown, self.key)) for shown in self.analyses)
+        found = [(shown, read_slide(shown, self.key)) for shown in self.analyses]
         self._home, record = next((pair for pair in found if pair[1]), (store, None))
         self.mentions = Mentions(store, slide_id, record)
         self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
         self._digests = record.good_digests if record else set()
         self._common: set[str] = set()
-        digests = {record.content, *record.digests} if record else set()
+        # Verdicts may be about images that only its history still has, under a former name.
+        versions = [version for _, version in found if version]
+        digests = {digest for kept in versions for digest in (kept.content, *kept.digests)}
         self._verdicts = files_about(store, self.key, digests)
         if record is None and (other := self.mentions.stored_as()):
             raise InputError(f"The store keeps '{slide_id}' as '{other}'. Give that id.")

@@ -12,7 +12,7 @@ from tasks.review.open_slide import OpenSlide
 from tasks.store.store import Store, open_store
 from tasks.verdicts import follow
 from tests.conftest import ROOT
-from tests.support import all_rows, rows, snapshot, write_field
+from tests.support import all_rows, rows, snapshot, write_field, write_slide
 
 HEADER = ["slide_id", "field_id", "x_px", "y_px", "verdict", "reader", "defects"]
 
@@ -277,6 +277,21 @@ def test_a_verdict_gives_an_old_result_no_figure_for_what_was_never_sought(add, 
     assert slide["defect_counts"]["excess_cytoplasm"] == 1
     assert slide["defect_counts"]["double_head"] == 0
     assert "hairpin_tail" not in slide["defect_counts"]
+
+
+def test_removing_a_renamed_slide_takes_the_verdicts_on_a_replaced_image(
+    add, run, cli, store, tmp_path
+):
+    folder = write_slide(tmp_path / "archive" / "before", 1, 2, 4)
+    run(folder.parent)
+    add([line(rows(store, "sperm")[-1], "abnormal")])
+    write_field(folder / "f3.png", 5)
+    run(folder.parent, "--replace")
+    folder.rename(folder.with_name("after"))
+    run(folder.parent)
+    assert list(store.glob("verdicts/overruling/*/*.json"))
+    assert cli("prune", store, "--slide", "after", "--yes").exit_status == 0
+    assert not list(store.glob("verdicts/overruling/*/*.json"))
 
 
 def test_verdicts_reach_every_analysis_and_the_sample(add, sperm, archive, run, store):
