@@ -78,7 +78,7 @@ def analyse(
     (segmentation,) = method.segmenter().segment([stained], chosen.segment, device)
     sperm = method.untangler().find_sperm(replace(segmentation, lit=field.lit), chosen.untangle)
     sperm = with_cytoplasm(sperm, stained)
-    measurements = measure_field(sperm, field, um_per_px, chosen.measure)
+    measurements = measure_field(sperm, field, rgb, um_per_px, chosen.measure)
     grades, summary = grade_calibrated(measurements, chosen.grade, calibration)
     flags = field.flags + raised(
         {FieldFlag.CROWDED: is_crowded(len(sperm), field.shape, um_per_px)}

@@ -1,18 +1,20 @@
 """How steady the grade is from microscope to microscope, and how it agrees with experts.
 
-python -m benchmarks.grade [looks] [scian] [experts] [masks] [--sheet FILE]
+python -m benchmarks.grade [looks] [scian] [experts] [masks] [defects] [drawn] [--sheet FILE]
 """
 
 import argparse
 from pathlib import Path
 
 from benchmarks import robustness
-from benchmarks.grade import experts, scian, steadiness
+from benchmarks.grade import defects, experts, scian, steadiness
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["looks", "scian", "experts", "masks"])
+    parser.add_argument(
+        "tables", nargs="*", default=["looks", "scian", "experts", "masks", "defects", "drawn"]
+    )
     parser.add_argument(
         "--sheet", type=Path, help="A sample sheet of other looks: a slide each, and one `plain`."
     )
@@ -21,6 +23,8 @@ def main() -> None:
         "looks": lambda: steadiness.print_looks(arguments.sheet),
         "scian": scian.print_masks,
         "experts": experts.print_agreement,
+        "defects": defects.print_real,
+        "drawn": defects.print_drawn,
         "masks": lambda: robustness.print_forms(["plain"]),
     }
     for name in arguments.tables:

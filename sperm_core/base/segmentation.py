@@ -20,6 +20,13 @@ class StainedField:
     um_per_px: float
     stain: str = "diff-quik"
 
+    def glass_at(self, point: complex) -> np.ndarray:
+        """Give the colour of bare glass at x + iy in the image, as a picture of one pixel."""
+        row, column = (
+            np.array([point.imag, point.real]) * self.glass.shape[:2] // self.image.shape[:2]
+        )
+        return self.glass[None, None, int(row), int(column)]
+
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:

@@ -80,6 +80,14 @@ class Sperm:
         """Keep the `LEARNED_PARTS` only, in the same box."""
         return replace(self, parts=self.parts * (self.parts != Part.CYTOPLASM))
 
+    def over(self, other: Sperm) -> Sperm:
+        """Add the pixels of another mask, wherever this one has none."""
+        top, left = min(self.top, other.top), min(self.left, other.left)
+        both = [replace(cell, top=cell.top - top, left=cell.left - left) for cell in (other, self)]
+        height, width = (max(cell.box[axis].stop for cell in both) for axis in (0, 1))
+        grown = Sperm.cropped(flatten(both, (height, width)), top, left)
+        return replace(self, top=grown.top, left=grown.left, parts=grown.parts)
+
     def in_field(self, shape: Shape) -> np.ndarray:
         """The parts on a canvas the size of the field."""
         canvas = np.zeros(shape, np.uint8)

@@ -34,6 +34,7 @@ DEFECTS = {
     "tail": (
         "short_tail",
         "multiple_tails",
+        "broken_tail",
         "bent_tail",
         "hairpin_tail",
         "coiled_tail",
@@ -85,6 +86,7 @@ RULES = (
     Rule("irregular_midpiece", "midpiece_length_um", "midpiece_max_length_um"),
     Rule("short_tail", "tail_length_um", "tail_min_length_um"),
     Rule("multiple_tails", "tail_branch_length_um", "tail_max_branch_um"),
+    Rule("broken_tail", "tail_break_um", "tail_max_break_um"),
     Rule("bent_tail", "tail_max_angle_deg", "tail_max_angle_deg"),
     Rule("coiled_tail", "tail_winding_deg", "tail_max_winding_deg"),
     Rule("coiled_tail", "tail_end_loop_um", "tail_min_loop_um"),

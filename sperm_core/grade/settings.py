@@ -88,6 +88,8 @@ class GradeSettings(Section):
     """So is a tail that ends on itself, in a shorter loop. Ours."""
     tail_min_fold_gap_um: float = Field(3.0, ge=0, le=5)
     """A tail that runs back nearer to itself has a hairpin bend. Ours."""
+    tail_max_break_um: float = Field(0.65, ge=0, le=100)
+    """A tail with a longer stretch of bare glass in it is broken. Ours."""
     tail_max_width_variation: float = Field(0.3, ge=0, le=5)
     """A tail whose width varies more is uneven. Ours."""
     tail_max_branch_um: float = Field(10.0, ge=0, le=100)

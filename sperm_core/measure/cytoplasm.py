@@ -12,4 +12,4 @@ def cytoplasm_area_um2(sperm: Sperm, um_per_px: float) -> float:
     if pixels is None:
         return 0.0
     hull = cv2.fillConvexPoly(np.zeros(sperm.parts.shape, np.uint8), cv2.convexHull(pixels), 1)
-    return (len(pixels) + np.count_nonzero(hull & sperm.mask(*FLAGELLUM))) * um_per_px**2
+    return (len(pixels) + int(np.count_nonzero(hull & sperm.mask(*FLAGELLUM)))) * um_per_px**2

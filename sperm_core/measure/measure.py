@@ -12,6 +12,7 @@ from sperm_core.base.flags import Flag
 from sperm_core.base.lit_area import LitOutline, edge_distance_px
 from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
 from sperm_core.measure.cytoplasm import cytoplasm_area_um2
+from sperm_core.measure.flagellum.breaks import tail_break_um
 from sperm_core.measure.flagellum.folds import fold_columns
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
@@ -25,7 +26,6 @@ from sperm_core.preprocess.preprocess import Preprocessed
 _NEAR_BORDER_UM = 2.0
 _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
-# A shorter tail that ends on itself runs on along itself, for how far no one can see.
 _FULL_TAIL_UM = 30.0
 _LITTLE_TAIL_UM = 15.0
 _HEAD_PART_COLUMNS = (
@@ -42,12 +42,25 @@ _Result = tuple[dict[str, Any], list[Flag]]
 
 
 def measure_field(
-    sperm: list[Sperm], field: Preprocessed, um_per_px: float, settings: MeasureSettings
+    sperm: list[Sperm],
+    field: Preprocessed,
+    image: np.ndarray,
+    um_per_px: float,
+    settings: MeasureSettings,
 ) -> list[Measurements]:
     """Measure each sperm within the field's lit area, and flag them all if its image is poor."""
     if field.flags:
         sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
-    return [measure_sperm(cell, field.shape, um_per_px, settings, field.lit) for cell in sperm]
+    measured = [measure_sperm(cell, field.shape, um_per_px, settings, field.lit) for cell in sperm]
+    return [_with_break(cell, image, um_per_px) for cell in measured]
+
+
+def _with_break(sperm: Measurements, image: np.ndarray, um_per_px: float) -> Measurements:
+    """Add the one column that needs the image. A doubtful trace may span two sperm's tails."""
+    if sperm.centreline_x_px is None or Flag.UNCERTAIN_TAIL in sperm.flags:
+        return sperm
+    centreline = np.array(sperm.centreline_x_px) + 1j * np.array(sperm.centreline_y_px)
+    return replace(sperm, tail_break_um=tail_break_um(image, centreline, um_per_px))
 
 
 def measure_sperm(
@@ -138,7 +151,7 @@ class _Parts:
         if not self.tail_mask.any():
             return {}, [Flag.NO_TAIL]
         flags = [Flag.TAIL_LEAVES_FIELD] if self._tail_may_leave(flagellum) else []
-        if self.tail_is_clump:
+        if self.tail_is_clump or Flag.TAIL_CLUMPED in self.sperm.flags:
             return {}, [*flags, Flag.TAIL_CLUMPED]
         columns = flagellum and tail_columns(flagellum, self.um_per_px, self.settings)
         if not flagellum or not columns:
@@ -150,6 +163,7 @@ class _Parts:
             flags.append(Flag.TAIL_CLUMPED)
         folds, ends_on_itself = fold_columns(flagellum, head, self.um_per_px)
         columns |= folds
+        # A short tail that ends on itself runs on along itself, for how far no one can see.
         if ends_on_itself and columns["tail_visible_length_um"] < _FULL_TAIL_UM:
             flags.append(Flag.TAIL_TIP_UNSEEN)
         if not flags and Flag.TAIL_TIP_UNSEEN not in self.sperm.flags:

@@ -22,7 +22,8 @@ class Measurements:
         "Centroid of the visible head; 0 is the centre of the top pixel.", "there is no head"
     )
     head_count: int | None = column(
-        "Separate heads in the mask. The other head columns describe the largest.", _NO_HEAD
+        "Heads in the mask, apart or parted by a notch. Other head columns describe the largest.",
+        _NO_HEAD,
     )
     head_length_um: float | None = column(
         "L: long axis of the ellipse of equal second moments, less `measure.head_margin_um`.",
@@ -111,6 +112,10 @@ class Measurements:
     )
     tail_winding_deg: float | None = column(
         "Largest net turn between any two places on the tail; 360 for a full circle.", _NO_BEND
+    )
+    tail_break_um: float | None = column(
+        "Longest stretch of bare glass between two well-stained stretches of the tail; 0 if none.",
+        f"{_NO_TAIL}, is too short or faint for a break to show, or is flagged `uncertain_tail`",
     )
     tail_end_loop_um: float | None = column(
         "Length of the loop that the tip closes, on the tail itself or on the head.",

@@ -3,24 +3,28 @@
 No labels have this class, so no network draws it. It is found in the image, after any engine.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
+from sperm_core.base.flags import Flag
 from sperm_core.base.segmentation import StainedField
-from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm, flatten
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm
 from sperm_core.preprocess.illumination import optical_density
+from sperm_core.untangle.droplets import without_false_heads
 
 _UM_PER_PX = 0.1
 _SIDE_PX = 161
 """Of the window, which has the neck at its centre."""
+_SAMPLE_UM = 0.22
 _NECK_UM = 4.5
 """Flagellum this near the head is neck or midpiece."""
 _LEAST_WIDTH_UM = 1.5
 """Anything narrower is a midpiece, or two tails side by side."""
 _SHOULDER_UM = 1.1
 """A patch goes on until it has narrowed to this."""
+_FILM_UM = 0.11
 _HALO_UM = 0.3
 """A head's own stain is blurred this far beyond its outline."""
 _FAINTEST = 0.125
@@ -55,14 +59,17 @@ class _Window:
 
 def with_cytoplasm(sperm: list[Sperm], field: StainedField) -> list[Sperm]:
     """Add to each mask the cytoplasm at its neck or midpiece, if it has any."""
-    everyone = flatten(sperm, field.image.shape[:2])
-    heads = cv2.inRange(everyone, int(min(HEAD)), int(max(HEAD)))
+    sperm = without_false_heads(sperm, field)
+    heads = np.zeros(field.image.shape[:2], np.uint8)
+    for cell in sperm:
+        heads[cell.box] |= cv2.inRange(cell.parts, int(min(HEAD)), int(max(HEAD)))
     return [_with_own(cell, field, heads) for cell in sperm]
 
 
 def _with_own(sperm: Sperm, field: StainedField, heads: np.ndarray) -> Sperm:
     neck = _neck(sperm, field.um_per_px)
-    if neck is None:
+    # A tight coil is as broad as a droplet, and hides any.
+    if neck is None or Flag.TAIL_CLUMPED in sperm.flags:
         return sperm
     window = _Window(neck, _UM_PER_PX / field.um_per_px)
     own = window.cut(sperm.parts, sperm.top, sperm.left)
@@ -72,14 +79,16 @@ def _with_own(sperm: Sperm, field: StainedField, heads: np.ndarray) -> Sperm:
 
 def _neck(sperm: Sperm, um_per_px: float) -> np.ndarray | None:
     """Give x and y of the middle of the flagellum's first few µm."""
+    step = max(1, int(_SAMPLE_UM / um_per_px))
+    sampled = np.ascontiguousarray(sperm.parts[::step, ::step])
     head, flagellum = (
-        cv2.findNonZero(cv2.inRange(sperm.parts, int(min(parts)), int(max(parts))))
+        cv2.findNonZero(cv2.inRange(sampled, int(min(parts)), int(max(parts))))
         for parts in (HEAD, FLAGELLUM)
     )
     if head is None or flagellum is None:
         return None
-    points = flagellum.reshape(-1, 2)
-    distance_um = np.hypot(*(points - head.reshape(-1, 2).mean(axis=0)).T) * um_per_px
+    points = step * flagellum.reshape(-1, 2)
+    distance_um = np.hypot(*(points - step * head.reshape(-1, 2).mean(axis=0)).T) * um_per_px
     near = points[distance_um < distance_um.min() + _NECK_UM / 2]
     return near.mean(axis=0) + np.array([sperm.left, sperm.top])
 
@@ -89,10 +98,9 @@ def _density(field: StainedField, window: _Window) -> np.ndarray:
     x, y = window.centre
     side_px = round(_SIDE_PX * window.field_px)
     picture = cv2.getRectSubPix(field.image, (side_px, side_px), (x, y))
-    picture = cv2.resize(picture, (_SIDE_PX,) * 2, interpolation=cv2.INTER_AREA)
-    row, column = np.array([y, x]) * field.glass.shape[:2] // field.image.shape[:2]
-    glass = field.glass[None, None, int(row), int(column)]
-    density = optical_density(picture, glass) @ np.full(3, 1 / 3, "f4")
+    picture = cv2.resize(picture, (_SIDE_PX,) * 2, interpolation=cv2.INTER_LINEAR)
+    glass = field.glass_at(complex(x, y))
+    density = cv2.transform(optical_density(picture, glass), np.full((1, 3), 1 / 3))
     steps = (np.arange(_SIDE_PX) - _SIDE_PX // 2) * window.field_px
     height, width = field.image.shape[:2]
     inside = np.outer(
@@ -106,16 +114,21 @@ def _patch(density: np.ndarray, own: np.ndarray, heads: np.ndarray) -> np.ndarra
     head = (own > 0) & (own < Part.MIDPIECE)
     to_head_um = _distance_um(head)
     neck = (own >= Part.MIDPIECE) & (to_head_um < _NECK_UM)
+    if (midpiece := own == Part.MIDPIECE).any():
+        # The tail may curl back past the head.
+        neck &= _distance_um(midpiece) <= _LEAST_WIDTH_UM
     if not head.any() or not neck.any():
         return None
     is_clear = _distance_um(heads) > _HALO_UM
     # Haze around the sperm is no part of it.
     density = density - np.median(density[::4, ::4])
     clear = np.where(is_clear, density, 0)
+    # Most sperm have none, and a mask shows that much faster than the densities do.
+    is_stained = (clear > _FAINTEST * density[head].mean()).view(np.uint8)
+    if not cv2.morphologyEx(is_stained, cv2.MORPH_OPEN, _disc(_LEAST_WIDTH_UM))[neck].any():
+        return None
     broad = cv2.morphologyEx(clear, cv2.MORPH_OPEN, _disc(_LEAST_WIDTH_UM))
     peak = np.unravel_index(np.argmax(np.where(neck, broad, -np.inf)), broad.shape)
-    if broad[peak] <= _FAINTEST * density[head].mean():
-        return None
     # A darker midpiece may run through it, so its own density is below the median.
     level = np.quantile(clear[_piece_at(peak, broad >= 0.9 * broad[peak])], _OWN_QUANTILE)
     edge = _EDGE_LEVEL * level
@@ -125,6 +138,8 @@ def _patch(density: np.ndarray, own: np.ndarray, heads: np.ndarray) -> np.ndarra
     patch = _piece_at(peak, outline)
     if to_head_um[patch].min() > _REACH_UM or not _is_wrapped_round(neck, patch):
         return None
+    # A wide midpiece may fill the patch, whose outline must still show on both sides of it.
+    patch |= _distance_um(patch & neck) <= _FILM_UM
     return patch | (~is_clear & (_distance_um(patch) <= _HALO_UM + _UM_PER_PX / 2))
 
 
@@ -144,17 +159,13 @@ def _piece_at(pixel: tuple[np.intp, ...], mask: np.ndarray) -> np.ndarray:
 
 def _painted(sperm: Sperm, patch: np.ndarray, window: _Window, heads: np.ndarray) -> Sperm:
     reach = _SIDE_PX * window.field_px / 2
-    rows, columns = sperm.box
-    left, top = np.minimum(window.centre - reach, (columns.start, rows.start)).clip(0).astype(int)
-    right, bottom = np.maximum(window.centre + reach, (columns.stop, rows.stop)).astype(int)
+    left, top = (window.centre - reach).clip(0).astype(int).tolist()
+    right, bottom = (window.centre + reach).astype(int).tolist()
     is_free = heads[top:bottom, left:right] == 0
-    parts = replace(sperm, top=sperm.top - top, left=sperm.left - left).in_field(is_free.shape)
-    covered = cv2.warpAffine(
-        patch.astype(np.float32), window.to_field(top, left), parts.shape[::-1]
+    cover = cv2.warpAffine(
+        patch.astype(np.float32), window.to_field(top, left), is_free.shape[::-1]
     )
-    parts[(covered > 0.5) & is_free & (parts == 0)] = Part.CYTOPLASM
-    grown = Sperm.cropped(parts, int(top), int(left))
-    return replace(sperm, top=grown.top, left=grown.left, parts=grown.parts)
+    return sperm.over(Sperm(top, left, ((cover > 0.5) & is_free) * np.uint8(Part.CYTOPLASM)))
 
 
 def _distance_um(mask: np.ndarray) -> np.ndarray:

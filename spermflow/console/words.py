@@ -380,6 +380,7 @@ DEFECTS = {
     ),
     "short_tail": Term("Short tail", "The tail is seen to its tip, and is too short.", part="tail"),
     "multiple_tails": Term("Several tails", "The sperm has more than one tail.", part="tail"),
+    "broken_tail": Term("Broken tail", "A piece is missing from the tail.", part="tail"),
     "bent_tail": Term("Bent tail", "The tail has a sharp kink.", part="tail"),
     "hairpin_tail": Term("Hairpin tail", "The tail folds back along itself.", part="tail"),
     "coiled_tail": Term(

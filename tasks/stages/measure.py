@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from sperm_core.base.sperm import ENGINE, numbered
 from sperm_core.measure.measurements import Measurements
-from tasks.stages.preprocess import preprocessed_of
+from tasks.stages.preprocess import image_of, preprocessed_of
 from tasks.stages.untangle import masks_of
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.parquet import Row, decode_rows, encode_rows, schema_of
@@ -27,7 +27,7 @@ def run_field(work: FieldWork) -> list[Row]:
 
     sperm, _ = masks_of(work)
     measured = measure_field(
-        sperm, preprocessed_of(work), work.um_per_px, work.job.settings.measure
+        sperm, preprocessed_of(work), image_of(work), work.um_per_px, work.job.settings.measure
     )
     return [
         {

@@ -48,6 +48,12 @@ def assemble(
     return Sperm.cropped(parts, canvas.top, canvas.left)
 
 
+def draw_tail(maps: PartMaps, tube: Tube) -> Sperm:
+    """Draw a tube alone, all as tail."""
+    canvas = Canvas.around(maps, tube.points, tube.radius_um.max())
+    return Sperm(canvas.top, canvas.left, _tube_mask(canvas, tube) * np.uint8(Part.TAIL))
+
+
 def _tube_mask(canvas: Canvas, tube: Tube) -> np.ndarray:
     mask = np.zeros(canvas.shape, bool)
     mask[canvas.discs(tube.points, tube.radius_um)] = True

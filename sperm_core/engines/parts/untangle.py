@@ -8,14 +8,18 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from sperm_core.base.flags import Flag
 from sperm_core.base.segmentation import Segmentation
 from sperm_core.base.sperm import Sperm
-from sperm_core.engines.parts.assemble import assemble
+from sperm_core.engines.parts.assemble import assemble, draw_tail
 from sperm_core.engines.parts.confidence import confidence, mask_features
 from sperm_core.engines.parts.flagellum import fit_tube, tail_doubts
+from sperm_core.engines.parts.forms.coil import find_coil
+from sperm_core.engines.parts.forms.second_head import second_heads
+from sperm_core.engines.parts.forms.second_tail import second_tails
 from sperm_core.engines.parts.heads.find import find_heads, number_heads
 from sperm_core.engines.parts.joins.costs import Weights
-from sperm_core.engines.parts.joins.trace import trace_tails
+from sperm_core.engines.parts.joins.trace import field_graph, trace_tails
 from sperm_core.engines.parts.maps import PartMaps, flagellum_map
 from sperm_core.untangle.settings import UntangleSettings
 
@@ -45,6 +49,7 @@ def candidates(
         return
     flagellum = flagellum_map(maps)
     by_con2dis = settings.method not in ("auto", "joins")
+    branches: list[np.ndarray] = []
     if by_con2dis:
         # Importing scikit-learn takes as long as untangling several fields.
         from sperm_core.untangle.con2dis.cluster import cluster_tails
@@ -53,15 +58,37 @@ def candidates(
         pieces = cluster_tails(flagellum > 0.5, maps.um_per_px, settings.method)
         traces = splice(heads, pieces, settings.splice_distance_um)
     else:
-        traces = trace_tails(maps, heads, settings.splice_distance_um, weights)
+        graph = field_graph(maps, heads, settings.splice_distance_um)
+        traces = trace_tails(graph, heads, weights)
+        branches = graph.pieces.branches() if graph else []
 
     head_numbers = number_heads(maps, heads)
-    for number, (head, trace) in enumerate(zip(heads, traces, strict=True), 1):
-        tube = fit_tube(maps, flagellum, head, trace.points)
-        if sperm := assemble(maps, head, head_numbers, number, tube, restored=by_con2dis):
-            is_certain = trace.certainty >= settings.min_tail_certainty
-            sperm = replace(sperm, flags=tail_doubts(maps, tube, is_certain, head_numbers, number))
-            yield sperm, mask_features(maps, head, tube, trace.certainty, sperm)
+    tubes = [
+        fit_tube(maps, flagellum, head, trace.points)
+        for head, trace in zip(heads, traces, strict=True)
+    ]
+    masks = [
+        assemble(maps, head, head_numbers, number, tube, restored=by_con2dis)
+        for number, (head, tube) in enumerate(zip(heads, tubes, strict=True), 1)
+    ]
+    twins = second_heads(maps, heads, tubes)
+    extras = {first: [masks[second]] for second, first in twins.items()}
+    for place, tail in second_tails(maps, branches, tubes).items():
+        extras.setdefault(place, []).append(draw_tail(maps, tail))
+
+    for place, (head, trace, tube, sperm) in enumerate(
+        zip(heads, traces, tubes, masks, strict=True)
+    ):
+        if sperm is None or place in twins:
+            continue
+        features = mask_features(maps, head, tube, trace.certainty, sperm)
+        is_certain = trace.certainty >= settings.min_tail_certainty
+        flags = tail_doubts(maps, tube, is_certain, head_numbers, place + 1)
+        if coil := find_coil(maps, flagellum, head, tube):
+            sperm, flags = sperm.over(coil), (*flags, Flag.TAIL_CLUMPED.value)
+        for extra in filter(None, extras.get(place, [])):
+            sperm = sperm.over(extra)
+        yield replace(sperm, flags=flags), features
 
 
 @cache

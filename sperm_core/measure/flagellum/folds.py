@@ -24,6 +24,8 @@ _LIMB_UM = 3.0
 _LEAST_STRAIGHTNESS = 0.94
 """Chord over arc. The sides of a round loop less than 5 µm across fall short of it."""
 _WIDEST_FOLD_UM = 5.0
+_LEAST_HAIRPIN_UM = 18.0
+"""A tail folded once is longer than this. One that folds within it goes round and round."""
 _LEAST_STALK_UM = 10.0
 _WIDEST_EYE = 0.55
 """Width over length."""
@@ -39,8 +41,12 @@ def fold_columns(
     arc_px = even_steps(0, flagellum.length_px, _STEP_UM / um_per_px)
     points = flagellum.line.at(arc_px) * um_per_px
     in_view = is_in_view(flagellum, arc_px)
-    gap_um = _fold_gap_um(points, in_view)
+    # A fold that turns inside the midpiece is a bent midpiece.
+    turns_in_tail = arc_px >= flagellum.junction_px - _LIMB_UM / um_per_px
+    gap_um = _fold_gap_um(points, in_view & turns_in_tail)
     start = _loop_start(points, head, um_per_px) if in_view[-1] else None
+    if start is None and gap_um and in_view[-1] and len(points) * _STEP_UM < _LEAST_HAIRPIN_UM:
+        start = 0
     if start is None:
         return {"tail_fold_gap_um": gap_um}, False
     width_um, length_um = sorted(cv2.minAreaRect(xy(points[start:]).astype(np.float32))[1])

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from sperm_core.base.sperm import HEAD, Part, Sperm
+from sperm_core.geometry.lobes import split_lobes
 from sperm_core.measure.head.outline import Outline, measure_outline
 from sperm_core.measure.head.shape import classify_shape
 from sperm_core.measure.settings import MeasureSettings
@@ -68,6 +69,9 @@ def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
     box = np.s_[top : top + height, left : left + width]
     parts = cv2.copyMakeBorder(sperm.parts[box] & mask[box], *[pad] * 4, cv2.BORDER_CONSTANT)
     solid, count, in_pieces = _largest_solid(parts, reach)
+    if (lobes := split_lobes(solid, parts == int(Part.ACROSOME), um_per_px)) is not None:
+        larger = 1 + np.bincount(lobes.ravel())[1:].argmax()
+        solid, count = (lobes == larger).view(np.uint8), count + 1
 
     corner = complex(sperm.left + left - pad, sperm.top + top - pad)
     moments = cv2.moments(solid, binaryImage=True)

@@ -75,6 +75,7 @@ ONE_DEFECT = [
     ("short_tail", {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}),
     ("short_tail", {"tail_length_um": 12.0}),
     ("multiple_tails", {"tail_branch_length_um": 25.0}),
+    ("broken_tail", {"tail_break_um": 1.5}),
     ("bent_tail", BAD_TAIL),
     ("coiled_tail", {"tail_winding_deg": 400.0}),
     ("coiled_tail", {"tail_visible_length_um": None, "flags": ("tail_clumped",)}),
@@ -133,6 +134,11 @@ def test_defects_of_drawn_sperm(defect, form):
 )
 def test_forms_that_the_manual_allows(form):
     assert grade(measured(**form)).defects == ()
+
+
+def test_two_heads_or_tails_drawn_in_one_mask():
+    assert "double_head" in grade(measured(second_head_turn=1.2)).defects
+    assert "multiple_tails" in grade(measured(second_tail_turn=0.4)).defects
 
 
 def test_cytoplasm_is_measured_with_the_midpiece_that_it_wraps():

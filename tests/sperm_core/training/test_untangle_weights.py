@@ -8,7 +8,7 @@ import pytest
 from sperm_core.base.sperm import HEAD
 from sperm_core.engines.parts.confidence import confidence
 from sperm_core.engines.parts.heads.find import find_heads
-from sperm_core.engines.parts.joins.trace import trace_tails
+from sperm_core.engines.parts.joins.trace import field_graph, trace_tails
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from sperm_core.training.untangle.confidence import fit_confidence
 from sperm_core.training.untangle.costs import fit_costs
@@ -22,7 +22,8 @@ def test_costs_learn_to_end_tails_where_the_labels_do():
     maps, _ = ideal_maps(geometry)
     short = [replace(one, tail_length_um=22) for one in geometry]
     lesson = make_lesson(maps, [one.rasterise(maps.field_shape, 0.053) for one in short])
-    traces = trace_tails(maps, find_heads(maps, 2), 10, fit_costs([lesson], epochs=60))
+    heads = find_heads(maps, 2)
+    traces = trace_tails(field_graph(maps, heads, 10), heads, fit_costs([lesson], epochs=60))
     for trace, one in zip(traces, short, strict=True):
         # A tail can end only where a piece does.
         assert abs(trace.points[-1] - one.flagellum()[0][-1] @ [1, 1j]) < 2.5

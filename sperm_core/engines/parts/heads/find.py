@@ -7,6 +7,7 @@ from skimage.segmentation import watershed
 
 from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.maps import HEAD_CORE, LEVELS, PartMaps
+from sperm_core.geometry.lobes import split_lobes
 from sperm_core.untangle.heads import Head
 
 _MIN_CORE_UM2 = 0.6
@@ -29,7 +30,7 @@ def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
         blob = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline - (left, top)], 1) > 0
         if np.count_nonzero(blob & is_head[box]) < min_area_px:
             continue
-        shares = _split(blob, maps.channels[HEAD_CORE][box], maps.um_per_px)
+        shares = _split(blob, maps.channels[:, *box], maps.um_per_px)
         for number, (rows, columns) in enumerate(ndimage.find_objects(shares), 1):
             mask = shares[rows, columns] == number
             if mask.sum() >= min_area_px:
@@ -46,12 +47,13 @@ def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
     return numbers
 
 
-def _split(blob: np.ndarray, core_percent: np.ndarray, um_per_px: float) -> np.ndarray:
-    """Number the pixels of a blob from 1, by the core that they belong to."""
-    cores = ndimage.label(blob & (core_percent > LEVELS / 2))[0]
+def _split(blob: np.ndarray, channels: np.ndarray, um_per_px: float) -> np.ndarray:
+    """Number the pixels of a blob from 1, by the core that they belong to, or else the lobe."""
+    cores = ndimage.label(blob & (channels[HEAD_CORE] > LEVELS / 2))[0]
     large = np.bincount(cores.ravel()) * um_per_px**2 >= _MIN_CORE_UM2
     large[0] = False
     if large.sum() < 2:
-        return blob.astype(np.int32)
+        lobes = split_lobes(blob, channels[Part.ACROSOME] > channels[Part.NUCLEUS], um_per_px)
+        return blob.astype(np.int32) if lobes is None else lobes
     cores = (np.cumsum(large) * large)[cores]
     return watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)

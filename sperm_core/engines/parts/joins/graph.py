@@ -137,7 +137,9 @@ def _describe_joins(maps: PartMaps, pieces: Pieces, heads: list[Head], joins: Jo
     """Nothing here changes when the field is turned or mirrored."""
     from_head = joins.source >= len(pieces)
     head = np.where(from_head, joins.source - len(pieces), 0)
-    axis, rear = np.array([(each_head.axis, _rear(maps, each_head)) for each_head in heads])[head].T
+    axis, rear = np.array([(each_head.axis, rear_of(maps, each_head)) for each_head in heads])[
+        head
+    ].T
     piece = np.where(from_head, 0, joins.source)
     leaving_far = np.where(from_head, joins.leaving, pieces.exit_directions[1, piece])
     arriving_far = pieces.entry_directions[1, joins.target]
@@ -163,7 +165,7 @@ def _describe_joins(maps: PartMaps, pieces: Pieces, heads: list[Head], joins: Jo
     return np.vstack([*geometry, *_evidence(maps, joins)]).T.astype(np.float32)
 
 
-def _rear(maps: PartMaps, head: Head) -> complex:
+def rear_of(maps: PartMaps, head: Head) -> complex:
     """From acrosome towards nucleus, and short where the two are hard to tell apart."""
     lean = (
         maps.channels[Part.NUCLEUS][head.box] / 100 - maps.channels[Part.ACROSOME][head.box] / 100

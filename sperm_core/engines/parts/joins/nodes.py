@@ -46,6 +46,9 @@ class Pieces:
         first, last = sorted((self.entry[piece], self.exit[piece]))
         return self.points[first : last + 1][:: -1 if piece % 2 else 1]
 
+    def branches(self) -> list[np.ndarray]:
+        return np.split(self.points, np.unique(self.branch_entry[::2])[1:])
+
     def ahead(self, index: np.ndarray, steps: int) -> np.ndarray:
         """The index so many points further along each piece's branch, or that of its end."""
         limits = np.sort([self.branch_entry, self.branch_exit], axis=0)

@@ -19,10 +19,7 @@ def field_graph(maps: PartMaps, heads: list[Head], max_gap_um: float) -> Graph |
     return build_graph(maps, cut_pieces(branches), heads, max_gap_um) if branches else None
 
 
-def trace_tails(
-    maps: PartMaps, heads: list[Head], max_gap_um: float, weights: Weights
-) -> list[Trace]:
-    graph = field_graph(maps, heads, max_gap_um)
+def trace_tails(graph: Graph | None, heads: list[Head], weights: Weights) -> list[Trace]:
     if graph is None:
         return [Trace(np.empty(0, complex), 1.0) for _ in heads]
     join_vectors, shared_log_odds = embed(

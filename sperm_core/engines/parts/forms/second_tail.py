@@ -1,0 +1,67 @@
+"""A second tail: a long stretch of centreline that no head has taken, and that starts at a neck."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from sperm_core.engines.parts.joins.branches import STEP_UM as BRANCH_STEP_UM
+from sperm_core.engines.parts.maps import FLOW, PartMaps, channels_at
+from sperm_core.geometry.curves import evenly_spaced, unit, xy
+from sperm_core.geometry.tubes import STEP_UM, Tube
+
+_TAKEN_UM = 0.3
+_LEAST_LENGTH_UM = 12.0
+_STEM_UM = (2.5, 8.0)
+"""Where along the first tail's tube the second may leave it."""
+_MOST_GAP_UM = 1.6
+_MOST_ANGLE = np.radians(60)
+_LEAST_FLOW = 0.3
+_CROSSING_UM = 2.5
+_STEPS_AHEAD = round(2 / BRANCH_STEP_UM)
+_RADIUS_UM = 0.22
+
+
+def second_tails(
+    maps: PartMaps, branches: list[np.ndarray], tubes: list[Tube | None]
+) -> dict[int, Tube]:
+    """Give each second tail, by the place of its first in `tubes`."""
+    traced = {place: tube.points for place, tube in enumerate(tubes) if tube is not None}
+    if not traced or not branches:
+        return {}
+    taken = KDTree(xy(np.concatenate(list(traced.values()))))
+    free = [
+        branch for branch in branches if np.mean(taken.query(xy(branch[::5]))[0] < _TAKEN_UM) < 0.2
+    ]
+    first, last = (round(um / STEP_UM) for um in _STEM_UM)
+    found = {}
+    for line in _long_lines(maps, free):
+        heading = complex(unit(line[_STEPS_AHEAD] - line[0]))
+        for place, points in traced.items():
+            stem = points[first:last]
+            if len(points) < 2 * last or abs(points[:last] - line[0]).min() > _MOST_GAP_UM:
+                continue
+            is_along = abs(np.angle(heading / (stem[-1] - stem[0]))) <= _MOST_ANGLE
+            if is_along and not _comes_from_elsewhere(line, heading, free):
+                fork = stem[abs(stem - (line[0] - heading)).argmin()]
+                ahead = line[((line - fork) / heading).real.clip(max=1).argmax() :]
+                axis = evenly_spaced(np.append(fork, ahead), STEP_UM)
+                found[place] = Tube(axis, np.full(len(axis), _RADIUS_UM), 0)
+    return found
+
+
+def _long_lines(maps: PartMaps, branches: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Give the long branches whose direction is clear, each running from head to tip."""
+    for branch in branches:
+        if len(branch) * BRANCH_STEP_UM >= _LEAST_LENGTH_UM:
+            x, y = channels_at(maps, branch)[FLOW]
+            flow = np.mean(((x + 1j * y) / unit(np.gradient(branch))).real)
+            if abs(flow) >= _LEAST_FLOW:
+                yield branch if flow > 0 else branch[::-1]
+
+
+def _comes_from_elsewhere(line: np.ndarray, heading: complex, free: list[np.ndarray]) -> bool:
+    """Tell whether the line goes on behind its start, as that of a tail which only crosses does."""
+    behind = line[0] - np.array([[_CROSSING_UM], [2 * _CROSSING_UM]]) * heading
+    others = [branch for branch in free if len(branch) > _STEPS_AHEAD]
+    return any((abs(branch - behind) < _MOST_GAP_UM).any() for branch in others)

@@ -1,0 +1,50 @@
+"""Telling two heads that overlap from one, by the notch between them."""
+
+import cv2
+import numpy as np
+
+_LEAST_AREA_UM2 = 12.0
+_LEAST_NOTCH_UM = 0.55
+_LEAST_SECOND_NOTCH_UM = 0.3
+_LEAST_LOBE_SHARE = 0.33
+_LEAST_ACROSOME_SHARE = 0.15
+
+
+def split_lobes(blob: np.ndarray, is_acrosome: np.ndarray, um_per_px: float) -> np.ndarray | None:
+    """Number the two lobes of a solid blob 1 and 2. None if it has the outline of one head."""
+    area_px = np.count_nonzero(blob)
+    if area_px * um_per_px**2 < _LEAST_AREA_UM2:
+        return None
+    contours = cv2.findContours(blob.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
+    notches = _notches(max(contours, key=len))
+    if not notches or notches[0][0] * um_per_px < _LEAST_NOTCH_UM:
+        return None
+    rows, columns = np.nonzero(blob)
+    pixels = columns + 1j * rows
+    # Heads that share a neck have one notch only, and the cut runs from it through the middle.
+    has_waist = len(notches) > 1 and notches[1][0] * um_per_px >= _LEAST_SECOND_NOTCH_UM
+    start, through = notches[0][1], notches[1][1] if has_waist else pixels.mean()
+    is_second = ((pixels - start) * np.conj(through - start)).imag > 0
+    if not _LEAST_LOBE_SHARE <= is_second.mean() <= 1 - _LEAST_LOBE_SHARE:
+        return None
+    # A head with a dark droplet behind it has a waist too, but only one acrosome.
+    capped = is_acrosome[rows, columns]
+    if min(capped[is_second].mean(), capped[~is_second].mean()) < _LEAST_ACROSOME_SHARE:
+        return None
+    lobes = np.zeros(blob.shape, np.int32)
+    lobes[rows, columns] = 1 + is_second
+    return lobes
+
+
+def _notches(contour: np.ndarray) -> list[tuple[float, complex]]:
+    """List the depth and the bottom of each dent in an outline, the deepest first."""
+    # OpenCV's convexityDefects raises on an outline that touches itself.
+    corners = np.sort(cv2.convexHull(contour, returnPoints=False).ravel())
+    points = np.tile(contour.reshape(-1, 2) @ [1, 1j], 2)
+    found = []
+    for first, last in zip(corners, [*corners[1:], corners[0] + len(contour)], strict=True):
+        edge = points[last] - points[first]
+        if last - first > 2 and edge:
+            depths = abs(((points[first:last] - points[first]) * abs(edge) / edge).imag)
+            found.append((float(depths.max()), complex(points[first + depths.argmax()])))
+    return sorted(found, key=lambda notch: -notch[0])

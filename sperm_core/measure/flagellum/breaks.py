@@ -1,0 +1,72 @@
+"""A break in a tail: a stretch of bare glass, between two stretches that are plain to see.
+
+A gap in a mask does not show one. People leave gaps at crossings, and the engine bridges all.
+"""
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+from sperm_core.geometry.curves import arc_lengths, unit
+from sperm_core.measure.curves import even_steps
+
+_STEP_UM = 0.1
+_ACROSS_UM = np.linspace(-1.2, 1.2, 25)
+_MIDDLE = abs(_ACROSS_UM) < 0.45
+_SIDES = (_ACROSS_UM < -0.75, _ACROSS_UM > 0.75)
+_GLASS_UM = 14.0
+_FLANK_UM = 3.0
+_MOST_LEFT = 0.15
+"""In a break, this share of the flanks' density is left at most."""
+_LEAST_FLANK = 0.6
+"""As a share of the tail's median density: a tail that fades towards its tip is not broken."""
+_LEAST_OVER_NOISE = 8
+_MOST_TURN = np.radians(60)
+
+
+def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -> float | None:
+    """Measure the longest break along points x + iy in an RGB image. None if none would show."""
+    arc = arc_lengths(centreline)
+    points = np.interp(even_steps(0, arc[-1], _STEP_UM / um_per_px), arc, centreline)
+    flank = round(_FLANK_UM / _STEP_UM)
+    if len(points) <= 2 * flank:
+        return None
+    density, noise = _density_along(image, points, um_per_px)
+    usual = np.median(density)
+    if usual < _LEAST_OVER_NOISE * noise:
+        return None
+    longest = 0
+    for (run,) in ndimage.find_objects(ndimage.label(density < usual / 2)[0]):
+        before, after = slice(run.start - flank, run.start), slice(run.stop, run.stop + flank)
+        if before.start < 0 or after.stop > len(points):
+            continue
+        level = min(np.median(density[before]), np.median(density[after]))
+        leaving, arriving = (points[side][-1] - points[side][0] for side in (before, after))
+        is_bare = np.median(density[run]) <= _MOST_LEFT * level
+        # A trace that turns in a gap has more likely jumped to another tail.
+        is_in_line = abs(np.angle(arriving * np.conj(leaving))) <= _MOST_TURN
+        if is_bare and is_in_line and level >= _LEAST_FLANK * usual:
+            longest = max(longest, run.stop - run.start)
+    return longest * _STEP_UM
+
+
+def _density_along(
+    image: np.ndarray, points: np.ndarray, um_per_px: float
+) -> tuple[np.ndarray, float]:
+    """Give how much darker than the glass beside it the line is, and the noise of that."""
+    grid = points + 1j * unit(np.gradient(points)) * _ACROSS_UM[:, None] / um_per_px
+    left, top = max(0, int(grid.real.min())), max(0, int(grid.imag.min()))
+    box = image[top : int(grid.imag.max()) + 2, left : int(grid.real.max()) + 2]
+    x, y = (grid.real - left).astype(np.float32), (grid.imag - top).astype(np.float32)
+    strip = cv2.remap(box, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    light = cv2.GaussianBlur(np.log1p(strip @ np.full(3, 1 / 3, np.float32)), (0, 0), 1.2)
+    # Whatever lies beside a tail can only darken the glass, so the brighter side is the truer.
+    glass = np.maximum(*(light[side].mean(axis=0) for side in _SIDES))
+    noise = np.median(abs(glass - ndimage.uniform_filter1d(glass, 21)))
+    # At a crossing both sides are dark.
+    glass = np.maximum(glass, ndimage.median_filter(glass, round(_GLASS_UM / _STEP_UM)))
+    density = glass - light[_MIDDLE].min(axis=0)
+    # Where the line is outside the field, nothing says that the tail is missing.
+    height, width = image.shape[:2]
+    inside = (grid.real >= 0) & (grid.real < width) & (grid.imag >= 0) & (grid.imag < height)
+    return np.where(inside.all(axis=0), density, np.median(density)), float(noise)
