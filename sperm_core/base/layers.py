@@ -14,7 +14,7 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
     dtype = np.uint16 if 10 * (highest + 1) <= 2**16 else np.uint32
     places = _layer_of_each(sperm, shape)
     layers = np.zeros((max(places, default=0) + 1, *shape), dtype)
-    for number, (cell, place) in enumerate(zip(sperm, places, strict=True), 1):
+    for (number, cell), place in zip(numbered(sperm), places, strict=True):
         inside = _where(cell.parts)
         layers[place][cell.box][inside] = cell.parts[inside] + dtype(10 * number)
     return layers
