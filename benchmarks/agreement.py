@@ -199,6 +199,8 @@ def grades() -> None:
 
     verdicts = {"normal or not": sum(DEFECTS.values(), ())}
     verdicts |= {f"{part} defect or not": names for part, names in DEFECTS.items()}
+    # The labels have no class for it.
+    del verdicts["cytoplasm defect or not"]
     print_table(
         ["Sperm by sperm", *OTHERS],
         [
