@@ -16,11 +16,11 @@ _MIDDLE = abs(_ACROSS_UM) < 0.45
 _SIDES = (_ACROSS_UM < -0.75, _ACROSS_UM > 0.75)
 _GLASS_UM = 14.0
 _FLANK_UM = 3.0
-_MOST_LEFT = 0.15
+_MOST_LEFT = 0.2
 """In a break, this share of the flanks' density is left at most."""
 _LEAST_FLANK = 0.6
 """As a share of the tail's median density: a tail that fades towards its tip is not broken."""
-_LEAST_OVER_NOISE = 8
+_LEAST_OVER_NOISE = 7
 _MOST_TURN = np.radians(60)
 
 
@@ -31,42 +31,42 @@ def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -
     flank = round(_FLANK_UM / _STEP_UM)
     if len(points) <= 2 * flank:
         return None
-    density, noise = _density_along(image, points, um_per_px)
-    usual = np.median(density)
-    if usual < _LEAST_OVER_NOISE * noise:
+    contrast, stain, noise = _along(image, points, um_per_px)
+    usual = np.median(contrast)
+    if usual <= _LEAST_OVER_NOISE * noise:
         return None
     longest = 0
-    for (run,) in ndimage.find_objects(ndimage.label(density < usual / 2)[0]):
+    for (run,) in ndimage.find_objects(ndimage.label(contrast < usual / 2)[0]):
         before, after = slice(run.start - flank, run.start), slice(run.stop, run.stop + flank)
         if before.start < 0 or after.stop > len(points):
             continue
-        level = min(np.median(density[before]), np.median(density[after]))
+        level = min(np.median(contrast[before]), np.median(contrast[after]))
         leaving, arriving = (points[side][-1] - points[side][0] for side in (before, after))
-        is_bare = np.median(density[run]) <= _MOST_LEFT * level
+        is_bare = np.median(stain[run]) <= _MOST_LEFT * level
         # A trace that turns in a gap has more likely jumped to another tail.
         is_in_line = abs(np.angle(arriving * np.conj(leaving))) <= _MOST_TURN
         if is_bare and is_in_line and level >= _LEAST_FLANK * usual:
             longest = max(longest, run.stop - run.start)
-    return longest * _STEP_UM
+    return round(longest * _STEP_UM, 1)
 
 
-def _density_along(
+def _along(
     image: np.ndarray, points: np.ndarray, um_per_px: float
-) -> tuple[np.ndarray, float]:
-    """Give how much darker than the glass beside it the line is, and the noise of that."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Give the line's density over both its sides, that of any stain on or by it, and the noise."""
     grid = points + 1j * unit(np.gradient(points)) * _ACROSS_UM[:, None] / um_per_px
     left, top = max(0, int(grid.real.min())), max(0, int(grid.imag.min()))
     box = image[top : int(grid.imag.max()) + 2, left : int(grid.real.max()) + 2]
     x, y = (grid.real - left).astype(np.float32), (grid.imag - top).astype(np.float32)
     strip = cv2.remap(box, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
     light = cv2.GaussianBlur(np.log1p(strip @ np.full(3, 1 / 3, np.float32)), (0, 0), 1.2)
-    # Whatever lies beside a tail can only darken the glass, so the brighter side is the truer.
-    glass = np.maximum(*(light[side].mean(axis=0) for side in _SIDES))
-    noise = np.median(abs(glass - ndimage.uniform_filter1d(glass, 21)))
-    # At a crossing both sides are dark.
-    glass = np.maximum(glass, ndimage.median_filter(glass, round(_GLASS_UM / _STEP_UM)))
-    density = glass - light[_MIDDLE].min(axis=0)
+    darker, brighter = np.sort([light[side].mean(axis=0) for side in _SIDES], axis=0)
+    middle = light[_MIDDLE].min(axis=0)
+    noise = np.median(abs(brighter - ndimage.uniform_filter1d(brighter, 21)))
+    # At a crossing both sides are dark, and the glass shows only further along.
+    glass = np.maximum(brighter, ndimage.median_filter(brighter, round(_GLASS_UM / _STEP_UM)))
     # Where the line is outside the field, nothing says that the tail is missing.
     height, width = image.shape[:2]
     inside = (grid.real >= 0) & (grid.real < width) & (grid.imag >= 0) & (grid.imag < height)
-    return np.where(inside.all(axis=0), density, np.median(density)), float(noise)
+    stain = np.where(inside.all(axis=0), glass - np.minimum(middle, darker), np.inf)
+    return darker - middle, stain, float(noise)
