@@ -8,9 +8,11 @@ from pydantic import ValidationError, model_validator
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.section import Section
-from sperm_core.grade.defects import HEAD_AND_NECK_RULES, in_order
+from sperm_core.base.wording import listed
+from sperm_core.grade.defects import HEAD_AND_NECK_RULES, defects_the_user_limits, in_order
 from sperm_core.grade.quantities import QUANTITIES
 from sperm_core.grade.score import Score
+from sperm_core.grade.settings import GradeSettings
 
 _MOST_BYTES = 1_000_000
 
@@ -30,6 +32,15 @@ class Calibration(Section):
     @property
     def id(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:12]
+
+    def check_fits(self, settings: GradeSettings) -> None:
+        """Refuse a limit that would take a term out of the score, and so move its cut-off."""
+        fitted = {term.defect for term in self.score.terms}
+        if both := sorted(fitted & defects_the_user_limits(settings)):
+            raise InputError(
+                f"You set a limit for {listed(both)}, and the calibration was fitted without it. "
+                "Set the limit to `auto`, or run with the limit alone and calibrate again."
+            )
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

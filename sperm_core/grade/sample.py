@@ -19,6 +19,7 @@ class SampleFlag(StrEnum):
     SLIDES_LEFT_OUT = "slides_left_out"
     ONLY_DUPLICATES = "only_duplicates"
     MIXED_ANALYSES = "mixed_analyses"
+    PARTLY_REVIEWED = "partly_reviewed"
 
 
 class Replicate(NamedTuple):
@@ -28,6 +29,7 @@ class Replicate(NamedTuple):
     has_figure: bool
     is_duplicate: bool
     analysis_id: str
+    is_reviewed: bool = False
 
 
 _NO_FIGURE = "`n_assessed` is 0, or the slides are from different analyses"
@@ -72,6 +74,7 @@ def pool(slides: Sequence[Replicate]) -> SampleSummary:
         SampleFlag.SLIDES_LEFT_OUT: 0 < len(counted) < len(slides),
         SampleFlag.ONLY_DUPLICATES: all(slide.is_duplicate for slide in slides),
         SampleFlag.MIXED_ANALYSES: is_mixed,
+        SampleFlag.PARTLY_REVIEWED: len({slide.is_reviewed for slide in counted}) > 1,
     }
     return SampleSummary(
         slide_ids=tuple(slide.slide_id for slide in slides),

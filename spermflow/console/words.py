@@ -128,6 +128,12 @@ SAMPLE_FLAGS = {
         "The slides were graded with different settings or releases, so they are not added up.",
         "Run them all again with `--replace`.",
     ),
+    "partly_reviewed": Term(
+        "Partly reviewed",
+        "A person has reviewed some of the slides, and not the others. Her standard may differ "
+        "from the program's, and then so do the slides.",
+        "Review the other slides too.",
+    ),
     "slides_left_out": Term(
         "Slides left out",
         "A slide that is a duplicate, or has no figure, adds nothing to the sample.",

@@ -61,6 +61,20 @@ class Mentions:
         )
         return next((match[1] for match in found if match and self._is_stored(match[1])), None)
 
+    def under_former_ids(self, seen: frozenset[str] = frozenset()) -> list["Mentions"]:
+        """Follow its renames back, the oldest first, past any id that another slide has now."""
+        said = re.compile(rf"{re.escape(self._slide_id)}: It was (.+), and was renamed\.")
+        notes = (note for _, run in self._records(layout.RUNS) for note in run["notes"])
+        seen |= {self._slide_id}
+        former = {match[1] for note in notes if (match := said.fullmatch(note))} - seen
+        found = []
+        for slide_id in sorted(former):
+            earlier = Mentions(self._store, slide_id, None)
+            found += earlier.under_former_ids(seen)
+            if not self._is_stored(slide_id):
+                found.append(earlier)
+        return found
+
     def requests(self) -> Iterator[str]:
         """Those that wait for a worker, and name the slide's folder."""
         for path, request in self._records(layout.REQUESTS):

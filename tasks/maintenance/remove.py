@@ -63,8 +63,9 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
         # A reviewer's program that is writing the slide ends first. Later ones see the tombstone.
         with slide_lock(store, traces.key):
             check()
-        for path, data in traces.mentions.runs():
-            store.write(path, data)
+        for mentions in [*traces.mentions.under_former_ids(), traces.mentions]:
+            for path, data in mentions.runs():
+                store.write(path, data)
         traces.erasure.amount = delete_objects(store, objects, check)
         for shown in reversed(traces.analyses):
             edit_unpublished(shown, traces.mentions.problem_without)

@@ -77,6 +77,7 @@ def as_replicate(slide: Row) -> Replicate:
         has_figure=slide["percent_normal"] is not None,
         is_duplicate=SlideFlag.DUPLICATE_SLIDE in slide["flags"],
         analysis_id=slide["analysis_id"],
+        is_reviewed=bool(slide.get("reviewed_by")),
     )
 
 

@@ -25,6 +25,7 @@ def describe_analysis(
     flat = settings.flat()
     calibration = _calibration(settings.grade.calibration, stored)
     if calibration:
+        calibration.check_fits(settings.grade)
         flat[CALIBRATION] = calibration.id
     engine = engine or (stored.engine if stored else DEFAULT_ENGINE)
     method = engine_named(engine, settings.segment, settings.untangle)

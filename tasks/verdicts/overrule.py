@@ -136,7 +136,8 @@ def _grade_by(verdict: Verdict, row: Row) -> Row:
     if verdict.verdict == "not_sperm":
         left_out = {"graded": False, "fully_assessed": False, "ungraded_reason": Ungraded.NOT_SPERM}
         return no_defects | left_out | {"is_normal": None}
-    judged: Row = {"fully_assessed": True, "is_normal": verdict.verdict == "normal"}
+    # `fully_assessed` stays, or the sperm that a reader happens to list would move the base.
+    judged: Row = {"is_normal": verdict.verdict == "normal"}
     if verdict.verdict == "normal":
         return judged | no_defects
     if row["defects"] and not verdict.defects:

@@ -53,3 +53,9 @@ def test_a_duplicate_or_a_withheld_figure_adds_nothing():
 def test_slides_of_two_analyses_give_no_figure():
     sample = pool([slide("a", 8, 100), slide("b", 8, 100, analysis_id="another")])
     assert (sample.percent_normal, sample.flags) == (None, ("mixed_analyses",))
+
+
+def test_a_sample_says_if_only_some_slides_were_reviewed():
+    reviewed = slide("a", 8, 100, is_reviewed=True)
+    assert pool([reviewed, slide("b", 8, 100)]).flags == ("partly_reviewed",)
+    assert pool([reviewed, reviewed._replace(slide_id="b")]).flags == ()

@@ -168,3 +168,16 @@ def test_a_mistyped_id_is_refused(first_run, cli):
     for options in (["--slide", "A", "--yes"], ["--slide", "a", "--lift"], ["--lift"]):
         assert cli("prune", first_run / "store", *options).exit_status == 2
     assert snapshot(first_run / "store") == before
+
+
+def test_the_names_that_it_had_before_go_too(tmp_path, run, cli, store):
+    folder = write_slide(tmp_path / "in" / "Mueller", 1, 2)
+    write_slide(tmp_path / "in" / "other", 3)
+    run(tmp_path / "in")
+    for name in ("Meier", "Schmidt"):
+        folder = folder.rename(folder.with_name(name))
+        run(tmp_path / "in")
+    assert cli("prune", store, "--slide", "Schmidt", "--yes").exit_status == 0
+    everything = b"".join(file.read_bytes() for file in store.rglob("*") if file.is_file())
+    assert [name for name in (b"Mueller", b"Meier", b"Schmidt") if name in everything] == []
+    assert [row["slide_id"] for row in rows(store, "slides")] == ["other"]
