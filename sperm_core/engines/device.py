@@ -4,7 +4,7 @@ import os
 
 from sperm_core.base.errors import InputError
 from sperm_core.engines.driver import count_gpus, why_gpu_is_unused
-from sperm_core.engines.extra import require_pytorch
+from sperm_core.engines.extra import require_extra
 
 
 def choose_device(name: str) -> str:
@@ -13,7 +13,7 @@ def choose_device(name: str) -> str:
         raise InputError(f"'{name}' is not a device. Use auto, cpu or cuda.")
     has_cuda = name != "cpu" and count_gpus() > 0
     if name == "cuda" and not has_cuda:
-        require_pytorch("--device cuda")
+        require_extra("--device cuda")
         missing = "PyTorch finds no CUDA GPU here. Use --device cpu or --device auto."
         raise InputError(why_gpu_is_unused() or missing)
     return "cuda" if has_cuda else "cpu"

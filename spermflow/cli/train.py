@@ -65,14 +65,14 @@ def train(
 
     from sperm_core.base.errors import InputError
     from sperm_core.base.pixel_size import checked_um_per_px
-    from sperm_core.engines.extra import require_pytorch
+    from sperm_core.engines.extra import require_extra
     from sperm_core.engines.registry import ENGINES
 
     um_per_px = checked_um_per_px(um_per_px)
     if backbone and (start or engine != "attention"):
         raise InputError("--backbone goes with --engine attention, and not with --from.")
 
-    require_pytorch("Training")
+    require_extra("Training")
     from sperm_core.training import trainer
     from sperm_core.training.attention.recipe import AttentionRecipe
     from sperm_core.training.parts.recipe import PartsRecipe

@@ -6,7 +6,9 @@ import torch
 from sperm_core.base.errors import InputError
 from sperm_core.engines import driver
 from sperm_core.engines.device import choose_device
-from sperm_core.engines.registry import ENGINES
+from sperm_core.engines.registry import ENGINES, engine_named
+from sperm_core.engines.settings import SegmentSettings
+from sperm_core.untangle.settings import UntangleSettings
 
 
 def test_the_cuda_version_is_read_as_pytorch_gives_it():
@@ -34,7 +36,12 @@ def test_a_gpu_without_pytorch_is_unused_and_the_command_is_named(monkeypatch, l
 
 @pytest.mark.parametrize(
     "ask",
-    [ENGINES["attention"].segmenter, ENGINES["speheatal"].segmenter, lambda: choose_device("cuda")],
+    [
+        ENGINES["attention"].segmenter,
+        ENGINES["speheatal"].segmenter,
+        lambda: choose_device("cuda"),
+        lambda: engine_named("parts", SegmentSettings(), UntangleSettings(method="con2dis")),
+    ],
 )
 def test_what_needs_pytorch_names_the_command(light_install, ask):
     with pytest.raises(InputError, match=r'pip install "\.\[torch\]"'):

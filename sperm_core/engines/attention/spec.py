@@ -1,12 +1,12 @@
 """What the `attention` engine takes and needs."""
 
 from sperm_core.engines.attention import SHIPPED_WEIGHTS
-from sperm_core.engines.extra import require_pytorch
+from sperm_core.engines.extra import require_extra
 from sperm_core.engines.spec import Engine, Needs, Segmenter, Untangler
 
 
 def _segmenter() -> Segmenter:
-    require_pytorch("The attention engine")
+    require_extra("The attention engine")
     from sperm_core.engines.attention import segment
 
     return segment

@@ -1,18 +1,19 @@
 """What the `speheatal` engine takes and needs."""
 
-from sperm_core.engines.extra import require_pytorch
+from sperm_core.engines.extra import require_extra
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import CLUSTERINGS, Engine, Needs, Segmenter, Untangler
 
 
 def _segmenter() -> Segmenter:
-    require_pytorch("The speheatal engine")
+    require_extra("The speheatal engine")
     from sperm_core.engines.speheatal import segment
 
     return segment
 
 
 def _untangler() -> Untangler:
+    require_extra("The speheatal engine")
     from sperm_core.engines.speheatal import untangle
 
     return untangle
