@@ -85,7 +85,7 @@ def analyse_image(image: Any, seconds: Counter[str]) -> View:
     maps = replace(maps, lit=field.lit)
     sperm = timing("untangle", engine.untangler().find_sperm, maps, SETTINGS.untangle)
     sperm = timing("untangle", with_cytoplasm, sperm, stained)
-    measured = timing("measure", measure_field, sperm, field, UM_PER_PX, SETTINGS.measure)
+    measured = timing("measure", measure_field, sperm, field, image, UM_PER_PX, SETTINGS.measure)
     return View(measured, field.shape, field.thumbnail)
 
 
@@ -96,7 +96,12 @@ def _field(file: Path) -> tuple[View, Counter[str]]:
 
 def _warm_up(file: Path, ready: Any) -> None:
     start_quickly()
-    _field(file)
+    try:
+        _field(file)
+    except Exception:
+        # Otherwise the pool would start new processes until the wait ran out.
+        ready.abort()
+        raise
     ready.wait()
 
 
