@@ -7,11 +7,11 @@ import numpy as np
 
 from benchmarks.labelled_data import data_folder
 from benchmarks.markdown_table import print_table
-from sperm_core.grade.calibrate import check_enough, fit_calibration, readings_of
 from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.readers.calibrate import check_enough, fit_calibration, readings_of
+from sperm_core.grade.readers.stopping import StoppingRule
 from sperm_core.grade.score import Score
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.grade.stopping import StoppingRule
 from sperm_core.metrics.agreement import agreement
 from sperm_core.training.expert_crops import (
     NORMAL,

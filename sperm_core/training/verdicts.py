@@ -11,8 +11,8 @@ import numpy as np
 from safetensors.numpy import save
 from sklearn.linear_model import LogisticRegression
 
-from sperm_core.grade.fitting import fit_score
 from sperm_core.grade.quantities import QUANTITIES
+from sperm_core.grade.readers.fitting import fit_score
 from sperm_core.grade.score import MOST_SPREADS, SCORE_FILE, Score, Term
 from sperm_core.measure.head.shape import LEARNED_SHAPES, WEIGHTS_FILE, shape_features
 from sperm_core.measure.measurements import Measurements

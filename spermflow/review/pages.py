@@ -20,8 +20,8 @@ from tasks.review.judged import FLATTERED, read_judged
 from tasks.storage.parquet import Row, decode_rows
 from tasks.storage.threads import overlapped
 from tasks.store.layout import table_path
+from tasks.store.people.verdicts import ENGINE, reader_name
 from tasks.store.slides import SlideRecord
-from tasks.store.verdicts import ENGINE, reader_name
 
 _SLIDES_PER_PAGE, _SPERM_PER_PAGE = 50, 24
 _PageNumber = Annotated[int, Query(ge=1)]

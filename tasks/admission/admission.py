@@ -20,8 +20,8 @@ from tasks.storage.files import fetch
 from tasks.storage.locations import stored_location
 from tasks.store import layout
 from tasks.store.analyses import read_known_slide, view
-from tasks.store.corrections import Corrections, read_corrections, save_corrections
 from tasks.store.layout import record_path
+from tasks.store.people.corrections import Corrections, read_corrections, save_corrections
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
 from tasks.store.store import Store
 

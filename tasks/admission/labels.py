@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tasks.store.corrections import Correction, Corrections
+from tasks.store.people.corrections import Correction, Corrections
 
 _REMEDY = "To use them all the same, pass --drop-labels as well."
 

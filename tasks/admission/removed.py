@@ -10,11 +10,11 @@ from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested, file_index_path
 from tasks.storage.digests import digest_of
 from tasks.storage.files import image_stamp
-from tasks.store.corrections import masks_in_use
 from tasks.store.layout import masks_path
+from tasks.store.people.corrections import masks_in_use
+from tasks.store.people.tombstones import Tombstones, add_to_tombstone
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest
 from tasks.store.store import Store
-from tasks.store.tombstones import Tombstones, add_to_tombstone
 
 
 class RemovedSlides:

@@ -16,7 +16,7 @@ from tasks.storage.files import image_stamp
 from tasks.storage.locations import stored_location
 from tasks.store import layout
 from tasks.store.analyses import read_known_slide
-from tasks.store.corrections import read_corrections
+from tasks.store.people.corrections import read_corrections
 from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store
 

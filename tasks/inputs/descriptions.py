@@ -7,9 +7,9 @@ from tasks.inputs.sheet_rows import refuse_faults
 from tasks.inputs.sources import Description, SlideSource, Sources
 from tasks.storage.locations import Location
 from tasks.store.analyses import read_known_slide
+from tasks.store.people.tombstones import read_tombstone
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.store.tombstones import read_tombstone
 
 
 @dataclass(frozen=True)

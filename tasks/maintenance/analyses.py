@@ -17,8 +17,8 @@ from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.analyses import all_analyses, is_history, name_of, view
 from tasks.store.analysis import read_analysis
-from tasks.store.corrections import read_corrections
 from tasks.store.leases import Say, without_runs
+from tasks.store.people.corrections import read_corrections
 from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store

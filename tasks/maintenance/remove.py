@@ -17,7 +17,6 @@ from tasks.storage.names import as_text
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.analyses import all_analyses, is_history
-from tasks.store.corrections import masks_in_use
 from tasks.store.layout import (
     corrections_path,
     masks_path,
@@ -26,10 +25,11 @@ from tasks.store.layout import (
     tombstone_path,
 )
 from tasks.store.leases import Say, without_runs
+from tasks.store.people.corrections import masks_in_use
+from tasks.store.people.tombstones import Tombstones, add_to_tombstone, read_tombstone
+from tasks.store.people.verdicts import files_about, short
 from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
-from tasks.store.tombstones import Tombstones, add_to_tombstone, read_tombstone
-from tasks.store.verdicts import files_about, short
 from tasks.verdicts.lock import slide_lock
 
 

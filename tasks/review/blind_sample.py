@@ -6,9 +6,9 @@ from itertools import count, islice
 
 from sperm_core.base.errors import InputError
 from tasks.review.open_slide import OpenSlide
+from tasks.store.people.verdicts import Verdict, in_force, read_verdicts
 from tasks.store.slides import all_slides
 from tasks.store.store import Store
-from tasks.store.verdicts import Verdict, in_force, read_verdicts
 
 _PER_SLIDE = 10
 """So many are drawn from a slide before the next has its turn."""

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from sperm_core.base.errors import InputError
-from sperm_core.grade.calibrate import (
+from sperm_core.grade.calibration import Calibration
+from sperm_core.grade.defects import defects_the_user_limits
+from sperm_core.grade.readers.calibrate import (
     Reading,
     check_enough,
     cross_validated,
     fit_calibration,
     readings_of,
 )
-from sperm_core.grade.calibration import Calibration
-from sperm_core.grade.defects import defects_the_user_limits
 from sperm_core.grade.score import Score, shipped_score
 from sperm_core.measure.measurements import Measurements
 from sperm_core.metrics.agreement import Agreement, agreement
@@ -22,8 +22,8 @@ from sperm_core.settings import make_settings
 from tasks.review.judged import JudgedSperm, read_judged
 from tasks.storage.parquet import as_record
 from tasks.store.analysis import read_analysis
+from tasks.store.people.verdicts import ENGINE, read_verdicts
 from tasks.store.store import Store
-from tasks.store.verdicts import ENGINE, read_verdicts
 
 _HOW_TO_READ = "Choose Blind reading in `spermflow review`, or use `spermflow verdicts --blind`."
 

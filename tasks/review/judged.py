@@ -8,9 +8,9 @@ from itertools import combinations
 from sperm_core.metrics.agreement import Agreement, agreement
 from tasks.results.published import published_rows
 from tasks.storage.parquet import Row
+from tasks.store.people.verdicts import ENGINE, Kind, Verdict, in_force, read_verdicts
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
-from tasks.store.verdicts import ENGINE, Kind, Verdict, in_force, read_verdicts
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import overruled
 

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sperm_core.base.errors import InputError
-from sperm_core.grade.stopping import StoppingRule
+from sperm_core.grade.readers.stopping import StoppingRule
 from sperm_core.grade.summary import exact_interval_percent
 from tasks.results.published import incomplete, published_rows
 from tasks.store.layout import slide_path
-from tasks.store.slides import read_slide
-from tasks.store.store import Store
-from tasks.store.verdicts import (
+from tasks.store.people.verdicts import (
     Call,
     Kind,
     Verdict,
@@ -22,6 +20,8 @@ from tasks.store.verdicts import (
     read_verdicts,
     time_after,
 )
+from tasks.store.slides import read_slide
+from tasks.store.store import Store
 from tasks.verdicts.follow import follow
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import is_unchecked_normal, overruled

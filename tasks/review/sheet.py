@@ -11,9 +11,7 @@ from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, s
 from tasks.results.published import published_rows
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location
-from tasks.store.slides import SlideRecord, read_slide
-from tasks.store.store import Store
-from tasks.store.verdicts import (
+from tasks.store.people.verdicts import (
     Call,
     Kind,
     Verdict,
@@ -23,6 +21,8 @@ from tasks.store.verdicts import (
     reader_name,
     time_after,
 )
+from tasks.store.slides import SlideRecord, read_slide
+from tasks.store.store import Store
 from tasks.verdicts.follow import catch_up
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import counts, overruled

@@ -22,7 +22,8 @@ from tasks.storage.locations import wait_for_reach
 from tasks.storage.parquet import Row
 from tasks.store.analysis import read_analysis
 from tasks.store.artifacts import Artifacts
-from tasks.store.corrections import read_corrections
+from tasks.store.people.corrections import read_corrections
+from tasks.store.people.verdicts import has_verdicts
 from tasks.store.runs import now
 from tasks.store.slides import (
     FieldRecord,
@@ -32,7 +33,6 @@ from tasks.store.slides import (
     save_slide,
 )
 from tasks.store.store import Store
-from tasks.store.verdicts import has_verdicts
 from tasks.verdicts.lock import in_turn
 from tasks.verdicts.overrule import overrule, read_said, summary_of
 

@@ -86,7 +86,7 @@ CACHED_STAGES: tuple[FieldStage[Any] | SlideStage, ...] = (
         files=untangle.files,
         from_slide=untangle.from_slide,
         refused=untangle.rejected_labels,
-        also_runs=("tasks.store.corrections",),
+        also_runs=("tasks.store.people.corrections",),
         runs_engine=True,
         share_of_time=0.3,
     ),

@@ -10,7 +10,7 @@ from tasks.stages.segment import segmentation_of, stained_field
 from tasks.stages.work import FieldWork, Slide
 from tasks.storage.stack import Packed, pack, stack_files
 from tasks.store.artifacts import Artifact, Failure, Files
-from tasks.store.corrections import kept_masks
+from tasks.store.people.corrections import kept_masks
 from tasks.store.stacks import read_field
 from tasks.store.store import Store
 

@@ -19,7 +19,7 @@ from tasks.storage.files import fetch, stamp
 from tasks.storage.locations import Location, stored_location
 from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifacts
-from tasks.store.corrections import Correction
+from tasks.store.people.corrections import Correction
 from tasks.store.scans import DEFAULT_SPERM, ScanRecord
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store

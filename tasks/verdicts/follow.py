@@ -11,11 +11,11 @@ from tasks.storage.parquet import decode_rows
 from tasks.storage.threads import overlapped
 from tasks.store.analyses import live_analyses, view
 from tasks.store.layout import table_path
+from tasks.store.people.tombstones import read_tombstone
+from tasks.store.people.verdicts import is_written, pending, short
 from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store, open_store
 from tasks.store.tables import TABLES
-from tasks.store.tombstones import read_tombstone
-from tasks.store.verdicts import is_written, pending, short
 from tasks.verdicts.lock import slide_lock
 from tasks.verdicts.overrule import Tables, overrule, read_said
 

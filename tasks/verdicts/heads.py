@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import product
 
 from tasks.storage.parquet import Row
+from tasks.store.people.verdicts import Verdict
 from tasks.store.slides import FieldRecord
-from tasks.store.verdicts import Verdict
 
 _SAME_HEAD_UM = 1.5
 """Half a head's width, so that a verdict on a head that is lost never passes to its neighbour."""

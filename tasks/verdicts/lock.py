@@ -15,8 +15,8 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from tasks.store.layout import SLIDE_LOCKS
+from tasks.store.people.verdicts import has_verdicts
 from tasks.store.store import Store
-from tasks.store.verdicts import has_verdicts
 
 _LAPSES_AFTER_S = 30
 

@@ -11,9 +11,16 @@ from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
 from tasks.storage.digests import digest_of
 from tasks.storage.parquet import Row, as_record
+from tasks.store.people.verdicts import (
+    ENGINE,
+    Review,
+    Verdict,
+    in_force,
+    last_review,
+    read_verdicts,
+)
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.store.verdicts import ENGINE, Review, Verdict, in_force, last_review, read_verdicts
 from tasks.verdicts.heads import Heads
 
 PERSON = "person"

@@ -47,13 +47,11 @@ def test_a_field_that_keeps_failing_does_so_alone_until_it_passes(tmp_path, run,
 
 
 def test_a_storage_fault_aborts_and_the_same_command_finishes(first_run, run, store, monkeypatch):
-    from tasks.store.store import Store
-
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "publish", full_disk)
+        patch.setattr("tasks.stages.publish.write_tables", full_disk)
         assert "No space left" in run(first_run / "archive", expect=1).err
     run(first_run / "archive")
     assert all_rows(store) == all_rows(first_run / "store")

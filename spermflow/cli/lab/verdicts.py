@@ -42,7 +42,7 @@ def verdicts(
     from tasks.review.judged import read_judged
     from tasks.review.sheet import add_sheet
     from tasks.storage.locations import check_reach, parse_location
-    from tasks.store.verdicts import Kind
+    from tasks.store.people.verdicts import Kind
     from tasks.verdicts.follow import open_up_to_date
 
     if add is not None and as_json:

@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 
 from sperm_core.base.errors import InputError
-from sperm_core.grade.calibrate import check_enough, cross_validated, fit_calibration, readings_of
 from sperm_core.grade.calibration import read_calibration
 from sperm_core.grade.grade import grade_calibrated
+from sperm_core.grade.readers.calibrate import (
+    check_enough,
+    cross_validated,
+    fit_calibration,
+    readings_of,
+)
+from sperm_core.grade.readers.stopping import MIN_SEEN, StoppingRule
 from sperm_core.grade.score import shipped_score
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.grade.stopping import MIN_SEEN, StoppingRule
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.metrics.agreement import agreement

@@ -18,9 +18,9 @@ from spermflow.console.words import FIGURES
 from spermflow.report.pages.index import index_page
 from spermflow.report.reading import read_store
 from tasks.results.published import published_rows
+from tasks.store.people.verdicts import Verdict, add_review, add_verdicts, time_after
 from tasks.store.slides import read_slide
 from tasks.store.store import open_store
-from tasks.store.verdicts import Verdict, add_review, add_verdicts, time_after
 from tasks.verdicts.follow import follow
 from tests.browser import accessibility_faults, cut_off, n_printed_pages
 from tests.support import SHAPE, UM_PER_PX, rows, write_field, write_slide

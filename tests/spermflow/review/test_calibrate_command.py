@@ -12,8 +12,8 @@ from tests.support import UM_PER_PX, rows
 @pytest.fixture
 def read(cli, store, tmp_path, markup, monkeypatch):
     """Add a verdict on each of the slide's 40 sperm, which are made to be enough."""
-    monkeypatch.setattr("sperm_core.grade.calibrate.MIN_SPERM", 40)
-    monkeypatch.setattr("sperm_core.grade.calibrate.MIN_OF_EACH", 5)
+    monkeypatch.setattr("sperm_core.grade.readers.calibrate.MIN_SPERM", 40)
+    monkeypatch.setattr("sperm_core.grade.readers.calibrate.MIN_OF_EACH", 5)
 
     def call(is_normal, *options):
         lines = [

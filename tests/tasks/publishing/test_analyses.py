@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import spermflow
+from tasks.store.people.verdicts import Verdict, add_verdicts
 from tasks.store.store import open_store
-from tasks.store.verdicts import Verdict, add_verdicts
 from tests.support import UM_PER_PX, all_rows, rows, snapshot, write_field, write_slide
 
 STRICT = "--set", "grade.head_max_area_um2=7"

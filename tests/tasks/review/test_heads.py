@@ -1,5 +1,5 @@
+from tasks.store.people.verdicts import Verdict
 from tasks.store.slides import FieldRecord
-from tasks.store.verdicts import Verdict
 from tasks.verdicts.heads import Heads
 
 

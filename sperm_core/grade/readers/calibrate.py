@@ -9,8 +9,8 @@ import numpy as np
 from sperm_core.base.errors import InputError
 from sperm_core.grade.calibration import Calibration
 from sperm_core.grade.defects import HEAD_AND_NECK_RULES
-from sperm_core.grade.fitting import fit_score
 from sperm_core.grade.grade import grade_slide
+from sperm_core.grade.readers.fitting import fit_score
 from sperm_core.grade.score import Score
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements

@@ -1,0 +1,1 @@
+"""Learning from people's verdicts: fitting the score, calibrating, and when a review may stop."""
