@@ -35,7 +35,7 @@ def print_looks(sheet: Path | None) -> None:
     rows = []
     for look, slide in slides.iterrows():
         figures = [f"{slide.percent_normal:.1f}", f"{slide.tzi:.2f}"]
-        figures.append(f"{_percent_changed(plain, sperm[sperm.slide_id == look]):.1f}")
+        figures.append(f"{_percent_changed(plain, sperm[sperm.slide_id == look]):.2f}")
         why = [
             f"`{flag}`" for flag in ("poor_image", "implausible_scale") if flag in slide["flags"]
         ]

@@ -60,7 +60,7 @@ def check_raw_end(
 ) -> None:
     """Tell an unfinished copy from a picture whose last rows are black.
 
-    A black bar is narrow, and begins with a row. An eyepiece's disc narrows before it ends.
+    A black bar is narrow, and begins where a row of picture ends. An eyepiece's disc narrows before it ends.
     `data` is where the pixels lie. It ends with a row.
     """
     n_zeros = data.stop - zeros_from
@@ -70,7 +70,9 @@ def check_raw_end(
         file.seek(zeros_from - row_bytes)
         last_row = np.frombuffer(file.read(row_bytes), np.uint8)
         is_disc = np.count_nonzero(last_row) < 0.4 * row_bytes
-        is_bar = n_zeros % row_bytes < _PIXEL_BYTES and n_zeros < len(data) / 4
+        # In a black frame, the row above ends in as many zeros as the last row of picture does.
+        right_margin = last_row[: max(0, n_zeros % row_bytes - _PIXEL_BYTES)]
+        is_bar = not right_margin.any() and n_zeros < len(data) / 4
         if is_disc or is_bar:
             return
     raise TruncatedError

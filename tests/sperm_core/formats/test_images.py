@@ -204,7 +204,8 @@ def test_a_half_copied_file_of_full_size_is_not_read(share):
 def test_black_that_belongs_to_the_picture_is_no_damage():
     y, x = np.ogrid[:288, :384]
     bars, disc = (y >= 20) & (y < 268), np.hypot(y - 144, x - 192) < 130
-    for picture in (RGB * bars[..., None], RGB * disc[..., None]):
+    frame, tall_disc = bars & (x >= 30) & (x < 350), np.hypot(y - 120, x - 192) < 150
+    for picture in (RGB * lit[..., None] for lit in (bars, disc, frame, tall_disc)):
         for file in (tiff(picture), tiff(picture, tile=(80, 80)), pages(picture)):
             assert np.array_equal(decode_image(file), picture)
         assert np.array_equal(decode_image(saved(Image.fromarray(picture), "BMP")), picture)
