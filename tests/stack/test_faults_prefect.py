@@ -53,12 +53,16 @@ def paused_run(first_run, tmp_path, store, servers, on_workers, start):
     """Starts a run, and gives it while its workers wait in the middle of a stage."""
     working, released = tmp_path / "working", tmp_path / "released"
 
-    def wait(work):
-        working.touch()
-        while not released.exists():
-            time.sleep(0.1)
-
     def call(**variables):
+        def wait(work):
+            # A run that starts its own server begins on its first slide before that is up.
+            if "PREFECT_API_URL" not in variables and work.file.parent.name == "a":
+                return
+            working.touch()
+            while not released.exists():
+                time.sleep(0.1)
+
+        on_workers(wait)
         options = "--um-per-px", UM_PER_PX, "--scheduler", servers.scheduler.address
         options += "--field-timeout", 3600
         run = start(
@@ -68,7 +72,6 @@ def paused_run(first_run, tmp_path, store, servers, on_workers, start):
         assert run.poll() is None
         return run, released.touch
 
-    on_workers(wait)
     yield call
     released.touch()
 

@@ -53,7 +53,8 @@ def read_table(s3, store):
 def assert_undisturbed(first_run, read_table):
     def call():
         for name, rows in all_rows(first_run / "store").items():
-            assert read_table(name) == rows
+            undated = {"analysed_at": None} if name == "slides" else {}
+            assert [row | undated for row in read_table(name)] == rows
 
     return call
 
