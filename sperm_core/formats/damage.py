@@ -60,8 +60,8 @@ def check_raw_end(
 ) -> None:
     """Tell an unfinished copy from a picture whose last rows are black.
 
-    A black bar is narrow, and begins where a row of picture ends. An eyepiece's disc narrows before it ends.
-    `data` is where the pixels lie. It ends with a row.
+    A black bar is narrow, and begins where a row of picture ends. An eyepiece's disc narrows
+    before it ends. `data` is where the pixels lie. It ends with a row.
     """
     n_zeros = data.stop - zeros_from
     if n_zeros < least_zeros:
