@@ -16,7 +16,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from benchmarks.markdown_table import print_table
-from benchmarks.yardstick import yardstick_s
+from benchmarks.speed.yardstick import yardstick_s
 from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import BATCH_SIZE, segment_in_batches

@@ -36,7 +36,7 @@ from sperm_core.untangle.con2dis.restore import restore
 from sperm_core.untangle.con2dis.splice import splice
 from sperm_core.untangle.heads import Head
 from sperm_core.untangle.settings import UntangleSettings
-from tasks.stages.code_digest import code_digest
+from tasks.code_digest import code_digest
 
 _SECTIONS = ("labelled", "end-to-end", "prompts")
 _SETTINGS = Settings()

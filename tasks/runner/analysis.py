@@ -8,7 +8,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.engines.registry import DEFAULT_ENGINE, engine_named
 from sperm_core.grade.calibration import Calibration, read_calibration
 from sperm_core.settings import CALIBRATION, Settings, make_settings
-from tasks.stages.code_digest import code_digest, weights_digests
+from tasks.code_digest import code_digest, weights_digests
 from tasks.stages.table import CACHED_STAGES
 from tasks.storage.digests import file_digest
 from tasks.store.analysis import Analysis

@@ -11,11 +11,11 @@ from dataclasses import replace
 from sperm_core.base.wording import counted
 from sperm_core.scans.screening import Skipped
 from sperm_core.scans.tiles import Grid, Tile
+from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError, TransientError
 from tasks.runner.cache import stage_key
 from tasks.runner.progress import SlideProgress
 from tasks.runner.tiles import Screening, TileResult, TileWork
-from tasks.stages.code_digest import code_digest
 from tasks.stages.mapper import Mapper
 from tasks.stages.table import FIELD_STAGES
 from tasks.stages.work import Slide

@@ -13,13 +13,13 @@ from sperm_core.base.sperm import Shape
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import decode_image, inspect_image
 from sperm_core.scans.tiles import Grid, Tile
+from tasks.code_digest import code_digest
 from tasks.errors import TransientError
 from tasks.inputs.file_kinds import why_unread
 from tasks.inputs.file_sets import name_in_set
 from tasks.inputs.label_files import read_labels
 from tasks.inputs.scan_files import scan_at
 from tasks.inputs.sources import FieldSource, SlideSource
-from tasks.stages.code_digest import code_digest
 from tasks.stages.looks import Look
 from tasks.stages.mapper import Mapper, in_batches
 from tasks.stages.work import Job

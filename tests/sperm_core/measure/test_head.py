@@ -3,7 +3,7 @@ import pytest
 from pytest import approx
 from scipy.special import ellipe
 
-from benchmarks.table_two import TABLE_FIELD, TABLE_TWO
+from benchmarks.agreement.table_two import TABLE_FIELD, TABLE_TWO
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.formats.parsing import group_masks, read_masks
 from sperm_core.formats.polygons import Polygon, paint

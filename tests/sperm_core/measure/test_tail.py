@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from benchmarks.drawn_tails import KINDS, UM_PER_PX, DrawnTail, random_tail
+from benchmarks.tail_geometry.drawn_tails import KINDS, UM_PER_PX, DrawnTail, random_tail
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.synthetic import SpermGeometry
 

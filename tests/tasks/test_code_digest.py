@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sperm_core.formats.parsing import encode_mask
-from tasks.stages import code_digest
+from tasks import code_digest
 from tasks.stages.table import CACHED_STAGES, FieldStage
 from tests.conftest import ROOT
 from tests.support import SHAPE, STAGES, small_smear, write_slide

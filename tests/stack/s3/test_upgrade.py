@@ -13,7 +13,7 @@ from tasks.store.store import open_store
 from tasks.store.tables import TABLES
 from tests.conftest import ROOT
 from tests.disturbances import killed_after
-from tests.stack.test_s3_verbs import download
+from tests.stack.s3.test_verbs import download
 from tests.support import rows
 from tests.tasks.publishing.test_upgrade import assert_holds
 

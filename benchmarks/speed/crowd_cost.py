@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks.bare_loop import analyse_image
 from benchmarks.labelled_data import UM_PER_PX, data_folder
+from benchmarks.speed.bare_loop import analyse_image
 from sperm_core.training.dataset import labelled_fields, read_field
 from sperm_core.training.untangle.crowds import crowd
 

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 from skimage.morphology import skeletonize
 
-from benchmarks.drawn_tails import FIELD, KINDS, UM_PER_PX, DrawnTail, random_tail
 from benchmarks.markdown_table import print_table
-from benchmarks.plain_steger import linked_centre_points
+from benchmarks.tail_geometry.drawn_tails import FIELD, KINDS, UM_PER_PX, DrawnTail, random_tail
+from benchmarks.tail_geometry.plain_steger import linked_centre_points
 from sperm_core.base.sperm import Sperm
 from sperm_core.geometry.curves import arc_lengths, unit
 from sperm_core.measure.curves import even_steps, smooth

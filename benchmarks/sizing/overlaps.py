@@ -1,6 +1,6 @@
 """The search for overlapping fields, with shortlists and with all pairs of heads.
 
-python -m benchmarks.overlaps
+python -m benchmarks.sizing.overlaps
 """
 
 import os

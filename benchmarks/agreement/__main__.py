@@ -17,9 +17,9 @@ from sklearn.metrics import cohen_kappa_score
 from torchvision.models import resnet50
 
 import sperm_core
+from benchmarks.agreement.table_two import TABLE_FIELD, TABLE_TWO
 from benchmarks.labelled_data import FIELD, UM_PER_PX, data_folder, published_labels
 from benchmarks.markdown_table import print_table
-from benchmarks.table_two import TABLE_FIELD, TABLE_TWO
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labelme import decode_labelme
 from sperm_core.grade.defects import DEFECTS

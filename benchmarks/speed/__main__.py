@@ -15,13 +15,13 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.bare_loop import bare_run, processes
-from benchmarks.crowd_cost import crowd_cost
 from benchmarks.labelled_data import data_folder
 from benchmarks.markdown_table import print_table
-from benchmarks.sam_everything import sam_everything_s
-from benchmarks.whole_run import WholeRun, whole_run
-from benchmarks.yardstick import yardstick_s
+from benchmarks.speed.bare_loop import bare_run, processes
+from benchmarks.speed.crowd_cost import crowd_cost
+from benchmarks.speed.sam_everything import sam_everything_s
+from benchmarks.speed.whole_run import WholeRun, whole_run
+from benchmarks.speed.yardstick import yardstick_s
 
 _CORES = 2
 _PARTS = ("crowds", "pipeline", "sam")

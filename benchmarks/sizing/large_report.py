@@ -1,4 +1,4 @@
-"""How long large pages of the report take to open: python -m benchmarks.large_report
+"""How long large pages of the report take to open: python -m benchmarks.sizing.large_report
 
 One drawn field is analysed. The other slides, fields and sperm are copies of its rows and pictures.
 Needs `chromium` on the path.

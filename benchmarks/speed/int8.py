@@ -1,6 +1,6 @@
 """What int8, and skipping bare glass, change against the field network in float32.
 
-python -m benchmarks.int8
+python -m benchmarks.speed.int8
 """
 
 import time

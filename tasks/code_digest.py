@@ -15,7 +15,7 @@ from pathlib import Path
 from tasks.storage.digests import digest_of, file_digest
 from tasks.storage.disk import cache_folder, write_file
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 _OWN_DIGEST = file_digest(Path(__file__))
 _CHOOSERS = ("sperm_core.engines.registry", "sperm_core.settings")
 """What these choose, an engine and its settings, is in each key already."""

@@ -1,4 +1,4 @@
-"""What each slide costs in a store of three analyses: python -m benchmarks.analyses
+"""What each slide costs in a store of three analyses: python -m benchmarks.sizing.analyses
 
 The slides have one tiny field, and copies of one real slide's artifacts. Two analyses hold copies
 of its rows. A real run grades and publishes the third.

@@ -1,6 +1,6 @@
 """Each command from launch to exit, on one slide of 36 fields. It keeps to two cores of Linux.
 
-python -m benchmarks.commands [--before CHECKOUT] [--rounds 3]
+python -m benchmarks.speed.commands [--before CHECKOUT] [--rounds 3]
 
 CHECKOUT is a copy of release 0.1.0, which needs the `torch` extra. It fails if an aim is missed.
 """
@@ -21,7 +21,7 @@ from statistics import median
 from benchmarks.labelled_data import UM_PER_PX, data_folder
 from benchmarks.markdown_table import print_table
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _N_FIELDS, _CORES = 36, 2
 _UNIT, _BEFORE = "Python with pyarrow", "`run` in 0.1.0"
 _AIMS = {

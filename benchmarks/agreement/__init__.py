@@ -1,0 +1,1 @@
+"""How measurements and grades agree with published labels and known sizes."""

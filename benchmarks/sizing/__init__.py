@@ -1,0 +1,1 @@
+"""How costs grow with the size of a slide, a scan, a report and a store."""

@@ -1,0 +1,1 @@
+"""How fast a run and each command are, against a yardstick and the bare science."""

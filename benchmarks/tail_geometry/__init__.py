@@ -1,0 +1,1 @@
+"""How exactly tails of a known shape are measured."""
