@@ -1,6 +1,8 @@
 """How steady the grade is from microscope to microscope, and how it agrees with experts.
 
 python -m benchmarks.grade [looks] [scian] [experts] [masks] [defects] [drawn] [--sheet FILE]
+
+`defects` scores the test part of the model-labelled list. Tune on `defects-training` only.
 """
 
 import argparse
@@ -8,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import robustness
 from benchmarks.grade import defects, experts, scian, steadiness
+from sperm_core.training.model_labelled import TRAINING
 
 
 def main() -> None:
@@ -24,6 +27,7 @@ def main() -> None:
         "scian": scian.print_masks,
         "experts": experts.print_agreement,
         "defects": defects.print_real,
+        "defects-training": lambda: defects.print_real(TRAINING),
         "drawn": defects.print_drawn,
         "masks": lambda: robustness.print_forms(["plain"]),
     }
