@@ -54,8 +54,9 @@ def _lamp(coarse: np.ndarray, lit: np.ndarray, window_px: float) -> np.ndarray:
     terms = polynomial.polyvander2d(y[rows], x[columns], [_DEGREE] * 2)[:, powers.ravel()]
     bare = np.ones(len(rows), bool)
     for _ in range(4):
-        weights = np.linalg.lstsq(terms[bare], colours[bare])[0]
-        misfit = (colours - terms @ weights).mean(axis=1)
+        chosen = terms.T * bare
+        weights = np.linalg.lstsq(chosen @ terms, chosen @ colours)[0]
+        misfit = (colours - terms @ weights) @ np.full(3, 1 / 3)
         misfit = abs(misfit - np.median(misfit))
         bare = misfit <= 3 * np.median(misfit) + 0.5
     table = np.zeros((*powers.shape, 3))

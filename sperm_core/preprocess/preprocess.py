@@ -19,6 +19,8 @@ from sperm_core.preprocess.unlit import find_lit_area
 _DARK_GLASS = 60
 _CLIPPED_GLASS = 254
 _MOST_CLIPPED = 0.25
+_FINEST_UM_PER_PX = 0.106
+"""The flags and the thumbnail need no smaller pixels."""
 
 
 class ImageFlag(StrEnum):
@@ -43,16 +45,18 @@ def preprocess(image: np.ndarray, um_per_px: float, settings: PreprocessSettings
     lit = find_lit_area(image, um_per_px)
     # Quarter grey levels are finer than the noise, and compress well.
     glass = np.round(estimate_glass(image, um_per_px, settings.glass_window_um, lit) * 4) / 4
-    image = with_glass_outside(image, glass, lit)
+    small_um = max(um_per_px, _FINEST_UM_PER_PX)
+    small_shape = scaled_shape(image.shape[:2], um_per_px, small_um)
+    small = resize(with_glass_outside(image, glass, lit), small_shape)
     colour = np.median(glass, axis=(0, 1))
     doubts = {
         ImageFlag.UNDEREXPOSED: colour.max() < _DARK_GLASS,
-        ImageFlag.OVEREXPOSED: _is_clipped(image, um_per_px),
-        ImageFlag.OUT_OF_FOCUS: (edge_blur_um(image, um_per_px) or 0) > settings.max_blur_um,
+        ImageFlag.OVEREXPOSED: _is_clipped(small, small_um),
+        ImageFlag.OUT_OF_FOCUS: (edge_blur_um(small, small_um) or 0) > settings.max_blur_um,
         ImageFlag.COARSE_PIXELS: um_per_px > settings.max_um_per_px,
     }
     flags = raised(doubts)
-    return Preprocessed(image.shape[:2], lit, glass, thumbnail(image, glass, um_per_px), flags)
+    return Preprocessed(image.shape[:2], lit, glass, thumbnail(small, glass, small_um), flags)
 
 
 def _is_clipped(image: np.ndarray, um_per_px: float) -> bool:

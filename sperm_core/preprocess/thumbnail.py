@@ -8,10 +8,11 @@ from sperm_core.preprocess.illumination import optical_density
 
 THUMBNAIL_UM_PER_PX = 0.42
 _FAINT_DENSITY = 0.02
+_MEAN = np.full(3, 1 / 3, np.float32)
 
 
 def thumbnail(image: np.ndarray, glass: np.ndarray, um_per_px: float) -> np.ndarray:
     """int8. Density is compressed, so that tails and specks count beside heads."""
     small = resize(image, scaled_shape(image.shape[:2], um_per_px, THUMBNAIL_UM_PER_PX))
-    density = cv2.GaussianBlur(optical_density(small, glass).mean(axis=2), (0, 0), 0.7)
+    density = cv2.GaussianBlur(optical_density(small, glass) @ _MEAN, (0, 0), 0.7)
     return np.rint(12 * np.arcsinh(density / _FAINT_DENSITY)).astype(np.int8)

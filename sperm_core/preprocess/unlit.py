@@ -45,16 +45,24 @@ def _wide(mask: np.ndarray, beyond: bool = True) -> np.ndarray:
     """Keep the regions that no head could fill. `beyond` says if they go on outside the image."""
     if not mask.any():
         return mask
-    side = _LARGER_THAN_A_HEAD_PX
-    padded = np.pad(mask, side, constant_values=beyond).view(np.uint8)
-    opened = cv2.morphologyEx(padded, cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
-    return opened[side:-side, side:-side] > 0
+    # An opening by a square. Counting pixels takes a third of the time that OpenCV's does.
+    reach = _LARGER_THAN_A_HEAD_PX // 2
+    centres = _count_around(np.pad(~mask, reach, constant_values=not beyond)) == 0
+    return _count_around(centres)[reach:-reach, reach:-reach] > 0
+
+
+def _count_around(mask: np.ndarray) -> np.ndarray:
+    square = (_LARGER_THAN_A_HEAD_PX,) * 2
+    return cv2.boxFilter(
+        mask.view(np.uint8), cv2.CV_16U, square, normalize=False, borderType=cv2.BORDER_CONSTANT
+    )
 
 
 def _filled(brightness: np.ndarray, dark: np.ndarray) -> np.ndarray:
     """Find what software has filled with one colour. Clipped glass is as even, but has no step."""
     even = _wide(cv2.morphologyEx(brightness, cv2.MORPH_GRADIENT, None) == 0) & ~dark
-    if even.any():
+    # A few pixels in a corner are often even by chance.
+    if np.count_nonzero(even) >= _LARGER_THAN_A_HEAD_PX:
         distance, rest = _distance(even), _wide(~even & ~dark, beyond=False)
         beside = brightness[(distance > 2 * _RING_PX) & (distance <= 4 * _RING_PX) & rest]
         if len(beside) and abs(np.median(beside) - np.median(brightness[even])) >= _LEAST_STEP:
