@@ -61,24 +61,31 @@ class Canvas:
         return pixels @ [1j, 1] * self.maps.field_um_per_px
 
     def discs(self, points: np.ndarray, radius_um: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and columns of the pixels within each point's radius, with repeats.
+        """Rows and columns of the pixels within the radius of any point.
 
         Every point gets its nearest pixel, so a line stays unbroken however coarse the field is.
         """
-        radius = radius_um[:, None, None] / self.maps.field_um_per_px
-        centres = _to_field(self.maps, points) - (self.top, self.left)
+        radius = radius_um / self.maps.field_um_per_px
+        y, x = (_to_field(self.maps, points) - (self.top, self.left)).T
         reach = int(radius.max(initial=0) + 0.5)
-        steps = np.arange(-reach, reach + 1)
-        rows = np.rint(centres[:, 0, None, None]).astype(int) + steps[:, None]
-        columns = np.rint(centres[:, 1, None, None]).astype(int) + steps
-        inside = (columns - centres[:, 1:, None]) ** 2 <= radius**2 - (
-            rows - centres[:, :1, None]
-        ) ** 2
-        inside[:, reach, reach] = True
-        inside &= (rows >= 0) & (rows < self.shape[0])
-        inside &= (columns >= 0) & (columns < self.shape[1])
-        rows, columns = np.broadcast_arrays(rows, columns)
-        return rows[inside], columns[inside]
+        # A disc is one run of pixels in each of its rows.
+        rows = np.rint(y) + np.arange(-reach, reach + 1)[:, None]
+        room = radius**2 - (rows - y) ** 2
+        half = np.sqrt(np.maximum(room, 0)) - (room < 0)
+        half[reach] = np.maximum(half[reach], abs(np.rint(x) - x))
+        height, width = self.shape
+        starts, stops = np.ceil(x - half).clip(0), (np.floor(x + half) + 1).clip(max=width)
+        is_run = (starts < stops) & (rows >= 0) & (rows < height)
+        starts, stops = ((rows * width + ends)[is_run].astype(int) for ends in (starts, stops))
+        return np.divmod(_in_runs(starts, stops), width)
+
+
+def _in_runs(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """List each number once that lies in any of these ranges."""
+    # Sorted apart, the two ends still cover the same numbers, and no range holds another.
+    starts, stops = np.sort(starts), np.sort(stops)
+    lengths = np.minimum(stops - starts, np.diff(stops, prepend=0))
+    return np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())
 
 
 def _scale(maps: Segmentation) -> np.ndarray:

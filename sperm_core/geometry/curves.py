@@ -5,12 +5,15 @@ import numpy as np
 
 def arc_lengths(points: np.ndarray) -> np.ndarray:
     """The distance along the curve to each point."""
-    return np.concatenate([[0], np.cumsum(abs(np.diff(points)))])
+    arc = np.zeros(len(points) or 1)
+    abs(points[1:] - points[:-1]).cumsum(out=arc[1:])
+    return arc
 
 
 def unit(vector: np.ndarray | complex) -> np.ndarray:
     """The direction of each vector; +x for a zero."""
-    return np.exp(1j * np.angle(vector))
+    vector = vector + np.equal(vector, 0)
+    return vector * (1 / abs(vector))
 
 
 def xy(points: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+from sperm_core.geometry.curves import unit
+
 _LEAST_AREA_UM2 = 12.0
 _LEAST_NOTCH_UM = 0.55
 _LEAST_SECOND_NOTCH_UM = 0.3
@@ -17,7 +19,7 @@ def split_lobes(blob: np.ndarray, is_acrosome: np.ndarray, um_per_px: float) -> 
         return None
     contours = cv2.findContours(blob.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
     notches = _notches(max(contours, key=len))
-    if not notches or notches[0][0] * um_per_px < _LEAST_NOTCH_UM:
+    if notches[0][0] * um_per_px < _LEAST_NOTCH_UM:
         return None
     rows, columns = np.nonzero(blob)
     pixels = columns + 1j * rows
@@ -40,11 +42,12 @@ def _notches(contour: np.ndarray) -> list[tuple[float, complex]]:
     """List the depth and the bottom of each dent in an outline, the deepest first."""
     # OpenCV's convexityDefects raises on an outline that touches itself.
     corners = np.sort(cv2.convexHull(contour, returnPoints=False).ravel())
-    points = np.tile(contour.reshape(-1, 2) @ [1, 1j], 2)
-    found = []
-    for first, last in zip(corners, [*corners[1:], corners[0] + len(contour)], strict=True):
-        edge = points[last] - points[first]
-        if last - first > 2 and edge:
-            depths = abs(((points[first:last] - points[first]) * abs(edge) / edge).imag)
-            found.append((float(depths.max()), complex(points[first + depths.argmax()])))
-    return sorted(found, key=lambda notch: -notch[0])
+    points = np.roll(contour.reshape(-1, 2) @ [1, 1j], -corners[0])
+    corners -= corners[0]
+    # Each point lies under one edge of the hull.
+    edge = np.searchsorted(corners, np.arange(len(points)), side="right") - 1
+    starts = points[corners]
+    depths = abs(((points - starts[edge]) / unit(np.roll(starts, -1) - starts)[edge]).imag)
+    deepest_first = np.argsort(-depths, kind="stable")
+    bottoms = deepest_first[np.sort(np.unique(edge[deepest_first], return_index=True)[1])]
+    return list(zip(depths[bottoms].tolist(), points[bottoms].tolist(), strict=True))

@@ -1,15 +1,22 @@
 """Reading a map at points in µm. Beyond the field, the nearest edge is read."""
 
+import cv2
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.base.lit_area import edge_distance_px
 from sperm_core.base.segmentation import Segmentation
 
 
 def interpolate(image: np.ndarray, points: np.ndarray, um_per_px: float) -> np.ndarray:
-    pixels = np.stack([points.imag, points.real]) / um_per_px
-    return ndimage.map_coordinates(image, pixels, np.float32, order=1, mode="nearest")
+    """Read an image bilinearly, in its own type, at a 1-D or 2-D array of points."""
+    x, y = (np.atleast_2d(side / um_per_px) for side in (points.real, points.imag))
+    # OpenCV takes no image with a side above 32,767, and float32 is precise only near 0.
+    left = min(max(0, int(x.min())), image.shape[1] - 1)
+    top = min(max(0, int(y.min())), image.shape[0] - 1)
+    box = image[top : max(0, int(y.max())) + 2, left : max(0, int(x.max())) + 2]
+    x, y = (x - left).astype(np.float32), (y - top).astype(np.float32)
+    values = cv2.remap(box, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    return values.reshape(points.shape + image.shape[2:])
 
 
 def border_distance_um(maps: Segmentation, points: np.ndarray) -> np.ndarray:

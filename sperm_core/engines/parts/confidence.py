@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from sperm_core.base.sperm import Part, Sperm
+from sperm_core.base.sperm import LEARNED_PARTS, Part, Sperm
 from sperm_core.engines.parts.joins.costs import Weights
 from sperm_core.engines.parts.maps import HEAD_CORE, LEVELS, PartMaps
 from sperm_core.geometry.tubes import Tube
@@ -18,9 +18,8 @@ def mask_features(
     """All are bounded, so that a sperm unlike any seen in training gets no extreme confidence."""
     seen = maps.channels[: HEAD_CORE + 1, *head.box][:, head.mask] / LEVELS
     in_head = seen[1 : Part.MIDPIECE]
-    area_um2 = (
-        np.bincount(sperm.parts[sperm.parts > 0], minlength=len(Part) + 1) * maps.field_um_per_px**2
-    )
+    px_um2 = maps.field_um_per_px**2
+    area_um2 = {part: np.count_nonzero(sperm.parts == int(part)) * px_um2 for part in LEARNED_PARTS}
     size = np.log(seen.shape[1] * maps.um_per_px**2 / _USUAL_HEAD_UM2)
     rows, columns = head.box
     height, width = maps.channels.shape[1:]

@@ -57,13 +57,16 @@ def _thin(image: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     `skimage.morphology.thin` visits the whole box, and takes 30 times as long on a tail.
     """
     flat, offsets = image.ravel(), _offsets(image)
+    # Each pixel's neighbourhood, as a bit for each neighbour.
+    codes = np.zeros_like(flat)
+    codes[pixels] = (flat.take(pixels + offsets) * _BITS[:, None]).sum(axis=0, dtype=np.uint8)
     while True:
         before = len(pixels)
         for removable in _PASSES:
-            codes = (flat.take(pixels + offsets) * _BITS[:, None]).sum(axis=0, dtype=np.uint8)
-            remove = removable.take(codes)
-            flat[pixels[remove]] = 0
-            pixels = pixels[~remove]
+            remove = removable.take(codes.take(pixels))
+            gone, pixels = pixels.compress(remove), pixels.compress(~remove)
+            flat[gone] = 0
+            np.subtract.at(codes, (gone - offsets).ravel(), _BITS.repeat(len(gone)))
         if len(pixels) == before:
             return pixels
 
@@ -75,15 +78,16 @@ def _split_at_junctions(skeleton: np.ndarray, pixels: np.ndarray) -> list[Branch
     paths = skeleton.copy()
     paths.ravel()[junctions] = 0
     contours, tree = cv2.findContours(paths, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
-    branches = []
+    branches, width = [], skeleton.shape[1]
     for index, contour in enumerate(contours):
         if tree[0, index, 3] >= 0:
             continue
         # The contour of a path runs there and back; that of a ring never turns round.
-        xy = contour[:, 0]
-        turns = np.flatnonzero((np.roll(xy, 1, axis=0) == np.roll(xy, -1, axis=0)).all(axis=1))
+        points = contour[:, 0] @ [1, 1j]
+        around = np.concatenate([points[-1:], points, points[:1]])
+        (turns,) = np.nonzero(around[:-2] == around[2:])
         if len(turns) > 1:
-            xy = xy[turns[0] : turns[1] + 1]
-        first, last = (xy[[0, -1]] @ [1, skeleton.shape[1]]).tolist()
-        branches.append(Branch(xy @ [1, 1j], (first in beside_junction, last in beside_junction)))
+            points = points[turns[0] : turns[1] + 1]
+        first, last = (end.real + end.imag * width for end in points[[0, -1]].tolist())
+        branches.append(Branch(points, (first in beside_junction, last in beside_junction)))
     return branches

@@ -49,14 +49,14 @@ def derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.nd
     """Rows rx, ry, rxx, rxy and ryy of the smoothed image, at the pixel nearest each point."""
     kernels = _kernels(sigma_px)
     side = len(kernels)
-    # A sliding window view, without the checks that would cost more than the sums at a few points.
+    # A sliding window view whose items are whole rows of a patch, which NumPy copies at one go.
     last_row, last_column = (length - side for length in image.shape)
-    shape = last_row + 1, last_column + 1, side, side
-    patches = np.ndarray(shape, image.dtype, image, strides=image.strides * 2)
+    shape, strides = (last_row + 1, last_column + 1, side), (*image.strides, image.strides[0])
+    patches = np.ndarray(shape, f"V{side * image.itemsize}", image, strides=strides)
     corners = np.rint(points) - side // 2 * (1 + 1j)
     rows = np.minimum(np.maximum(corners.imag, 0), last_row).astype(int)
     columns = np.minimum(np.maximum(corners.real, 0), last_column).astype(int)
-    return (patches[rows, columns].reshape(-1, side**2) @ kernels.reshape(-1, 5)).T.astype(float)
+    return (patches[rows, columns].view(image.dtype) @ kernels.reshape(-1, 5)).T.astype(float)
 
 
 def centre_points(image: np.ndarray, near: np.ndarray, sigma_px: float) -> CentrePoints:

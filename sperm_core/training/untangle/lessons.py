@@ -60,7 +60,7 @@ def make_lesson(maps: PartMaps, sperm: list[Sperm]) -> Lesson | None:
         right = np.searchsorted(graph.joins.source, walkers.node)
         right[goes_on] = [routes[head][depth] for head in walking[goes_on]]
         owner, join = graph.options(walkers.node)
-        features = walkers[owner].features(graph, join)
+        features = walkers.features(graph, owner, join)
         options.append((n_steps + owner, join, features, join == right[owner]))
         n_steps += len(walking)
         walking, walkers = walking[goes_on], walkers[goes_on].advanced(graph, right[goes_on])

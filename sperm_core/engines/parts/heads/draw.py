@@ -20,9 +20,8 @@ heads that specialists call normal (HuSHeM) fall short of the manual's 40%. A sh
 def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarray:
     """`head_numbers` holds the number of the head at each pixel of the maps, or 0."""
     rows, columns = canvas.map_box()
-    vacuole, acrosome, nucleus = (
-        canvas.upsample(canvas.maps.channels[part, rows, columns]) / LEVELS for part in HEAD
-    )
+    percent = cv2.merge([canvas.maps.channels[part, rows, columns] for part in HEAD])
+    vacuole, acrosome, nucleus = cv2.split(canvas.upsample(percent) / LEVELS)
     numbers = head_numbers[rows, columns]
     own, others = (
         canvas.upsample(cv2.GaussianBlur(mask.astype(np.float32), (0, 0), 1))
@@ -33,27 +32,26 @@ def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarr
 
     px_um2 = canvas.maps.field_um_per_px**2
     cap = _largest(head & (_ACROSOME_ODDS * acrosome > nucleus))
-    if cap.sum() * px_um2 < _MIN_PART_UM2:
+    if np.count_nonzero(cap) * px_um2 < _MIN_PART_UM2:
         cap[:] = False
-    rest = head & ~cap
-    parts = np.where(head, Part.ACROSOME, 0).astype(np.uint8)
-    parts[_large(rest, min(_MIN_PART_UM2 / px_um2, _largest(rest).sum()))] = Part.NUCLEUS
+    parts = head * np.uint8(Part.ACROSOME)
+    labels, areas = _pieces(head & ~cap)
+    least_px = max(1, min(areas.max(), _MIN_PART_UM2 / px_um2))
+    parts[(areas >= least_px).take(labels)] = Part.NUCLEUS
 
-    spots = _large(head & (vacuole > _VACUOLE_LEVEL), _MIN_VACUOLE_UM2 / px_um2)
-    labels = _labels(spots)
-    parts[np.isin(labels, labels[spots & (vacuole > _SURE_VACUOLE_LEVEL)])] = Part.VACUOLE
+    if (is_sure := head & (vacuole > _SURE_VACUOLE_LEVEL)).any():
+        labels, areas = _pieces(head & (vacuole > _VACUOLE_LEVEL))
+        has_sure = np.bincount(labels[is_sure], minlength=len(areas)) > 0
+        parts[(has_sure & (areas >= _MIN_VACUOLE_UM2 / px_um2)).take(labels)] = Part.VACUOLE
     return parts
 
 
-def _labels(mask: np.ndarray) -> np.ndarray:
-    return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1]
+def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the pieces from 1, and give the area for each number. That of the background is 0."""
+    labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1]
+    return labels, np.bincount(labels[mask], minlength=1)
 
 
 def _largest(mask: np.ndarray) -> np.ndarray:
-    labels = _labels(mask)
-    return mask & (labels == np.bincount(labels[mask], minlength=1).argmax())
-
-
-def _large(mask: np.ndarray, min_area_px: float) -> np.ndarray:
-    labels = _labels(mask)
-    return mask & (np.bincount(labels.ravel()) >= min_area_px)[labels]
+    labels, areas = _pieces(mask)
+    return mask & (labels == areas.argmax())

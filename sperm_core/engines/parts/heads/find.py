@@ -49,7 +49,8 @@ def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
 
 def _split(blob: np.ndarray, channels: np.ndarray, um_per_px: float) -> np.ndarray:
     """Number the pixels of a blob from 1, by the core that they belong to, or else the lobe."""
-    cores = ndimage.label(blob & (channels[HEAD_CORE] > LEVELS / 2))[0]
+    is_core = blob & (channels[HEAD_CORE] > LEVELS // 2)
+    cores = cv2.connectedComponents(is_core.view(np.uint8), connectivity=4)[1]
     large = np.bincount(cores.ravel()) * um_per_px**2 >= _MIN_CORE_UM2
     large[0] = False
     if large.sum() < 2:

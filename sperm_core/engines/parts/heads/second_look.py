@@ -29,12 +29,9 @@ _MIN_HEAD_UM2 = 1.5
 _HEADS_AT_ONCE = 8
 _NOT_A_SPERM = -1.0
 """A logit. It leans towards keeping, because the heads that look like dirt are abnormal ones."""
-_REACH_PX = 82
-"""From a head's centre to the far corners of its crop."""
 _FADE_PX = 8
 _SURE_LEAD = 0.15
 _OWN_PX, _OTHERS_PX = 12, 4
-_SPARE_PX = 4
 _CORNERS = np.array([(x, y, 1) for x in (0, CROP_SHAPE[1]) for y in (0, CROP_SHAPE[0])]).T
 
 _rows, _columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) for side in CROP_SHAPE)
@@ -61,45 +58,49 @@ def look_again(maps: PartMaps, density: np.ndarray, network: HeadLogits) -> None
         logits, sperm_logits = network(np.concatenate([crops, crops[:, :, ::-1]]))
         upright, mirrored = np.split(softmax(logits, axis=1), 2)
         parts, is_sperm = (upright + mirrored[:, :, ::-1]) / 2, sperm_logits.reshape(2, -1).mean(0)
-        for index, pose in enumerate(batch):
-            refined = parts[index] if is_sperm[index] > _NOT_A_SPERM else None
-            _redraw(maps.channels, numbers, first + index + 1, pose, refined)
+        for place, pose in enumerate(batch, first):
+            if is_sperm[place - first] > _NOT_A_SPERM:
+                _redraw(maps.channels, numbers, place + 1, pose, parts[place - first])
+            else:
+                _rub_out(maps.channels, numbers, place + 1, heads[place])
+
+
+def _rub_out(channels: np.ndarray, numbers: np.ndarray, number: int, head: Head) -> None:
+    box = [slice(max(0, side.start - _OWN_PX), side.stop + _OWN_PX) for side in head.box]
+    to_own, to_others = _distances_px(numbers[*box], number)
+    channels[:, *box][:, to_own < np.minimum(to_others, _OTHERS_PX)] = 0
 
 
 def _redraw(
-    channels: np.ndarray, numbers: np.ndarray, number: int, pose: Pose, parts: np.ndarray | None
+    channels: np.ndarray, numbers: np.ndarray, number: int, pose: Pose, parts: np.ndarray
 ) -> None:
     """Blend one crop's parts into the maps, and leave every other head as it is."""
-    top, left = (max(0, round(at) - _REACH_PX) for at in (pose.centre.imag, pose.centre.real))
-    box = np.s_[top : top + 2 * _REACH_PX, left : left + 2 * _REACH_PX]
-    numbers, channels = numbers[box], channels[:, *box]
-    to_own, to_others = (
-        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, 5)
-        for mask in (numbers == number, (numbers > 0) & (numbers != number))
-    )
-    is_own = to_own < np.minimum(to_others, _OWN_PX)
-    if parts is None:
-        channels[:, is_own & (to_own < _OTHERS_PX)] = 0
-        return
-
-    to_box = pose.to_field() - [[0, 0, left], [0, 0, top]]
-    # Only the pixels under the crop change, and they are half of the box.
-    corners = to_box @ _CORNERS
-    first = np.maximum(corners.min(axis=1).astype(int) - _SPARE_PX, 0)
-    last = corners.max(axis=1).astype(int) + _SPARE_PX
-    under = np.s_[first[1] : last[1], first[0] : last[0]]
-    channels, is_own, to_others = channels[:, *under], is_own[under], to_others[under]
-    to_box[:, 2] -= first
-    size = is_own.shape[::-1]
-    weight = cv2.warpAffine(_WINDOW, to_box, size)
-    seen = np.stack([cv2.warpAffine(part, to_box, size, flags=cv2.INTER_CUBIC) for part in parts])
+    corners = (pose.to_field() @ _CORNERS).astype(int)
+    left, top = np.maximum(corners.min(axis=1) - _OTHERS_PX, 0)
+    right, bottom = corners.max(axis=1) + _OTHERS_PX
+    old = channels[PARTS, top:bottom, left:right]
+    to_own, to_others = _distances_px(numbers[top:bottom, left:right], number)
+    to_box, size = pose.to_field() - [[0, 0, left], [0, 0, top]], to_own.shape[::-1]
+    # Three channels at once take half the time.
+    threes = [
+        cv2.warpAffine(cv2.merge(list(three)), to_box, size, flags=cv2.INTER_CUBIC)
+        for three in (parts[:3], parts[3:])
+    ]
+    seen = np.array([part for three in threes for part in cv2.split(three)])
     seen[0] = 1 - seen[0]
+    is_own = to_own < np.minimum(to_others, _OWN_PX)
     # Only the field network finds heads: away from this one, the crop speaks of tails alone.
     no_head = seen[1 : Part.MIDPIECE].sum(axis=0) < 0.1
-    weight *= is_own | (no_head & (to_others > _OTHERS_PX))
-    old = channels[PARTS]
-    _share_vacuoles(seen, old[Part.VACUOLE] / LEVELS)
-    old[:] = np.rint(old + weight * (seen.clip(0, 1) * LEVELS - old))
+    weight = cv2.warpAffine(_WINDOW, to_box, size) * (is_own | (no_head & (to_others > _OTHERS_PX)))
+    _share_vacuoles(seen, old[Part.VACUOLE] / np.float32(LEVELS))
+    before = old.astype(np.float32)
+    old[:] = np.rint(before + weight * (seen.clip(0, 1) * LEVELS - before))
+
+
+def _distances_px(numbers: np.ndarray, number: int) -> list[np.ndarray]:
+    """Measure from each pixel to this head, and to the nearest other."""
+    away = numbers != number, (numbers == 0) | (numbers == number)
+    return [cv2.distanceTransform(mask.view(np.uint8), cv2.DIST_L2, 5) for mask in away]
 
 
 def _share_vacuoles(parts: np.ndarray, first_opinion: np.ndarray) -> None:
@@ -107,9 +108,8 @@ def _share_vacuoles(parts: np.ndarray, first_opinion: np.ndarray) -> None:
 
     One vacuole in the nucleus makes a sperm abnormal, so there the steadier network decides.
     """
-    body = parts[Part.ACROSOME : Part.MIDPIECE]
-    acrosome, nucleus = (cv2.GaussianBlur(part, (0, 0), 3) for part in body)
-    say = np.clip((acrosome - nucleus) / _SURE_LEAD, 0, 1) / 2
+    lead = cv2.GaussianBlur(parts[Part.ACROSOME] - parts[Part.NUCLEUS], (0, 0), 3)
+    say = np.clip(lead / _SURE_LEAD, 0, 1) / 2
     change = say * (first_opinion - parts[Part.VACUOLE])
     parts[Part.VACUOLE] += change
     parts[Part.ACROSOME] -= change

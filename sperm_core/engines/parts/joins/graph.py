@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -68,10 +69,28 @@ class Graph:
 
     def options(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every join out of these nodes: the position of its node in `nodes`, and its number."""
-        first = np.searchsorted(self.joins.source, nodes)
-        count = np.searchsorted(self.joins.source, nodes, side="right") - first
-        owner = np.repeat(np.arange(len(nodes)), count)
-        return owner, np.arange(len(owner)) + (first - np.cumsum(count) + count)[owner]
+        first = self._first_joins[nodes]
+        count = self._first_joins[nodes + 1] - first
+        owner = np.arange(len(nodes)).repeat(count)
+        return owner, np.arange(len(owner)) + (first - count.cumsum() + count)[owner]
+
+    @cached_property
+    def _first_joins(self) -> np.ndarray:
+        return np.append(0, np.bincount(self.joins.source).cumsum())
+
+    @cached_property
+    def outlook(self) -> np.ndarray:
+        """Five rows on what lies beyond each join.
+
+        They are the next piece's heading, the bearing of a point 2 µm along it, its width, its
+        ridge, and whether there is a next piece at all.
+        """
+        goes_on = self.joins.source != self.joins.target
+        piece = np.where(goes_on, self.joins.target, 0)
+        onward = self.pieces.entry_directions[1, piece]
+        angles = np.angle([onward, self.joins.end + 2 * onward - self.joins.start])
+        rows = [*angles, self.looks.width_um[piece], self.looks.ridge[piece], goes_on]
+        return np.array(rows, np.float32)
 
 
 def build_graph(maps: PartMaps, pieces: Pieces, heads: list[Head], max_gap_um: float) -> Graph:
@@ -179,8 +198,9 @@ def _evidence(maps: PartMaps, joins: Joins) -> list[np.ndarray]:
     points = joins.bridges(_BRIDGE_SAMPLES)
     direction = unit(np.gradient(points, axis=1) + 1e-3 * joins.leaving[:, None])
     seen = channels_at(maps, points)
-    angles = np.arange(N_ORIENTATIONS)[:, None, None] * np.pi / N_ORIENTATIONS
-    aligned = (seen[CENTRELINE] * np.cos(np.angle(direction) - angles) ** 8).sum(axis=0)
+    angles = np.arange(N_ORIENTATIONS, dtype=np.float32)[:, None, None] * np.pi / N_ORIENTATIONS
+    cosines = np.cos(np.angle(direction).astype(np.float32) - angles)
+    aligned = (seen[CENTRELINE] * np.square(np.square(cosines**2))).sum(axis=0)
     head = seen[1 : Part.MIDPIECE].sum(axis=0)
     flow = seen[FLOW][0] * direction.real + seen[FLOW][1] * direction.imag
     along = np.array([aligned, seen[CENTRELINE].sum(axis=0), seen[0], head, seen[Part.MIDPIECE]])

@@ -27,24 +27,25 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
     walkers = Walkers.at_heads(graph)
     head = np.arange(len(graph.heads))
     score = np.zeros(len(head))
-    history = np.empty((len(head), 0), int)
+    history = np.empty((0, len(head)), int)
     heads, scores = [], []
     routes: list[np.ndarray] = []
     target = graph.joins.target
+    piece = (target // 2).astype(np.int32)
 
     for _ in range(_MAX_STEPS):
         owner, join = graph.options(walkers.node)
-        logits = step_logits(weights, join_vectors[join], walkers[owner].features(graph, join))
-        stops = np.flatnonzero(np.diff(owner, prepend=-1))
+        features = walkers.features(graph, owner, join)
+        logits = step_logits(weights, join_vectors.take(join, axis=0), features)
+        (stops,) = np.nonzero(target[join] == walkers.node[owner])
         # A tail may cross itself, but it never runs along itself.
-        logits[
-            ((target[history] // 2)[owner] == target[join, None] // 2).any(axis=1)
-            & (target[join] != walkers.node[owner])
-        ] = -np.inf
+        is_retraced = (piece[history].take(owner, axis=1) == piece[join]).any(axis=0)
+        is_retraced[stops] = False
+        logits[is_retraced] = -np.inf
         total = score[owner] + logits - np.logaddexp.reduceat(logits, stops)[owner]
         heads.append(head)
         scores.append(total[stops])
-        routes.extend(history)
+        routes.extend(history.T)
 
         total[stops] = -np.inf
         alive = (total > _MIN_LOG_PROBABILITY) & (walkers.length_um[owner] < _MAX_LENGTH_UM)
@@ -57,7 +58,7 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
         parent = owner[kept]
         walkers = walkers[parent].advanced(graph, join[kept])
         head, score = head[parent], total[kept]
-        history = np.column_stack([history[parent], join[kept]])
+        history = np.vstack([history.take(parent, axis=1), join[kept]])
     return _best(np.concatenate(heads), np.concatenate(scores), routes)
 
 

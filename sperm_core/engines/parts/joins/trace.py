@@ -35,13 +35,12 @@ def trace_tails(graph: Graph | None, heads: list[Head], weights: Weights) -> lis
 
 
 def centreline(graph: Graph, route: np.ndarray) -> np.ndarray:
-    stretches = [graph.joins.start[route[:1]]]
-    for number in route:
-        join = graph.joins[number]
-        stretches += [
-            join.bridges(int(join.gap_um / STEP_UM)),
-            graph.pieces.curve(int(join.target)),
-        ]
+    joins = graph.joins[route]
+    stretches = [joins.start[:1]]
+    for step, n_points in enumerate((joins.gap_um / STEP_UM).astype(int).tolist()):
+        if n_points:
+            stretches.append(graph.joins[route[step]].bridges(n_points))
+        stretches.append(graph.pieces.curve(int(joins.target[step])))
     return np.concatenate(stretches)
 
 
