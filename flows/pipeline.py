@@ -22,14 +22,20 @@ from sperm_core.base.wording import counted
 from tasks.errors import ServiceError, StoppedError
 from tasks.inputs.sources import SlideSource
 from tasks.runner.request import Run
-from tasks.runner.slides import NOT_RETRIED, RETRY_DELAYS_S, SLIDES_PER_GROUP, Runner, SlideRun
+from tasks.runner.slides import (
+    MOST_SLIDES_AT_ONCE,
+    NOT_RETRIED,
+    RETRY_DELAYS_S,
+    SLIDES_PER_GROUP,
+    Runner,
+    SlideRun,
+)
 from tasks.stages.table import INGEST, STAGES, Stage, stage_named
 from tasks.storage.locations import cause
 
 HEARTBEAT_S = 30
 """A server may take silence for a crash. Prefect's own default is 180."""
 
-_MOST_SLIDES_AT_ONCE = 16
 _FIELDS_FAILED = "FieldsFailed"
 _RUNNERS: dict[str, "FlowRunner"] = {}
 """By the run's id. The flow and its tasks look theirs up, because Prefect may see only keys."""
@@ -62,7 +68,7 @@ class FlowRunner(Runner):
         """Take enough slides to keep the workers busy, and no more."""
         n_threads = self._pool.n_threads
         n_busy = n_threads["other"] + (n_threads["segment"] if self._pool.has_gpu else 0)
-        return min(n_busy + 1, _MOST_SLIDES_AT_ONCE)
+        return min(n_busy + 1, MOST_SLIDES_AT_ONCE)
 
     def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> DaskMapper:
         return DaskMapper(

@@ -13,9 +13,10 @@ from functools import cache, partial
 from flows.cluster.local import connect, own_cluster
 from flows.servers.abandoned import close_abandoned
 from flows.servers.prefect_server import check_given_server, own_server, use_given_server
-from flows.servers.processes import call_in_child, workspace
+from flows.servers.processes import workspace
 from tasks.errors import ServiceError
 from tasks.inputs.sources import SlideSource
+from tasks.processes.child import call_in_child
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, check_model, prepare

@@ -82,9 +82,9 @@ def run(
     sperm
         Of each scan, tiles are sampled until so many sperm are assessed. `all` takes every tile.
     direct
-        Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
+        Work without Prefect or Dask. It starts sooner, and gives the same results.
     workers
-        Worker processes, by default one per core. With `direct` they are threads, by default one.
+        Worker processes, by default one per core. A small run with `direct` uses threads instead.
     device
         Where the network runs: `auto`, `cpu` or `cuda`.
     scheduler
@@ -171,7 +171,7 @@ def open(store: Place, analysis: str | None = None) -> "Results":
 
 def _carry_out(request: "Request", direct: bool) -> "RunRecord":
     from flows.run import is_in_flow_run
-    from flows.servers.processes import call_in_child
+    from tasks.processes.child import call_in_child
 
     if not direct and not is_in_flow_run():
         # Prefect reads its settings once for a process, and the caller's may not be ours.

@@ -57,6 +57,8 @@ def store(tmp_path):
 def where(monkeypatch):
     """The options that say where `run` works. Under tests/flows it is on real servers."""
     monkeypatch.setattr("tasks.runner.slides.RETRY_DELAYS_S", [0, 0])
+    # Tests patch this process, which workers would not see.
+    monkeypatch.setattr("tasks.runner.direct.LEAST_FIELDS_FOR_PROCESSES", 10**9)
     return ["--direct"]
 
 

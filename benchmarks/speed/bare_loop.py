@@ -15,8 +15,6 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.labelled_data import UM_PER_PX
-from flows.cluster.local import WORKER_ENVIRONMENT
-from flows.quick_start import start_quickly
 from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.formats.images import decode_image
@@ -28,6 +26,7 @@ from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
 from sperm_core.untangle.cytoplasm import with_cytoplasm
+from tasks.processes.quick_start import WORKER_ENVIRONMENT, start_quickly
 
 SETTINGS = Settings()
 

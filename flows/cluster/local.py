@@ -10,28 +10,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flows.quick_start import start_quickly
 from flows.servers.processes import Workspace, owned, start_module
 from sperm_core.engines.driver import count_gpus
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import Needs
 from tasks.errors import ServiceError
+from tasks.processes.quick_start import THREAD_VARIABLES, WORKER_ENVIRONMENT, start_quickly
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_THREAD_VARIABLES = (
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
-    "OPENCV_FOR_THREADS_NUM",
-)
-WORKER_ENVIRONMENT = dict.fromkeys(_THREAD_VARIABLES, "1") | {
-    # Dask's default gives memory back so eagerly that the network runs slower.
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    # Dask calls us on a thread, whose own arena would be unmapped after each field regardless.
-    "MALLOC_ARENA_MAX": "1",
-}
 _QUIET_WHEN_IDLE = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",
@@ -107,7 +96,7 @@ def worker_options(
         ]
     n_workers = n_workers or _default_workers(needs, n_cores, memory_bytes)
     n_threads = max(1, n_cores // n_workers) if needs.gains_from_threads else 1
-    return [{"env": dict.fromkeys(_THREAD_VARIABLES, str(n_threads))}] * n_workers
+    return [{"env": dict.fromkeys(THREAD_VARIABLES, str(n_threads))}] * n_workers
 
 
 def _default_workers(needs: Needs, n_cores: int, memory_bytes: float, n_gpus: int = 0) -> int:

@@ -1,13 +1,7 @@
-"""Child processes that never outlive the command, however it ends.
-
-Each runs in its own process group, out of reach of the terminal's Ctrl-C, and holds one end of a
-pipe. The system closes the other end when the command exits, even by `kill -9`.
-"""
+"""The servers' processes, and the folders that they work in."""
 
 import itertools
 import os
-import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -18,18 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from sperm_core.base.errors import InputError
 from tasks.errors import ServiceError
+from tasks.processes.child import GRACE_S, apart, end_with_parent, for_each
 from tasks.storage.disk import cache_folder
 
-Result = TypeVar("Result")
-
 _START_S = 300
-_GRACE_S = 4
 _LOCK_VARIABLE = "SPERMFLOW_LOCK"
 
 
@@ -80,16 +72,6 @@ def locked(folder: Path) -> Iterator[Workspace | None]:
         yield where
 
 
-def _apart(sockets: Sequence[int] = ()) -> dict[str, Any]:
-    """Give `Popen`'s options for a child that Ctrl-C does not reach, and that has these sockets."""
-    if sys.platform == "win32":
-        for handle in sockets:
-            os.set_handle_inheritable(handle, True)
-        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(sockets)})
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP, "startupinfo": handles}
-    return {"start_new_session": True, "pass_fds": sockets}
-
-
 class OwnedProcess:
     """Runs a command that ends when its standard input closes. It starts at once."""
 
@@ -108,7 +90,7 @@ class OwnedProcess:
             cwd=folder,
             env=environment,
             stdin=PIPE,
-            **_apart(sockets),
+            **apart(sockets),
         )
         self._changing = threading.Lock()
         self._is_closed = False
@@ -142,7 +124,7 @@ class OwnedProcess:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def close(self, grace_s: float = _GRACE_S + 1) -> None:
+    def close(self, grace_s: float = GRACE_S + 1) -> None:
         """Ask it to end, and kill it and all that it started if that takes too long."""
         with self._changing:
             if self._is_closed:
@@ -160,13 +142,13 @@ class OwnedProcess:
                 break
             time.sleep(0.02)
         self.kill()
-        _each(psutil.Process.kill, children)
+        for_each(psutil.Process.kill, children)
         self._process.wait()
 
     def kill(self) -> None:
         children = self._children()
         self._process.kill()
-        _each(psutil.Process.kill, children)
+        for_each(psutil.Process.kill, children)
 
     def _children(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -179,12 +161,6 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _each(action: Callable[[psutil.Process], None], processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            action(process)
 
 
 def start_module(
@@ -204,64 +180,8 @@ def owned() -> Iterator[None]:
     """End this process and its children with the parent. Until then, keep the workspace busy."""
     from filelock import FileLock
 
-    _end_with_parent(and_children=True)
+    end_with_parent(and_children=True)
     with ExitStack() as stack:
         if lock := os.environ[_LOCK_VARIABLE]:
             stack.enter_context(FileLock(lock))
         yield
-
-
-def _end_with_parent(and_children: bool) -> None:
-    # On Windows, a read that waits on the standard input itself would block imports.
-    pipe, this = os.dup(0), psutil.Process()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(pipe, 1)
-        for end in (psutil.Process.terminate, psutil.Process.kill):
-            _each(end, [*(this.children(recursive=True) if and_children else ()), this])
-            time.sleep(_GRACE_S)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call a function in a new process, and give what it returns or raise what it raises."""
-    command = [sys.executable, "-P", "-m", __name__]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, **_apart()) as child:
-        assert child.stdin and child.stdout
-        try:
-            pickle.dump((function, arguments), child.stdin)
-            child.stdin.flush()
-            has_returned, outcome = pickle.load(child.stdout)
-        except (EOFError, BrokenPipeError):
-            raise ServiceError("A process of the run died, perhaps for lack of memory.") from None
-        finally:
-            child.stdin.close()
-            child.wait()
-    if not has_returned:
-        raise outcome
-    return outcome
-
-
-def _answer_parent() -> None:
-    answer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    function, arguments = pickle.load(sys.stdin.buffer)
-    # Its own children are servers, which it stops in order.
-    _end_with_parent(and_children=False)
-    outcome: tuple[bool, Any]
-    try:
-        outcome = True, function(*arguments)
-    except BaseException as error:
-        outcome = False, error
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with suppress(OSError), answer:
-        pickle.dump(outcome, answer)
-    # Prefect's exit hooks would wait for a server that has already been drained and stopped.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _answer_parent()

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
-from flows.quick_start import start_quickly
 from sperm_core.base.errors import InputError
 from spermflow.cli.analyses import analyses
 from spermflow.cli.compare import compare
@@ -28,6 +27,7 @@ from spermflow.cli.train import train
 from spermflow.cli.ui import ui
 from spermflow.console.terminal import warn
 from tasks.errors import ABORTED, DONE, REFUSED, ServiceError
+from tasks.processes.quick_start import start_quickly
 
 
 def _version() -> str:

@@ -66,10 +66,10 @@ def run(
     sperm
         Of each scan, tiles are sampled until so many sperm are assessed. `all` takes every tile.
     direct
-        Work in this process, without Prefect or Dask. It starts sooner, and gives the same results.
+        Work without Prefect or Dask. It starts sooner, and gives the same results.
     workers
-        Worker processes. By default one per core, as far as they fit in 8 GB. With `--direct` they
-        are threads, by default one per core and at most four.
+        Worker processes. By default one per core, as far as they fit in 8 GB, or with `--direct` in
+        half of the memory. A small direct run uses threads instead.
     device
         Where the network runs.
     scheduler

@@ -10,11 +10,11 @@ from tasks.admission.admission import Admission
 from tasks.errors import RemovedError, ServiceError
 from tasks.inputs.sources import SlideSource
 from tasks.publishing.renaming import add_metadata
+from tasks.runner.direct import analyse_directly
 from tasks.runner.finished import SlideCheck, check_slides
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
-from tasks.runner.request import Request, Run, check_model, is_usual_model, prepare
-from tasks.runner.slides import SLIDES_PER_GROUP, Runner
+from tasks.runner.request import Request, Run, prepare
 from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
 from tasks.store.analyses import live_analyses
@@ -24,14 +24,14 @@ from tasks.verdicts.lock import in_turn
 
 
 def run_directly(request: Request, watcher: Watcher) -> Recorder:
-    """Run in this process, with no server. Raises InputError before any work."""
+    """Run with no server. Raises InputError before any work."""
     if request.scheduler or request.field_timeout_s:
         raise InputError(
             "A direct run has no cluster, and cannot stop a field that hangs. Leave out --direct, "
             "or --scheduler and --field-timeout."
         )
     run = prepare(request, watcher)
-    carry_out(run, _analyse_directly)
+    carry_out(run, analyse_directly)
     return run.recorder
 
 
@@ -58,15 +58,6 @@ def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> No
             _forget_removed(run.admission, recorder.record)
         if run.request.replace:
             _note_other_analyses(run.job, recorder)
-
-
-def _analyse_directly(run: Run, todo: list[SlideSource]) -> None:
-    model = run.job.analysis.engine, run.job.settings.segment, run.job.device
-    if todo and not is_usual_model(*model):
-        check_model(*model)
-    runner = Runner(run, todo)
-    for first in range(0, len(todo), SLIDES_PER_GROUP):
-        runner.analyse(runner.group(todo[first : first + SLIDES_PER_GROUP]))
 
 
 def _add_metadata(run: Run) -> None:

@@ -1,7 +1,6 @@
 """Taking slides from ingest to publish. `flows` does the same, with Prefect's retries and Dask."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +30,7 @@ from tasks.store.slides import content_digest
 
 SLIDES_PER_GROUP = 200
 """A group is ingested, admitted and analysed before the next is begun."""
+MOST_SLIDES_AT_ONCE = 16
 RETRY_DELAYS_S: list[float] = [1, 4]
 NOT_RETRIED = (HeldBackError, StoppedError)
 _MOST_ABORTED_IN_A_ROW = 8
@@ -83,9 +83,9 @@ class Runner:
                 self.try_stage(slide, stage, n_try)
                 break
             except Exception as error:
-                if isinstance(error, NOT_RETRIED) or n_try > len(RETRY_DELAYS_S):
+                is_last = isinstance(error, NOT_RETRIED) or n_try > len(RETRY_DELAYS_S)
+                if is_last or self.stop.wait(RETRY_DELAYS_S[n_try - 1]):
                     return error
-                time.sleep(RETRY_DELAYS_S[n_try - 1])
         return None
 
     def group(self, sources: Sequence[SlideSource]) -> list[SlideRun]:
@@ -138,6 +138,10 @@ class Runner:
 
     def abort(self, error: ServiceError) -> None:
         self.recorder.cut_short(str(error))
+        self.stop.set()
+
+    def close(self) -> None:
+        """Make all work end soon."""
         self.stop.set()
 
     def _ingest(self, slide: SlideRun, mapper: Mapper, is_last_try: bool) -> StageOutcome:
@@ -206,8 +210,13 @@ class Runner:
                 function(slide)
             return
         with ThreadPoolExecutor(n_threads) as threads:
-            for future in [threads.submit(copy_context().run, function, slide) for slide in slides]:
-                future.result()
+            try:
+                futures = [threads.submit(copy_context().run, function, slide) for slide in slides]
+                for future in futures:
+                    future.result()
+            except KeyboardInterrupt:
+                self.close()
+                raise
 
 
 def _default_threads(job: Job) -> int:

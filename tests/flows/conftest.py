@@ -16,9 +16,10 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def servers(cache_home):
-    from flows.cluster.local import KEEP_NANNIES, WORKER_ENVIRONMENT
+    from flows.cluster.local import KEEP_NANNIES
     from flows.servers.prefect_server import own_server
     from flows.servers.processes import workspace
+    from tasks.processes.quick_start import WORKER_ENVIRONMENT
 
     with mock.patch.dict(os.environ, WORKER_ENVIRONMENT, XDG_CACHE_HOME=cache_home):
         os.environ.pop("PREFECT_API_URL", None)

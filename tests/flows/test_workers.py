@@ -13,11 +13,12 @@ import pytest
 import torch
 
 from flows.cluster.checks import try_gpu
-from flows.cluster.local import WORKER_ENVIRONMENT, worker_options
+from flows.cluster.local import worker_options
 from flows.cluster.mapper import in_usual_fields
 from sperm_core.engines.registry import ENGINES
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.settings import Settings
+from tasks.processes.quick_start import WORKER_ENVIRONMENT
 from tasks.stages.work import Job
 from tests.support import all_rows, last_run
 

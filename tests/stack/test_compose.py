@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from flows.cluster.local import WORKER_ENVIRONMENT
 from flows.servers.prefect_server import NO_TELEMETRY
 from infra.service import HERE, make_secrets
+from tasks.processes.quick_start import WORKER_ENVIRONMENT
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,7 @@ def test_a_run_needs_no_pytorch_no_pandas_and_nothing_that_windows_lacks(tmp_pat
 import os, sys
 sys.modules.update(dict.fromkeys(["torch", "fcntl"]))
 del os.killpg, os.fork, os.sched_getaffinity
-from flows.quick_start import start_quickly
+from tasks.processes.quick_start import start_quickly
 from spermflow.cli.main import execute
 start_quickly()
 import spermflow.review.app

@@ -1,4 +1,4 @@
-"""Setting up a process that is wholly ours, so that its imports cost less."""
+"""Setting up a process that is wholly ours, so that its imports and its work cost less."""
 
 import gc
 import os
@@ -6,6 +6,18 @@ import sys
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    "OPENCV_FOR_THREADS_NUM",
+)
+WORKER_ENVIRONMENT = dict.fromkeys(THREAD_VARIABLES, "1") | {
+    # By default memory is given back so eagerly that the network runs slower.
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    # Dask calls us on a thread, whose own arena would be unmapped after each field regardless.
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class _WithoutPandas(Loader):

@@ -1,0 +1,1 @@
+"""Processes that are wholly ours: starting them, setting them up, and ending them."""
