@@ -4,7 +4,7 @@ import numpy as np
 
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.engines.parts.heads.draw import draw_head
-from sperm_core.engines.parts.maps import LEVELS, PartMaps
+from sperm_core.engines.parts.maps import FLAGELLUM_PARTS, LEVELS, PartMaps
 from sperm_core.geometry.canvas import Canvas
 from sperm_core.geometry.tubes import (
     Tube,
@@ -61,6 +61,6 @@ def _tube_mask(canvas: Canvas, tube: Tube) -> np.ndarray:
 
 
 def _restored_mask(canvas: Canvas, tube: Tube) -> np.ndarray:
-    percent = canvas.maps.channels[Part.MIDPIECE : Part.TAIL + 1, *canvas.map_box()].sum(axis=0)
+    percent = canvas.maps.channels[FLAGELLUM_PARTS, *canvas.map_box()].sum(axis=0)
     stained = canvas.upsample(percent) > LEVELS / 2
     return restore(canvas.local(tube.points), stained, canvas.maps.field_um_per_px)

@@ -16,7 +16,7 @@ def mask_features(
     maps: PartMaps, head: Head, tube: Tube | None, certainty: float, sperm: Sperm
 ) -> np.ndarray:
     """All are bounded, so that a sperm unlike any seen in training gets no extreme confidence."""
-    seen = maps.channels[: HEAD_CORE + 1, *head.box][:, head.mask] / LEVELS
+    seen = np.array([part[head.box][head.mask] for part in maps.channels[: HEAD_CORE + 1]]) / LEVELS
     in_head = seen[1 : Part.MIDPIECE]
     px_um2 = maps.field_um_per_px**2
     area_um2 = {part: np.count_nonzero(sperm.parts == int(part)) * px_um2 for part in LEARNED_PARTS}

@@ -10,6 +10,7 @@ from sperm_core.base.sperm import Part
 N_ORIENTATIONS = 6
 
 PARTS = slice(0, 6)
+FLAGELLUM_PARTS = slice(Part.MIDPIECE, Part.TAIL + 1)
 HEAD_CORE = 6
 """The probability of being well inside one head. Touching heads have separate cores."""
 TIP = 7
@@ -63,12 +64,14 @@ def in_percent(maps: np.ndarray) -> np.ndarray:
 
 def flagellum_map(maps: PartMaps) -> np.ndarray:
     """The probability of midpiece or tail."""
-    return maps.channels[Part.MIDPIECE : Part.TAIL + 1].sum(axis=0, dtype=np.float32) / LEVELS
+    return maps.channels[FLAGELLUM_PARTS].sum(axis=0, dtype=np.int16) / np.float32(LEVELS)
 
 
-def channels_at(maps: PartMaps, points: np.ndarray) -> np.ndarray:
-    """Every channel at the nearest pixel, as a fraction: channels x the shape of `points`."""
+def channels_at(maps: PartMaps, points: np.ndarray, which: slice = slice(None)) -> np.ndarray:
+    """The channels at the nearest pixel, as a fraction: channels x the shape of `points`."""
     _, height, width = maps.channels.shape
     nearest = [np.rint(side / maps.um_per_px).astype(int) for side in (points.imag, points.real)]
     pixels = np.ravel_multi_index(nearest, (height, width), mode="clip")
-    return maps.channels.reshape(-1, height * width).take(pixels, axis=1) / np.float32(LEVELS)
+    return maps.channels[which].reshape(-1, height * width).take(pixels, axis=1) / np.float32(
+        LEVELS
+    )

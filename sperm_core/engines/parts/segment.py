@@ -89,7 +89,7 @@ def _map_tile(
     y, x = np.divmod(pixels, seen.shape[1])
     y, x = y + top, x + left
     is_own = (y >= rows.start) & (y < rows.stop) & (x >= columns.start) & (x < columns.stop)
-    percent = in_percent(maps.T).astype(np.int8).compress(is_own, axis=1)
+    percent = in_percent(maps.T).astype(np.int8, order="C").compress(is_own, axis=1)
     pixels = (y * density.shape[1] + x)[is_own]
     for channel, values in zip(channels, percent, strict=True):
         channel.ravel()[pixels] = values

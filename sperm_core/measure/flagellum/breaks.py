@@ -8,6 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from sperm_core.geometry.curves import arc_lengths, unit
+from sperm_core.geometry.sampling import interpolate
 from sperm_core.measure.curves import even_steps
 
 _STEP_UM = 0.1
@@ -55,10 +56,7 @@ def _along(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Give the line's density over both its sides, that of any stain on or by it, and the noise."""
     grid = points + 1j * unit(np.gradient(points)) * _ACROSS_UM[:, None] / um_per_px
-    left, top = max(0, int(grid.real.min())), max(0, int(grid.imag.min()))
-    box = image[top : int(grid.imag.max()) + 2, left : int(grid.real.max()) + 2]
-    x, y = (grid.real - left).astype(np.float32), (grid.imag - top).astype(np.float32)
-    strip = cv2.remap(box, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    strip = interpolate(image, grid, 1.0)
     light = cv2.GaussianBlur(np.log1p(strip @ np.full(3, 1 / 3, np.float32)), (0, 0), 1.2)
     darker, brighter = np.sort([light[side].mean(axis=0) for side in _SIDES], axis=0)
     middle = light[_MIDDLE].min(axis=0)

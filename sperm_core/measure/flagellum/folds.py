@@ -78,10 +78,9 @@ def _fold_gap_um(points: np.ndarray, in_view: np.ndarray) -> float | None:
     starts, ends = points[:-steps], points[steps:]
     is_limb = abs(ends - starts) >= _LEAST_STRAIGHTNESS * _LIMB_UM
     limbs = np.flatnonzero(is_limb & in_view[:-steps] & in_view[steps:])
-    apart_um = abs(starts[limbs, None] - ends[limbs])
-    along = (ends - starts)[limbs]
-    is_fold = (limbs - limbs[:, None] >= steps) & (
-        abs(np.angle(-along / along[:, None])) <= np.radians(30)
-    )
-    gap_um = float(np.maximum(apart_um, apart_um.T)[is_fold].min(initial=np.inf))
+    heading = np.angle((ends - starts)[limbs])
+    is_opposite = abs(abs(heading - heading[:, None]) - np.pi) <= np.radians(30)
+    out, back = (limbs[side] for side in np.nonzero(is_opposite))
+    apart_um = np.maximum(abs(starts[out] - ends[back]), abs(starts[back] - ends[out]))
+    gap_um = float(apart_um[back - out >= steps].min(initial=np.inf))
     return gap_um if gap_um <= _WIDEST_FOLD_UM else None

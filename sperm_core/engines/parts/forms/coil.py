@@ -26,10 +26,10 @@ def find_coil(maps: PartMaps, flagellum: np.ndarray, head: Head, tube: Tube | No
         return None
     canvas = Canvas.around(maps, np.array([head.centre]), _REACH_UM)
     stained = canvas.upsample(flagellum[canvas.map_box()]) > _LEVEL
-    _, pieces, stats, _ = cv2.connectedComponentsWithStats(stained.view(np.uint8))
+    pieces = cv2.connectedComponents(stained.view(np.uint8))[1]
     um_per_px = maps.field_um_per_px
     at_edge = np.unique(np.concatenate([*pieces[[0, -1]], *pieces.T[[0, -1]]]))
-    large = np.flatnonzero(stats[:, cv2.CC_STAT_AREA] * um_per_px**2 >= _LEAST_AREA_UM2)
+    large = np.flatnonzero(np.bincount(pieces[stained]) * um_per_px**2 >= _LEAST_AREA_UM2)
     corner = head.centre - canvas.local(np.array([head.centre]))[0]
     for number in np.setdiff1d(large, [0, *at_edge]):
         piece = pieces == number

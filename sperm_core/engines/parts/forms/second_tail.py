@@ -29,10 +29,12 @@ def second_tails(
     traced = {place: tube.points for place, tube in enumerate(tubes) if tube is not None}
     if not traced or not branches:
         return {}
-    taken = KDTree(xy(np.concatenate(list(traced.values()))))
-    free = [
-        branch for branch in branches if np.mean(taken.query(xy(branch[::5]))[0] < _TAKEN_UM) < 0.2
-    ]
+    taken = KDTree(xy(np.concatenate(list(traced.values()))), balanced_tree=False)
+    probes = [branch[::5] for branch in branches]
+    counts = np.array([len(points) for points in probes])
+    is_taken = taken.query(xy(np.concatenate(probes)), distance_upper_bound=_TAKEN_UM)[0] < np.inf
+    shares = np.add.reduceat(is_taken, counts.cumsum() - counts) / counts
+    free = [branch for branch, share in zip(branches, shares, strict=True) if share < 0.2]
     first, last = (round(um / STEP_UM) for um in _STEM_UM)
     found = {}
     for line in _long_lines(maps, free):

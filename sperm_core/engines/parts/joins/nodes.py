@@ -9,7 +9,14 @@ from scipy.spatial import KDTree
 
 from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.joins.branches import STEP_UM
-from sperm_core.engines.parts.maps import CENTRELINE, FLOW, TIP, PartMaps, channels_at
+from sperm_core.engines.parts.maps import (
+    CENTRELINE,
+    FLAGELLUM_PARTS,
+    FLOW,
+    TIP,
+    PartMaps,
+    channels_at,
+)
 from sperm_core.geometry.curves import unit, xy
 from sperm_core.geometry.sampling import border_distance_um
 from sperm_core.untangle.heads import Head
@@ -135,16 +142,15 @@ def _profile(maps: PartMaps, pieces: Pieces) -> np.ndarray:
     branch = np.searchsorted(last, index)
     before, after = np.maximum(index - 2, first[branch]), np.minimum(index + 2, last[branch])
     tangent = unit(pieces.points[after] - pieces.points[before])
-    across = channels_at(maps, pieces.points + 1j * tangent * _ACROSS_UM[:, None])
-    flagellum = across[Part.MIDPIECE] + across[Part.TAIL]
-    middle = len(_ACROSS_UM) // 2
-    centre = across[:, middle]
+    across = pieces.points + 1j * tangent * _ACROSS_UM[:, None]
+    flagellum = channels_at(maps, across, FLAGELLUM_PARTS).sum(axis=0)
+    centre = channels_at(maps, pieces.points)
     flow_x, flow_y = centre[FLOW]
     return np.array(
         [
             centre[CENTRELINE].sum(axis=0),
             flagellum.sum(axis=0) * (_ACROSS_UM[1] - _ACROSS_UM[0]),
-            flagellum[middle],
+            centre[FLAGELLUM_PARTS].sum(axis=0),
             centre[Part.MIDPIECE],
             np.sqrt(abs(centre[TIP])),
             flow_x * tangent.real + flow_y * tangent.imag,
