@@ -5,18 +5,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import httpx
-from cyclopts import App, Parameter, validators
+from cyclopts import Parameter, validators
 
 from deployments.batches import Batch, check_apart, save_batch
 from deployments.sources_file import VARIABLE, Source, SourcesFile, checked, read_sources_file
 from flows.servers.prefect_server import NO_TELEMETRY
 from sperm_core.base.errors import InputError
-from spermflow.cli.main import execute
+from spermflow.cli.main import execute, new_app
 from spermflow.console.terminal import say
 from tasks.storage.locations import parse_location
 from tasks.store.store import create_store, find_store
@@ -24,28 +23,14 @@ from tasks.store.store import create_store, find_store
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
 
-File = Annotated[Path, Parameter(name="--sources", env_var=VARIABLE)]
+File = Annotated[Path, Parameter(name="--sources", env_var=VARIABLE, help="The sources file.")]
 
-app = App(
-    name="spermflow-deploy",
-    help="Scheduled and on-demand analyses on a Prefect work pool.",
-    version=lambda: version("spermflow"),
-    default_parameter=Parameter(negative=()),
-    help_format="markdown",
-    suppress_keyboard_interrupt=False,
-    result_action="return_value",
-)
+app = new_app("spermflow-deploy", "Scheduled and on-demand analyses on a Prefect work pool.")
 
 
 @app.command(sort_key=0)
 def check(*, file: File) -> None:
-    """Show how the sources file is understood, or what is wrong with it.
-
-    Parameters
-    ----------
-    file
-        The sources file.
-    """
+    """Show how the sources file is understood, or what is wrong with it."""
     from deployments.register import cron_schedule
 
     read = _faultless(file)
@@ -74,8 +59,6 @@ def register(
 
     Parameters
     ----------
-    file
-        The sources file.
     crash_after_s
         A flow run that sends no heartbeat for this long is set to Crashed. It sends one every 30 s.
     """
@@ -104,8 +87,6 @@ def submit(
     ----------
     input
         An image, a folder or a sample sheet that the workers can read.
-    file
-        The sources file.
     um_per_px
         The size of a pixel in µm. Required, unless the sheet or the images' metadata has it.
     stain

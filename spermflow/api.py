@@ -163,10 +163,9 @@ def open(store: Place, analysis: str | None = None) -> "Results":
     """
     with _as_a_library():
         from spermflow.results import Results
-        from tasks.store.analyses import find_analysis
         from tasks.verdicts.follow import open_up_to_date
 
-        return Results(find_analysis(open_up_to_date(os.fspath(store), warnings.warn), analysis))
+        return Results(open_up_to_date(os.fspath(store), warnings.warn, analysis))
 
 
 def _carry_out(request: "Request", direct: bool) -> "RunRecord":

@@ -1,11 +1,10 @@
 """The demo: draw slides, analyse them as any others, and set the results against the truth."""
 
-import io
 from pathlib import Path
 from statistics import median
 
+import imagecodecs
 import numpy as np
-from PIL import Image
 
 from sperm_core.base.errors import InputError
 from sperm_core.synthetic import Smear, random_smear
@@ -14,10 +13,10 @@ from spermflow.console.summary import print_summary
 from spermflow.console.terminal import say
 from spermflow.report.report import write_report
 from tasks.errors import DONE
+from tasks.publishing.columns import read_all_rows
 from tasks.runner.request import Request
 from tasks.storage.locations import STORAGE_ERRORS
-from tasks.storage.parquet import Row, decode_rows
-from tasks.store.layout import table_path
+from tasks.storage.parquet import Row
 from tasks.store.slides import all_slides
 from tasks.store.store import Store, create_store, find_store, unwritable
 
@@ -39,7 +38,8 @@ def run_demo(out: Path) -> int:
     }
     try:
         for (slide_id, field_id), smear in smears.items():
-            path, png = f"demo-input/{slide_id}/{field_id}.png", _png(smear.image)
+            path = f"demo-input/{slide_id}/{field_id}.png"
+            png = bytes(imagecodecs.png_encode(smear.image, level=1))
             if not store.create(path, png) and store.read(path) != png:
                 store.write(path, png)
     except STORAGE_ERRORS as error:
@@ -55,11 +55,7 @@ def run_demo(out: Path) -> int:
 
 
 def _compare(store: Store, smears: dict[tuple[str, str], Smear]) -> None:
-    rows = [
-        row
-        for slide in _SLIDES
-        for row in decode_rows(store.read(table_path("sperm", store.key(f"demo/{slide}"))))
-    ]
+    rows = list(read_all_rows(store, "sperm", (store.key(f"demo/{slide}") for slide in _SLIDES)))
     n_drawn = sum(len(smear.sperm) for smear in smears.values())
     say(f"Drew {n_drawn} sperm, and found {len(rows)}. Median errors against the drawing:")
     for name in _COMPARED:
@@ -77,9 +73,3 @@ def _error(row: Row, smear: Smear, name: str) -> float:
         key=lambda geometry: np.hypot(geometry.head_x_um - x_um, geometry.head_y_um - y_um),
     )
     return abs(row[name] / getattr(truth, name) - 1)
-
-
-def _png(image: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, "PNG", compress_level=1)
-    return file.getvalue()

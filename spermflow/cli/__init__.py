@@ -1,1 +1,23 @@
-"""The `spermflow` command, one file per verb. Verbs import what they need when they run."""
+"""The `spermflow` command: a file for each verb, and here the options that several of them take.
+
+Verbs import what they need when they run.
+"""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+StorePath = Annotated[str, Parameter(help="The folder or `s3://` URL that `--out` named.")]
+AnalysisName = Annotated[
+    str | None, Parameter(help="The name or id of an analysis. By default the current one.")
+]
+Json = Annotated[bool, Parameter(name="--json")]
+Device = Literal["auto", "cpu", "cuda"]
+Port = Annotated[
+    int,
+    Parameter(
+        help="On 127.0.0.1. 0 takes any that is free.",
+        validator=validators.Number(gte=0, lte=65535),
+    ),
+]
+NoBrowser = Annotated[bool, Parameter(help="Only print the address.")]

@@ -1,18 +1,16 @@
 import json
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from sperm_core.base.wording import counted
+from spermflow.cli import Json, StorePath
 from spermflow.console.terminal import say, warn
 
 
 def analyses(
-    store: str,
+    store: StorePath,
     /,
     *,
     make_current: str | None = None,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: Json = False,
 ) -> None:
     """List a store's analyses: the current one, named ones, and results that were replaced.
 
@@ -20,8 +18,6 @@ def analyses(
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     make_current
         Copy this named analysis into `tables/`. Nothing is computed, and what it replaces is kept.
     as_json

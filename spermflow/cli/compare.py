@@ -1,23 +1,17 @@
 import json
-from typing import Annotated
 
-from cyclopts import Parameter
-
+from spermflow.cli import Json, StorePath
 from spermflow.console.terminal import say, warn
 from tasks.errors import DONE, DONE_EXCEPT
 
 
-def compare(
-    store: str, a: str, b: str, /, *, as_json: Annotated[bool, Parameter(name="--json")] = False
-) -> int:
+def compare(store: StorePath, a: str, b: str, /, *, as_json: Json = False) -> int:
     """Show what changed from one analysis to another, and write a page with the details.
 
     Example: `spermflow compare results current strict`
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     a
         The name or id of the analysis to start from. `current` is the one in `tables/`.
     b

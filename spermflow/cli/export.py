@@ -2,34 +2,30 @@ from pathlib import Path
 from typing import Literal
 
 from sperm_core.base.wording import counted, listed
+from spermflow.cli import AnalysisName, StorePath
 from spermflow.console.terminal import say, warn
 from tasks.errors import DONE, DONE_EXCEPT
 
 Format = Literal["parquet", "csv", "xlsx", "crops", "parsing", "labelme", "coco", "geojson"]
 
 
-def export(store: str, /, *, format: Format, to: Path, analysis: str | None = None) -> int:
+def export(store: StorePath, /, *, format: Format, to: Path, analysis: AnalysisName = None) -> int:
     """Write a store's tables or masks for other tools. An edited file is never overwritten.
 
     Example: `spermflow export results --format xlsx --to for-the-lab`
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     format
         `parquet`, `csv` and `xlsx` are the tables. `crops` is a picture and a mask of each sperm,
         with a table. The others are masks, in a folder per slide.
     to
         The folder to write to.
-    analysis
-        The name or id of an analysis. By default the current one.
     """
     from tasks.results.exports.export import export
-    from tasks.store.analyses import find_analysis
     from tasks.verdicts.follow import open_up_to_date
 
-    target = export(find_analysis(open_up_to_date(store, warn), analysis), format, to)
+    target = export(open_up_to_date(store, warn, analysis), format, to)
     what = "field" if format in ("parsing", "labelme") else "file"
     say(f"Exported {counted(target.n_written, what)} to {to}.")
     if target.missing_images:

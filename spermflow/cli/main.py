@@ -36,14 +36,20 @@ def _version() -> str:
     return version("spermflow")
 
 
-app = App(
-    name="spermflow",
-    help="Sperm morphology from stained-smear micrographs. For research use only.",
-    version=_version,
-    default_parameter=Parameter(negative=()),
-    help_format="markdown",
-    suppress_keyboard_interrupt=False,
-    result_action="return_value",
+def new_app(name: str, summary: str) -> App:
+    return App(
+        name=name,
+        help=summary,
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        help_format="markdown",
+        suppress_keyboard_interrupt=False,
+        result_action="return_value",
+    )
+
+
+app = new_app(
+    "spermflow", "Sperm morphology from stained-smear micrographs. For research use only."
 )
 _VERBS: list[Callable[..., int | None]] = [
     run,

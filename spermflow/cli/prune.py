@@ -4,6 +4,7 @@ from rich.filesize import decimal
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import counted
+from spermflow.cli import StorePath
 from spermflow.console.terminal import say, warn
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def prune(
-    store: str,
+    store: StorePath,
     /,
     *,
     slide: str | None = None,
@@ -26,8 +27,6 @@ def prune(
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     slide
         Also remove every trace of the slide with this id, and keep runs from bringing it back.
     analysis

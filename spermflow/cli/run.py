@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from spermflow.cli import Device
 from spermflow.console.terminal import say
-
-Device = Literal["auto", "cpu", "cuda"]
 
 
 def run(

@@ -1,16 +1,15 @@
 import json
-from typing import Annotated
 
-from cyclopts import Parameter
+from spermflow.cli import Json, StorePath
 
 
 def status(
-    store: str,
+    store: StorePath,
     /,
     *,
     run: str | None = None,
     analysis: str | None = None,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show what a run published, and every problem that the store has now.
 
@@ -18,8 +17,6 @@ def status(
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     run
         A run's id, which is also its name in Prefect. By default the last run.
     analysis

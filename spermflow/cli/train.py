@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from spermflow.cli.run import Device
+from spermflow.cli import Device
 from spermflow.console.terminal import messages, say
 
 _STEPS, _FINE_TUNING_STEPS = 14_000, 1_000

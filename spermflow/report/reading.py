@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import HEAD_AND_NECK_RULES
 from spermflow.report.pages.standing import Origin, Slide, natural_order
-from tasks.publishing.columns import read_rows
 from tasks.publishing.problems import read_problems
 from tasks.publishing.samples import read_samples
-from tasks.results.published import incomplete
+from tasks.results.published import incomplete, with_summaries
 from tasks.storage.parquet import Row
-from tasks.storage.threads import overlapped
 from tasks.store.analyses import is_history
 from tasks.store.analysis import Analysis, read_analysis
 from tasks.store.runs import find_run_of
@@ -38,7 +35,7 @@ def read_store(store: Store) -> Contents:
     current = read_analysis(store)
     origins: dict[tuple[str | None, str], Origin] = {}
     slides, by_content, unreadable = [], defaultdict(list), {}
-    for record, rows in overlapped(store.root, partial(_with_rows, store), all_slides(store)):
+    for record, rows in with_summaries(store, all_slides(store)):
         if not rows:
             # A slide that a run is just adding has no sizes yet.
             if record.table_sizes:
@@ -66,10 +63,6 @@ def read_store(store: Store) -> Contents:
     slides.sort(key=lambda slide: (natural_order(slide.slide_id), slide.slide_id))
     samples = {row["sample_id"]: row for row in read_samples(store)}
     return Contents(slides, samples, problems, unreadable)
-
-
-def _with_rows(store: Store, record: SlideRecord) -> tuple[SlideRecord, list[Row]]:
-    return record, read_rows(store, "slides", store.key(record.slide_id))
 
 
 def _origin(store: Store, record: SlideRecord, current: Analysis | None) -> Origin:

@@ -23,7 +23,7 @@ from tasks.storage.parquet import Row
 from tasks.storage.threads import in_threads, overlapped
 from tasks.store import layout
 from tasks.store.slides import read_slide
-from tasks.store.store import DamagedRecordError, Store
+from tasks.store.store import Store
 
 _PICTURES = "pictures.json"
 
@@ -101,9 +101,7 @@ def _write_samples(store: Store, samples: dict[str, Row], slides: list[Slide]) -
 
 
 def _read_pictures(store: Store, slide: Slide) -> Pictures | None:
-    with suppress(DamagedRecordError):
-        return store.load(f"{layout.report_folder(slide.key)}/{_PICTURES}", Pictures)
-    return None
+    return store.load_disposable(f"{layout.report_folder(slide.key)}/{_PICTURES}", Pictures)
 
 
 def _holds(store: Store, page: str, digest: str) -> bool:

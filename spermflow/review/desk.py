@@ -29,7 +29,7 @@ class Desk:
         self._slide_id = lru_cache(maxsize=None)(partial(_slide_id, store))
 
     def slide_keys(self) -> list[str]:
-        return [layout.record_key(path) for path in self.store.records(layout.SLIDES)]
+        return list(self.store.record_keys(layout.SLIDES))
 
     def slide_ids(self) -> dict[str, str]:
         """Give each slide's id by its key. Only those of new slides are read."""

@@ -1,6 +1,5 @@
 """The app's pages. Each carries the reader's name in its address."""
 
-from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -13,13 +12,10 @@ from sperm_core.grade.defects import OF_PART
 from spermflow.report.pages.standing import natural_order
 from spermflow.report.scan_map import scan_map
 from spermflow.review.cards import TEMPLATES
-from spermflow.review.desk import Desk
 from spermflow.review.judging import AtDesk, SlideKey, slide_state
+from tasks.publishing.columns import read_all_rows
 from tasks.review.blind_sample import blind_sample
 from tasks.review.judged import FLATTERED, read_judged
-from tasks.storage.parquet import Row, decode_rows
-from tasks.storage.threads import overlapped
-from tasks.store.layout import table_path
 from tasks.store.people.verdicts import ENGINE, reader_name
 from tasks.store.slides import SlideRecord
 
@@ -58,11 +54,12 @@ def slides(desk: AtDesk, reader: str, find: str = "", number: _PageNumber = 1) -
     found = [key for key, name in ids.items() if find.strip().casefold() in name.casefold()]
     found.sort(key=lambda key: natural_order(ids[key]))
     shown, n_pages = _page_of(found, number, _SLIDES_PER_PAGE)
-    rows = zip(shown, overlapped(desk.store.root, partial(_slide_row, desk), shown), strict=True)
+    # A slide that a run is only just adding has no row yet.
+    rows = read_all_rows(desk.store, "slides", shown)
     return page(
         "slides.html",
         reader=reader_name(reader),
-        rows={key: row for key, row in rows if row},
+        rows={desk.store.key(row["slide_id"]): row for row in rows},
         find=find,
         number=number,
         n_pages=n_pages,
@@ -140,11 +137,3 @@ def _judging_page(reader: str, start: dict[str, Any], slide: SlideRecord | None)
 
 def _page_of(items: list[Any], number: int, per_page: int) -> tuple[list[Any], int]:
     return items[(number - 1) * per_page : number * per_page], -(-len(items) // per_page)
-
-
-def _slide_row(desk: Desk, slide_key: str) -> Row | None:
-    """Read a slide's row, unless a run is only just adding it."""
-    try:
-        return decode_rows(desk.store.read(table_path("slides", slide_key)))[0]
-    except FileNotFoundError:
-        return None

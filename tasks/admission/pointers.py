@@ -1,13 +1,11 @@
 """The store's index: small records that lead from a folder, a file or a content to a slide."""
 
-from contextlib import suppress
-
 from pydantic import BaseModel
 
 from tasks.store import layout
 from tasks.store.analyses import read_known_slide
 from tasks.store.slides import SlideRecord
-from tasks.store.store import DamagedRecordError, Store
+from tasks.store.store import Store
 
 
 class _Pointer(BaseModel):
@@ -20,10 +18,8 @@ def folder_pointer(store: Store, name: str) -> str:
 
 def read_pointer(store: Store, path: str) -> str | None:
     """Give a slide's key. Admission writes the index again, so damage is no loss."""
-    with suppress(DamagedRecordError):
-        if pointer := store.load(path, _Pointer):
-            return pointer.slide_key
-    return None
+    pointer = store.load_disposable(path, _Pointer)
+    return pointer.slide_key if pointer else None
 
 
 def follow(store: Store, path: str) -> SlideRecord | None:

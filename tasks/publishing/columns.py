@@ -1,7 +1,9 @@
 """Giving all files of a table the same columns. pandas and DuckDB go by the first that they see."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -9,6 +11,7 @@ from pydantic import BaseModel
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from tasks.storage.parquet import Row, decode_table, rows_of
+from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.slides import sample_in_old_sheet
 from tasks.store.store import Store
@@ -53,6 +56,12 @@ def read_table(store: Store, name: str, key: str) -> pa.Table | None:
 def read_rows(store: Store, name: str, key: str) -> list[Row]:
     table = read_table(store, name, key)
     return [] if table is None else rows_of(table)
+
+
+def read_all_rows(store: Store, name: str, keys: Iterable[str] | None = None) -> Iterator[Row]:
+    """Read these files of a table, or all of them."""
+    keys = table_keys(store, name) if keys is None else keys
+    return chain.from_iterable(overlapped(store.root, partial(read_rows, store, name), keys))
 
 
 def is_one_result(tables: Mapping[str, pa.Table]) -> bool:

@@ -8,16 +8,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
-from tasks.publishing.columns import has_derived_tables, read_rows, table_keys
+from tasks.publishing.columns import has_derived_tables, read_all_rows, read_rows, table_keys
 from tasks.storage.locations import STORAGE_ERRORS, stored_location
 from tasks.storage.names import as_text
 from tasks.storage.parquet import Row, encode_rows
-from tasks.storage.threads import overlapped
 from tasks.store import layout
-from tasks.store.layout import record_key, table_path
+from tasks.store.layout import table_path
 from tasks.store.runs import Problem, RunRecord, all_runs, now
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
@@ -32,8 +30,7 @@ _LAST_SENTENCE = re.compile(r"(.+\.) ([A-Z`].+)", re.DOTALL)
 
 def read_problems(store: Store) -> list[Row]:
     if has_derived_tables(store):
-        files = overlapped(store.root, partial(read_rows, store, _NAME), table_keys(store, _NAME))
-        rows = [row for file in files for row in file]
+        rows = list(read_all_rows(store, _NAME))
     else:
         rows = [row for file in _of_format_1(store).values() for row in file]
     return sorted(rows, key=lambda row: (row["slide_id"], row["field_id"] or ""))
@@ -167,7 +164,7 @@ def _of_format_1(store: Store) -> dict[str, list[Row]]:
         for slide in all_slides(store)
         if (rows := list(_failed_fields(slide)))
     }
-    failing = set(map(record_key, store.records(layout.KNOWN_FAILURES)))
+    failing = set(store.record_keys(layout.KNOWN_FAILURES))
     first_seen: dict[tuple[str, str | None, str], str] = {}
     for run in all_runs(store) if failing else ():
         done = {*map(store.key, run.published), *(p.slide_key for p in run.problems if p.field_id)}

@@ -1,14 +1,12 @@
 """The `samples` table: one file for each sample, pooled from its slides' rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.sample import Replicate, pool
-from tasks.publishing.columns import has_derived_tables, read_rows, table_keys
+from tasks.publishing.columns import has_derived_tables, read_all_rows
 from tasks.storage.parquet import Row, encode_rows
-from tasks.storage.threads import overlapped
 from tasks.store.layout import members_folder, table_path
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
@@ -42,17 +40,10 @@ def refresh_sample(store: Store, sample_id: str) -> None:
 
 def read_samples(store: Store) -> Iterator[Row]:
     """Read the table, in no order. For a format 1 store it is worked out from `slides`."""
-    if not has_derived_tables(store):
-        return _pool_all(store)
-    files = overlapped(
-        store.root, partial(read_rows, store, "samples"), table_keys(store, "samples")
-    )
-    return (row for file in files for row in file)
-
-
-def _pool_all(store: Store) -> Iterator[Row]:
+    if has_derived_tables(store):
+        return read_all_rows(store, "samples")
     by_sample = defaultdict(list)
-    for row in _slide_rows(store, table_keys(store, "slides")):
+    for row in read_all_rows(store, "slides"):
         by_sample[row["sample_id"]].append(as_replicate(row))
     return (_row(sample_id, slides) for sample_id, slides in by_sample.items())
 
@@ -60,13 +51,8 @@ def _pool_all(store: Store) -> Iterator[Row]:
 def _pool_members(store: Store, sample_id: str) -> Row | None:
     key = store.key(sample_id)
     keys = {key, *(path.rpartition("/")[2] for path, _ in store.walk(members_folder(key)))}
-    rows = [row for row in _slide_rows(store, keys) if row["sample_id"] == sample_id]
+    rows = [row for row in read_all_rows(store, "slides", keys) if row["sample_id"] == sample_id]
     return _row(sample_id, list(map(as_replicate, rows))) if rows else None
-
-
-def _slide_rows(store: Store, keys: Iterable[str]) -> Iterator[Row]:
-    for rows in overlapped(store.root, partial(read_rows, store, "slides"), keys):
-        yield from rows
 
 
 def as_replicate(slide: Row) -> Replicate:

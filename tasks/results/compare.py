@@ -141,7 +141,7 @@ class _Side:
 
 def compare(a: Store, b: Store) -> Comparison:
     """Compare the slides that both have. Only one slide's rows are in memory at a time."""
-    keys_a, keys_b = (set(map(layout.record_key, store.records(layout.SLIDES))) for store in (a, b))
+    keys_a, keys_b = (set(store.record_keys(layout.SLIDES)) for store in (a, b))
     if not keys_a & keys_b:
         raise InputError(
             f"The analyses {name_of(a)} and {name_of(b)} have no slide in common. Run the same "

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from sperm_core.base.wording import counted
-from tasks.publishing.columns import read_rows
+from tasks.results.published import with_summaries
 from tasks.storage.parquet import Row
-from tasks.storage.threads import overlapped
 from tasks.store.analyses import name_of
 from tasks.store.runs import RunRecord, find_run_of, now
 from tasks.store.slides import SlideRecord
@@ -41,7 +39,7 @@ class _Group:
 def describe_provenance(store: Store, slides: Iterable[SlideRecord]) -> dict[str, Any]:
     groups: dict[str, _Group] = {}
     versions = {}
-    for record, rows in overlapped(store.root, partial(_with_row, store), slides):
+    for record, rows in with_summaries(store, slides):
         for row in rows:
             if record.analysis_id not in groups:
                 groups[record.analysis_id] = _Group(find_run_of(store, record), row["engine"])
@@ -57,10 +55,6 @@ def describe_provenance(store: Store, slides: Iterable[SlideRecord]) -> dict[str
         "analyses": {analysis_id: _facts(group) for analysis_id, group in groups.items()},
         "slides": versions,
     }
-
-
-def _with_row(store: Store, record: SlideRecord) -> tuple[SlideRecord, list[Row]]:
-    return record, read_rows(store, "slides", store.key(record.slide_id))
 
 
 def _add(group: _Group, record: SlideRecord, row: Row) -> None:

@@ -1,7 +1,7 @@
 """Reading back published rows, and the masks and images behind them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
 from tasks.inputs.scan_files import scan_at
-from tasks.publishing.columns import is_one_result, read_table, table_keys, widened
+from tasks.publishing.columns import is_one_result, read_rows, read_table, table_keys, widened
 from tasks.publishing.problems import read_problems
 from tasks.publishing.samples import read_samples
 from tasks.stages import untangle
@@ -36,6 +36,17 @@ def published_slides(store: Store) -> Iterator[SlideRecord]:
     if not ids:
         raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
     return filter(None, overlapped(store.root, partial(read_slide, store), map(store.key, ids)))
+
+
+def with_summaries(
+    store: Store, slides: Iterable[SlideRecord]
+) -> Iterator[tuple[SlideRecord, list[Row]]]:
+    """Give each record with its row of `slides`, or with none if that is not there."""
+    return overlapped(
+        store.root,
+        lambda slide: (slide, read_rows(store, "slides", store.key(slide.slide_id))),
+        slides,
+    )
 
 
 def _has_rows(store: Store, slide: SlideRecord) -> bool:

@@ -30,7 +30,7 @@ from tasks.store import layout
 from tasks.store.artifacts import Failure
 from tasks.store.layout import masks_path, record_path
 from tasks.store.people.corrections import Correction, keep_masks
-from tasks.store.store import DamagedRecordError, Store
+from tasks.store.store import Store
 
 
 class IngestedField(BaseModel):
@@ -69,10 +69,9 @@ class _FileIndex(BaseModel):
 
 def unchanged_files(job: Job, source: SlideSource) -> dict[str, Ingested]:
     """Give the files that have not changed since they were last read, by stem."""
-    try:
-        index = job.store.load(file_index_path(job.store, source), _FileIndex) or _FileIndex()
-    except DamagedRecordError:
-        return {}
+    index = (
+        job.store.load_disposable(file_index_path(job.store, source), _FileIndex) or _FileIndex()
+    )
     known = {}
     for file in source.fields if index.reader == _reader(job, source) else ():
         old = index.files.get(file.field_id)
@@ -232,9 +231,7 @@ def file_index_path(store: Store, source: SlideSource) -> str:
 
 
 def indexed_digests(store: Store, path: str) -> set[str | None] | None:
-    """Read the digests of a folder's images, or give None if the record is damaged."""
-    try:
-        index = store.load(path, _FileIndex) or _FileIndex()
-    except DamagedRecordError:
+    """Read the digests of a folder's images, or give None if the record is damaged or gone."""
+    if (index := store.load_disposable(path, _FileIndex)) is None:
         return None
     return {field.digest for file in index.files.values() for field in file.fields}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pydantic import BaseModel, ConfigDict, Field
 
 from tasks.store.layout import attempt_folder, manifest_path
-from tasks.store.store import DamagedRecordError, Store, encode
+from tasks.store.store import Store, encode
 
 Files = Mapping[str, bytes]
 
@@ -62,10 +62,7 @@ Artifacts = Mapping[str, Artifact]
 
 
 def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
-    try:
-        artifact = store.load(manifest_path(stage, key), Artifact)
-    except DamagedRecordError:
-        return None
+    artifact = store.load_disposable(manifest_path(stage, key), Artifact)
     return artifact if artifact and is_whole(store, artifact) else None
 
 

@@ -29,8 +29,8 @@ def note_delivery(store: Store, source: str, run_id: str, newest: str | None) ->
 
 
 def all_deliveries(store: Store) -> list[Delivery]:
-    found = (store.load(path, Delivery) for path in store.records(layout.DELIVERIES))
-    return sorted(filter(None, found), key=lambda delivery: delivery.source)
+    found = store.load_all(store.records(layout.DELIVERIES), Delivery)
+    return sorted(found, key=lambda delivery: delivery.source)
 
 
 def describe_delivery(last_delivery: str | None) -> str:

@@ -46,8 +46,7 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
     """Wait for any prune. A run calls it after saving its record, before using the store."""
 
     def is_pruning() -> bool:
-        leases = (store.load(path, _Lease) for path in store.records(layout.LEASES))
-        return any(lease and lease.is_held for lease in leases)
+        return any(lease.is_held for lease in store.load_all(store.records(layout.LEASES), _Lease))
 
     if is_pruning():
         on_wait("Waiting for `spermflow prune` or other work on the whole store to end.")

@@ -15,13 +15,12 @@ from pydantic import BaseModel, Field
 
 from sperm_core.base.errors import InputError
 from tasks.storage.digests import digest_of
-from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.analyses import CURRENT, is_history, name_of, view
 from tasks.store.analysis import Analysis
-from tasks.store.layout import record_key, record_path, run_path
+from tasks.store.layout import record_path, run_path
 from tasks.store.slides import SlideRecord, all_slides
-from tasks.store.store import DamagedRecordError, Store
+from tasks.store.store import Store
 
 INTERRUPTED = "Interrupted."
 REMOVED = "(a removed slide)"
@@ -136,12 +135,12 @@ def save_run(store: Store, record: RunRecord) -> None:
 
 def run_ids(store: Store) -> list[str]:
     """List the runs, oldest first."""
-    return sorted(map(record_key, store.records(layout.RUNS)))
+    return sorted(store.record_keys(layout.RUNS))
 
 
 def all_runs(store: Store, newest_first: bool = False) -> Iterator[RunRecord]:
     paths = map(run_path, sorted(run_ids(store), reverse=newest_first))
-    return filter(None, overlapped(store.root, lambda path: store.load(path, RunRecord), paths))
+    return store.load_all(paths, RunRecord)
 
 
 def last_run_id(store: Store) -> str:
@@ -216,10 +215,8 @@ class _Known(BaseModel):
 
 def read_known_failures(store: Store, slide_key: str) -> set[str]:
     """Read the digests of the failures that finished runs have reported."""
-    path = record_path(layout.KNOWN_FAILURES, slide_key)
-    with suppress(DamagedRecordError):
-        return set((store.load(path, _Known) or _Known()).digests)
-    return set()
+    known = store.load_disposable(record_path(layout.KNOWN_FAILURES, slide_key), _Known)
+    return set(known.digests if known else ())
 
 
 def save_known_failures(
@@ -229,7 +226,6 @@ def save_known_failures(
     for key, digests in failures.items():
         if digests != read_known_failures(store, key):
             store.save(record_path(layout.KNOWN_FAILURES, key), _Known(digests=sorted(digests)))
-    for path in list(store.records(layout.KNOWN_FAILURES)):
-        key = record_key(path)
+    for key in list(store.record_keys(layout.KNOWN_FAILURES)):
         if key in slide_keys_done and key not in failures:
-            store.delete(path)
+            store.delete(record_path(layout.KNOWN_FAILURES, key))

@@ -11,7 +11,6 @@ from sperm_core.scans.tiles import Tile
 from tasks.storage.digests import digest_of
 from tasks.storage.names import as_text
 from tasks.storage.parquet import Row
-from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.artifacts import Artifact, Failure
 from tasks.store.layout import slide_path, table_path
@@ -166,8 +165,7 @@ def save_slide(store: Store, record: SlideRecord) -> None:
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:
     """Read the slides' records one by one, in no order."""
-    paths = store.records(layout.SLIDES)
-    return filter(None, overlapped(store.root, lambda path: store.load(path, SlideRecord), paths))
+    return store.load_all(store.records(layout.SLIDES), SlideRecord)
 
 
 def is_published(store: Store, record: SlideRecord) -> bool:

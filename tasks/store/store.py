@@ -6,7 +6,7 @@ import mimetypes
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +27,7 @@ from tasks.storage.locations import (
     parse_location,
 )
 from tasks.storage.s3 import PATIENCE_S, s3_client
+from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import MARKER
 
@@ -131,10 +132,13 @@ class Store:
             yield from ((meta["path"].removeprefix(above), meta["size"]) for meta in batch)
 
     def records(self, folder: str) -> Iterator[str]:
-        """The paths of our JSON files there, without what a file manager may have added."""
+        """List the paths of our JSON files there, without what a file manager may have added."""
         return (
             path for path, _ in self.walk(folder) if path.endswith(".json") and "/." not in path
         )
+
+    def record_keys(self, folder: str) -> Iterator[str]:
+        return (layout.record_key(path) for path in self.records(folder))
 
     def load(self, path: str, kind: type[Record]) -> Record | None:
         try:
@@ -144,17 +148,23 @@ class Store:
         except ValueError as error:
             raise self.damaged(path) from error
 
-    def damaged(self, path: str) -> "DamagedRecordError":
+    def load_all(self, paths: Iterable[str], kind: type[Record]) -> Iterator[Record]:
+        """Read records in order, but for any that were deleted meanwhile."""
+        return filter(None, overlapped(self.root, lambda path: self.load(path, kind), paths))
+
+    def load_disposable(self, path: str, kind: type[Record]) -> Record | None:
+        """Read a record that will be made again, so that a damaged one counts as missing."""
+        with suppress(InputError):
+            return self.load(path, kind)
+        return None
+
+    def damaged(self, path: str) -> InputError:
         is_vital = path.startswith(layout.IRREPLACEABLE)
         remedy = "Restore it from a backup" if is_vital else "Delete it, and run again"
-        return DamagedRecordError(f"{self.place(path)} is damaged. {remedy}.")
+        return InputError(f"{self.place(path)} is damaged. {remedy}.")
 
     def save(self, path: str, record: BaseModel) -> None:
         self.write(path, encode(record))
-
-
-class DamagedRecordError(InputError):
-    """One of the store's own JSON files cannot be understood."""
 
 
 def _is_synced(path: str) -> bool:

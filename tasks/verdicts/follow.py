@@ -1,7 +1,7 @@
 """Bringing the published tables up to date with the verdicts, with no stage run again."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tasks.publishing.upgrade import upgrade
@@ -9,8 +9,9 @@ from tasks.publishing.write import write_tables
 from tasks.storage.locations import STORAGE_ERRORS, Location, cause
 from tasks.storage.parquet import decode_rows
 from tasks.storage.threads import overlapped
-from tasks.store.analyses import live_analyses, view
+from tasks.store.analyses import find_analysis, live_analyses, view
 from tasks.store.layout import table_path
+from tasks.store.leases import Say
 from tasks.store.people.tombstones import read_tombstone
 from tasks.store.people.verdicts import is_written, pending, short
 from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
@@ -22,14 +23,14 @@ from tasks.verdicts.overrule import Tables, overrule, read_said
 _ABANDONED_AFTER_S = 3600
 
 
-def open_up_to_date(typed: Location | str, warn: Callable[[str], None]) -> Store:
+def open_up_to_date(typed: Location | str, warn: Say, analysis: str | None = None) -> Store:
     """Open a store to read its tables. They lag if a reviewer's program was killed."""
     store = open_store(typed)
     try:
         catch_up(store)
     except STORAGE_ERRORS as error:
         warn(f"The tables may lack the latest verdicts, and cannot be written: {cause(error)}.")
-    return store
+    return find_analysis(store, analysis)
 
 
 def catch_up(store: Store) -> None:

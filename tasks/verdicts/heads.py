@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import product
 
+from sperm_core.metrics.pairing import SAME_HEAD_UM
 from tasks.storage.parquet import Row
 from tasks.store.people.verdicts import Verdict
 from tasks.store.slides import FieldRecord
 
-_SAME_HEAD_UM = 1.5
-"""Half a head's width, so that a verdict on a head that is lost never passes to its neighbour."""
 _BESIDE_HEAD_UM = 0.5
 _USUAL_LENGTH_UM = 4.5
 _SQUARE_UM = 10
@@ -49,7 +48,7 @@ class Heads:
     def of(self, verdict: Verdict) -> int | None:
         """Find the sperm that a verdict is about, if this analysis has it."""
         near = self._by_distance(verdict.image, verdict.x_px, verdict.y_px)
-        return self._counted(near[0][1]) if near and near[0][0] <= _SAME_HEAD_UM else None
+        return self._counted(near[0][1]) if near and near[0][0] <= SAME_HEAD_UM else None
 
     def match(self, verdicts: Iterable[Verdict]) -> tuple[dict[int, Verdict], list[Verdict]]:
         """Give each sperm the last of these verdicts on it, and list the last on each lost one."""

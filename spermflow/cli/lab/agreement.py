@@ -1,40 +1,30 @@
 import json
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING
 
 from sperm_core.base.wording import counted
+from spermflow.cli import Json, StorePath
 from spermflow.console.terminal import say, warn
 
 if TYPE_CHECKING:
     from sperm_core.metrics.agreement import Agreement
 
 
-def agreement(
-    store: str,
-    /,
-    *,
-    analysis: str | None = None,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
-) -> None:
+def agreement(store: StorePath, /, *, analysis: str | None = None, as_json: Json = False) -> None:
     """Show how well the blind readers and the engine agree on normal or not, two by two.
 
     Example: `spermflow agreement results`
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     analysis
         The name or id of the analysis whose verdicts are the engine's. By default the current one.
     as_json
         Print the result as JSON.
     """
     from tasks.review.judged import FLATTERED, read_judged
-    from tasks.store.analyses import find_analysis
     from tasks.verdicts.follow import open_up_to_date
 
-    judged = read_judged(find_analysis(open_up_to_date(store, warn), analysis), "blind")
+    judged = read_judged(open_up_to_date(store, warn, analysis), "blind")
     pairs = list(judged.pairs())
     if as_json:
         rows = [{"a": a, "b": b, **vars(pair)} for a, b, pair in pairs]

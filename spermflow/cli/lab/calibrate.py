@@ -1,26 +1,20 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from sperm_core.base.errors import InputError
+from spermflow.cli import Json, StorePath
 from spermflow.cli.lab.agreement import in_words
 from spermflow.console.terminal import say, warn
 
 
-def calibrate(
-    store: str, /, *, to: Path, as_json: Annotated[bool, Parameter(name="--json")] = False
-) -> None:
+def calibrate(store: StorePath, /, *, to: Path, as_json: Json = False) -> None:
     """Fit the grade of head and neck to your lab's blind readings.
 
     Example: `spermflow calibrate results --to our-lab.json`
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     to
         The file to write. Give it to `spermflow run` as `--set grade.calibration=FILE`.
     as_json

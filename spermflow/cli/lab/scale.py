@@ -1,11 +1,9 @@
 import json
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import MAX_UM_PER_PX, MIN_UM_PER_PX
+from spermflow.cli import Json
 from spermflow.console.terminal import say, warn
 
 
@@ -15,7 +13,7 @@ def scale(
     *,
     division_um: float,
     picture: Path | None = None,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: Json = False,
 ) -> None:
     """Read the pixel size from a photograph of a stage micrometer.
 

@@ -1,11 +1,10 @@
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import counted
+from spermflow.cli import Json, StorePath
 from spermflow.console.terminal import say, warn
 from tasks.errors import DONE, DONE_EXCEPT
 
@@ -15,12 +14,12 @@ if TYPE_CHECKING:
 
 
 def verdicts(
-    store: str,
+    store: StorePath,
     /,
     *,
     add: str | None = None,
     blind: bool = False,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: Json = False,
 ) -> int:
     """Add people's verdicts from a sheet, or list those that the store has.
 
@@ -28,8 +27,6 @@ def verdicts(
 
     Parameters
     ----------
-    store
-        The folder or `s3://` URL that `--out` named.
     add
         A CSV or xlsx file with the columns `slide_id`, `field_id`, `x_px` and `y_px` or
         `sperm_id`, `verdict`, `reader`, and if you like `defects`.

@@ -1,6 +1,5 @@
 """Exporting masks as label files, without ever overwriting a person's work."""
 
-import io
 import json
 import os
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Literal
 
-from PIL import Image
+import imagecodecs
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm, numbered
@@ -19,8 +18,9 @@ from sperm_core.formats.labels import PackedSperm, Receipt, fingerprint
 from tasks.inputs.file_kinds import is_image
 from tasks.inputs.folders import COPIES_MARKER
 from tasks.inputs.label_files import read_labels
-from tasks.results.exports.target import Target, replace_file
+from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, source_file, source_image
+from tasks.storage.disk import write_file
 from tasks.storage.locations import stored_location
 from tasks.storage.names import slide_folder
 from tasks.store.slides import FieldRecord, SlideRecord
@@ -90,7 +90,7 @@ class _LabelMeFolder:
             if not (is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS):
                 picture = source_image(record)
         data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
-        replace_file(self._folder / f"{record.field_id}.json", data)
+        write_file(self._folder / f"{record.field_id}.json", data, sync=False)
 
     def restore_picture(self, record: FieldRecord) -> None:
         if not any((self._folder / f"{record.field_id}{end}").exists() for end in (".jpg", ".png")):
@@ -107,12 +107,10 @@ class _LabelMeFolder:
             return None
         is_jpeg = data.startswith(b"\xff\xd8")
         if not (is_jpeg or record.tile):
-            png = io.BytesIO()
-            Image.fromarray(decode_image(data, record.plane)).save(png, "PNG", compress_level=1)
-            data = png.getvalue()
+            data = bytes(imagecodecs.png_encode(decode_image(data, record.plane), level=1))
         name = f"{record.field_id}.{'jpg' if is_jpeg else 'png'}"
         (self._folder / COPIES_MARKER).touch()
-        replace_file(self._folder / name, data)
+        write_file(self._folder / name, data, sync=False)
         return name
 
 
@@ -158,4 +156,4 @@ class _ParsingFolder:
         for stale in set(self._masks.get(record.field_id, [])) - set(masks):
             stale.unlink()
         for file, data in files.items():
-            replace_file(file, data)
+            write_file(file, data, sync=False)

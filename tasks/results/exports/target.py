@@ -33,7 +33,8 @@ class Target:
     def new_file(self, file: Path) -> Iterator[Path]:
         """Write to the path that this yields. It replaces `file` only if an export left that."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial, name = _partial(file), file.relative_to(self.root).as_posix()
+        partial = file.with_name(f".{os.getpid()}-{hash(file.name):x}.partial")
+        name = file.relative_to(self.root).as_posix()
         try:
             yield partial
             if file.exists() and (name, file_digest(file)) not in self._ours:
@@ -47,12 +48,3 @@ class Target:
             self.n_written += 1
         finally:
             partial.unlink(missing_ok=True)
-
-
-def replace_file(file: Path, data: bytes) -> None:
-    _partial(file).write_bytes(data)
-    _partial(file).replace(file)
-
-
-def _partial(file: Path) -> Path:
-    return file.with_name(f".{os.getpid()}-{hash(file.name):x}.partial")

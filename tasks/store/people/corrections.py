@@ -9,7 +9,6 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labels import PackedSperm
 from tasks.storage.digests import digest_of
-from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import corrections_path, masks_path
 from tasks.store.store import Store
@@ -66,14 +65,13 @@ def kept_masks(store: Store, key: str, sperm_ids: Sequence[int] = ()) -> list[Sp
 
 
 def masks_in_use(store: Store, but_for: str = "") -> set[str]:
-    """The keys of all slides' masks, also of those in their history."""
+    """Give the keys of all slides' masks, also of those in their history."""
     paths = (
         path for path in store.records(layout.CORRECTIONS) if path != corrections_path(but_for)
     )
-    slides = filter(None, overlapped(store.root, lambda path: store.load(path, Corrections), paths))
     return {
         correction.masks
-        for slide in slides
+        for slide in store.load_all(paths, Corrections)
         for correction in (*slide.current.values(), *slide.earlier)
     }
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from tasks.storage.threads import overlapped
 from tasks.store import layout
-from tasks.store.layout import record_key, tombstone_path
+from tasks.store.layout import tombstone_path
 from tasks.store.store import Store
 
 
@@ -32,7 +32,7 @@ class Tombstones:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        keys = [record_key(path) for path in store.records(layout.REMOVED)]
+        keys = list(store.record_keys(layout.REMOVED))
         found = overlapped(store.root, lambda key: read_tombstone(store, key), keys)
         self.by_key = {
             key: tombstone for key, tombstone in zip(keys, found, strict=True) if tombstone

@@ -119,8 +119,7 @@ def in_force(verdicts: Collection[Verdict]) -> list[Verdict]:
 
 def last_review(store: Store, content: str) -> Review | None:
     paths = store.records(f"{VERDICTS}/reviews/{short(content)}") if has_verdicts(store) else ()
-    reviews = filter(None, (store.load(path, Review) for path in paths))
-    return max(reviews, key=lambda review: review.at, default=None)
+    return max(store.load_all(paths, Review), key=lambda review: review.at, default=None)
 
 
 def pending(store: Store) -> dict[str, str]:
