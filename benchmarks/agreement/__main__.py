@@ -26,7 +26,7 @@ from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.measure.measure import measure_sperm
+from sperm_core.measure.measure import measure_masks
 from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
 
@@ -82,8 +82,7 @@ def _labels() -> dict[str, list[Sperm]]:
 
 
 def _measure(sperm: list[Sperm]) -> list[Measurements]:
-    settings = MeasureSettings()
-    return [measure_sperm(one, FIELD, UM_PER_PX, settings) for one in sperm]
+    return measure_masks(sperm, FIELD, UM_PER_PX, MeasureSettings())
 
 
 def _read_field(source: str, field: str) -> list[Measurements]:
@@ -265,13 +264,13 @@ def speed() -> None:
             times.append(time.process_time() - start)
         return min(times)
 
-    sperm = [one for field in _labels().values() for one in field]
+    fields = _labels().values()
     network, image = resnet50().eval(), torch.rand(1, 3, *FIELD)
     with torch.inference_mode():
         one_pass = seconds(lambda: network(image))
-    measuring = seconds(lambda: _measure(sperm))
+    measuring = seconds(lambda: [_measure(field) for field in fields])
     print(
-        f"Measuring {len(sperm)} sperm takes {measuring:.1f} CPU-seconds, as long as "
+        f"Measuring {sum(map(len, fields))} sperm takes {measuring:.1f} CPU-seconds, as long as "
         f"{measuring / one_pass:.1f} passes of a ResNet-50 over a field ({one_pass:.1f} s each).\n"
     )
 

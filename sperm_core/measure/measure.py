@@ -16,6 +16,7 @@ from sperm_core.measure.flagellum.breaks import tail_break_um
 from sperm_core.measure.flagellum.folds import fold_columns
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
+from sperm_core.measure.flagellum.tips import with_tip_checked
 from sperm_core.measure.flagellum.trace import Flagellum, is_clump, trace_flagellum
 from sperm_core.measure.head.head import Head, find_head, head_columns
 from sperm_core.measure.measurements import Measurements
@@ -51,8 +52,29 @@ def measure_field(
     """Measure each sperm within the field's lit area, and flag them all if its image is poor."""
     if field.flags:
         sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
-    measured = [measure_sperm(cell, field.shape, um_per_px, settings, field.lit) for cell in sperm]
+    measured = measure_masks(sperm, field.shape, um_per_px, settings, field.lit)
     return [_with_break(cell, image, um_per_px) for cell in measured]
+
+
+def measure_masks(
+    sperm: list[Sperm],
+    field_shape: Shape,
+    um_per_px: float,
+    settings: MeasureSettings,
+    lit: LitOutline = None,
+) -> list[Measurements]:
+    """Measure all that the masks of one field show without its image."""
+    to_edge_px = partial(edge_distance_px, shape=field_shape, lit=lit)
+    return [
+        with_tip_checked(
+            measure_sperm(cell, field_shape, um_per_px, settings, lit),
+            cell,
+            sperm,
+            to_edge_px,
+            um_per_px,
+        )
+        for cell in sperm
+    ]
 
 
 def _with_break(sperm: Measurements, image: np.ndarray, um_per_px: float) -> Measurements:

@@ -105,7 +105,9 @@ class Measurements:
         "Standard deviation of the width about an even taper, over the mean width.", _NO_TAIL
     )
     tail_max_angle_deg: float | None = column(
-        "Largest turn between two successive 1 µm chords that meet in the tail.", _NO_BEND
+        "Largest turn between two successive 1 µm chords that meet in the tail. The last 4.5 µm of "
+        "a tail of over 20 µm are its limp end piece, and are left out.",
+        _NO_BEND,
     )
     tail_mean_curvature_per_um: float | None = column(
         "Mean of the absolute curvature along the visible tail; 1/r for an arc.", _NO_BEND

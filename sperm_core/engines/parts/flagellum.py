@@ -23,7 +23,6 @@ from sperm_core.untangle.heads import Head
 _TIP_REACH_UM = 0.6
 _CLEAR_TIP_PERCENT = 15
 _CURL_UM = 3.0
-_FADING_AT_EDGE_UM = 2.5
 _TOO_SHORT_TO_BELIEVE_UM = 28.0
 """Midpiece included. Longer traces mostly do end where the tail does."""
 
@@ -155,9 +154,8 @@ def tail_doubts(
     is_lost = not is_certain and maps.channels[TIP][around].max(initial=0) < _CLEAR_TIP_PERCENT
     # One that ends on itself is curled up, and is not going anywhere else.
     is_curled = (abs(tube.points[: -round(_CURL_UM / STEP_UM)] - tip) < 1).any()
-    may_leave = STEP_UM < border_distance_um(maps, tip) < _FADING_AT_EDGE_UM
     is_short = len(tube.points) * STEP_UM < _TOO_SHORT_TO_BELIEVE_UM
-    is_unseen = is_short and (is_covered or ((is_lost or may_leave) and not is_curled))
+    is_unseen = is_short and is_lost and not is_curled
     return raised(
         {Flag.UNCERTAIN_TAIL: is_covered or not is_certain, Flag.TAIL_TIP_UNSEEN: is_unseen}
     )

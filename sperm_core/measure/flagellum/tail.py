@@ -11,6 +11,8 @@ from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.settings import MeasureSettings
 
 _STEP_UM = 0.5
+_WHOLE_UM, _END_PIECE_UM = 20.0, 4.5
+"""A whole tail ends in a thin, limp piece. That lies any way, and a kink in it is no defect."""
 _MIN_SECTIONS = 3
 _MIN_LENGTH_WIDTHS = 2
 _MIN_CLUMP_UM2 = 2.5
@@ -35,13 +37,15 @@ def tail_columns(
     # Smoothing spreads the border's false corner over about three times its scale.
     spread = np.array([[-3], [0], [3]]) * settings.curvature_smoothing_um / um_per_px
     turn_in_view = is_in_view(flagellum, turn_arc + spread).all(axis=0)
+    has_end_piece = is_in_view(flagellum, np.array(stop)) and (stop - start) * um_per_px > _WHOLE_UM
+    end_piece_px = _END_PIECE_UM / um_per_px if has_end_piece else 0
     columns = {
         "tail_visible_length_um": (stop - start - _outside_px(flagellum)) * um_per_px,
         "tail_branch_length_um": flagellum.side_branches_px * um_per_px,
         "tail_width_um": float(widths_um.mean()),
         "tail_width_variation": _variation_about_taper(section_arc, widths_um),
         "tail_max_angle_deg": max_angle_deg(
-            flagellum, start, stop, settings.bend_chord_um / um_per_px
+            flagellum, start, stop - end_piece_px, settings.bend_chord_um / um_per_px
         ),
         "centreline_x_px": tuple(points.real.tolist()),
         "centreline_y_px": tuple(points.imag.tolist()),

@@ -9,6 +9,8 @@ from scipy import ndimage
 from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import HEAD_CORE, N_CHANNELS, PartMaps, in_percent
 from sperm_core.engines.parts.untangle import untangle
+from sperm_core.measure.measure import measure_masks
+from sperm_core.measure.settings import MeasureSettings
 from sperm_core.synthetic import SpermGeometry
 from sperm_core.training.untangle.confidence import iou, label_of
 from sperm_core.untangle.settings import UntangleSettings
@@ -77,7 +79,8 @@ def test_crossing_tails_share_the_pixels_of_the_crossing(settings):
 def test_a_tail_that_ends_at_another_head_is_doubted_and_never_short(tail_um, flags):
     in_the_way = SpermGeometry(12.3 + tail_um, 18, np.pi / 2, tail_length_um=10)
     maps, _ = ideal_maps([replace(LEVEL, tail_length_um=tail_um), in_the_way])
-    assert min(untangle(maps, JOINS), key=lambda sperm: sperm.left).flags == flags
+    found = sorted(untangle(maps, JOINS), key=lambda sperm: sperm.left)
+    assert measure_masks(found, maps.field_shape, 0.053, MeasureSettings())[0].flags == flags
 
 
 def test_tails_that_cross_at_a_shallow_angle_go_straight_on():

@@ -1,0 +1,58 @@
+"""Telling a short tail from one that only goes out of sight, whoever drew the mask."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from sperm_core.base.flags import Flag
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
+from sperm_core.measure.measurements import Measurements
+
+_DOUBTED_UM = 23.0
+"""Longer tails mostly do end where their mask does."""
+_NEAR_EDGE_UM = 2.5
+"""Tails fade towards the edge of a field, and people stop drawing before it."""
+_NEAR_HEAD_UM = 0.9
+
+
+def with_tip_checked(
+    measured: Measurements,
+    sperm: Sperm,
+    field: Iterable[Sperm],
+    to_edge_px: Callable[[np.ndarray], np.ndarray],
+    um_per_px: float,
+) -> Measurements:
+    """Withhold the length of a short tail that ends at another's head, or near the edge."""
+    tip = _doubted_tip(measured, sperm)
+    if tip is None or Flag.TAIL_TIP_UNSEEN in measured.flags:
+        return measured
+    may_leave = to_edge_px(np.array([tip]))[0] * um_per_px < _NEAR_EDGE_UM
+    others = (other for other in field if other is not sperm)
+    if may_leave or any(_has_head_at(other, tip, _NEAR_HEAD_UM / um_per_px) for other in others):
+        flags = (*measured.flags, Flag.TAIL_TIP_UNSEEN.value)
+        return replace(measured, tail_length_um=None, flags=flags)
+    return measured
+
+
+def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
+    """Give where a short tail or a stump ends, as x + iy."""
+    if measured.centreline_x_px and measured.centreline_y_px:
+        is_short = (measured.tail_length_um or np.inf) < _DOUBTED_UM
+        return (
+            complex(measured.centreline_x_px[-1], measured.centreline_y_px[-1])
+            if is_short
+            else None
+        )
+    stump = np.argwhere(sperm.mask(*FLAGELLUM)) @ [1j, 1] + complex(sperm.left, sperm.top)
+    if not len(stump) or measured.head_x_px is None or measured.head_y_px is None:
+        return None
+    return complex(stump[abs(stump - complex(measured.head_x_px, measured.head_y_px)).argmax()])
+
+
+def _has_head_at(sperm: Sperm, point: complex, reach_px: float) -> bool:
+    rows, columns = (
+        slice(max(0, round(at - reach_px)), max(0, round(at + reach_px) + 1))
+        for at in (point.imag - sperm.top, point.real - sperm.left)
+    )
+    return bool(np.isin(sperm.parts[rows, columns], HEAD).any())
