@@ -1,5 +1,6 @@
 """What every engine's segment stage takes, and what it hands to its untangle stage."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,26 @@ from sperm_core.base.sperm import Shape
 
 PRECISION = "precision"
 """A key of the details: the type of number that the network computed in, if not float32."""
+_NEIGHBOUR_UM = 10.0
+"""A head this near another may be its twin, or change how it is drawn."""
+
+
+@dataclass(frozen=True)
+class Core:
+    """Where the heads lie whose sperm count, in µm. Of a scan's tile that is less than all.
+
+    The rest of the image only shows their tails, so an engine may leave other sperm out.
+    """
+
+    left: float = -math.inf
+    top: float = -math.inf
+    right: float = math.inf
+    bottom: float = math.inf
+
+    def is_near(self, head: complex) -> bool:
+        """Tell whether a head at x + iy may count, or bear on one that does."""
+        x, y = head.real, head.imag
+        return max(self.left - x, x - self.right, self.top - y, y - self.bottom) < _NEIGHBOUR_UM
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +40,7 @@ class StainedField:
     glass: np.ndarray
     um_per_px: float
     stain: str = "diff-quik"
+    core: Core = field(default_factory=Core)
 
     def glass_at(self, point: complex) -> np.ndarray:
         """Give the colour of bare glass at x + iy in the image, as a picture of one pixel."""
@@ -40,6 +62,7 @@ class Segmentation:
     """Anything that JSON can hold."""
     lit: LitOutline = None
     """From preprocessing. Engines are shown bare glass outside it, and leave this unset."""
+    core: Core = field(default_factory=Core)
 
     @property
     def um_per_px(self) -> float:

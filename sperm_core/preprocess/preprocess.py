@@ -41,7 +41,10 @@ class Preprocessed:
     flags: tuple[str, ...]
 
 
-def preprocess(image: np.ndarray, um_per_px: float, settings: PreprocessSettings) -> Preprocessed:
+def preprocess(
+    image: np.ndarray, um_per_px: float, settings: PreprocessSettings, is_sharp: bool = False
+) -> Preprocessed:
+    """Find the glass and judge the image. `is_sharp` says that its focus needs no judging."""
     lit = find_lit_area(image, um_per_px)
     # Quarter grey levels are finer than the noise, and compress well.
     glass = np.round(estimate_glass(image, um_per_px, settings.glass_window_um, lit) * 4) / 4
@@ -49,10 +52,11 @@ def preprocess(image: np.ndarray, um_per_px: float, settings: PreprocessSettings
     small_shape = scaled_shape(image.shape[:2], um_per_px, small_um)
     small = resize(with_glass_outside(image, glass, lit), small_shape)
     colour = np.median(glass, axis=(0, 1))
+    blur_um = None if is_sharp else edge_blur_um(small, small_um)
     doubts = {
         ImageFlag.UNDEREXPOSED: colour.max() < _DARK_GLASS,
         ImageFlag.OVEREXPOSED: _is_clipped(small, small_um),
-        ImageFlag.OUT_OF_FOCUS: (edge_blur_um(small, small_um) or 0) > settings.max_blur_um,
+        ImageFlag.OUT_OF_FOCUS: (blur_um or 0) > settings.max_blur_um,
         ImageFlag.COARSE_PIXELS: um_per_px > settings.max_um_per_px,
     }
     flags = raised(doubts)

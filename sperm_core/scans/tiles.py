@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sperm_core.base.errors import InputError
+from sperm_core.base.segmentation import Core
 from sperm_core.base.sperm import Shape
 
 MAX_TILES = 200_000
 _MARGIN_UM = 56.0
 """From the middle of a head to the tip of a long, straight tail."""
-_CORE_UM, _LEAST_CORE_UM = 200.0, 50.0
+_CORE_UM, _LEAST_CORE_UM = 230.0, 50.0
 _MOST_SIDE_PX = 6000
 _STEPS = np.array([math.sqrt(2) - 1, math.sqrt(3) - 1])
 
@@ -35,6 +36,11 @@ class Tile:
     """The cores of all tiles cover the scan once."""
     box: Box
     """What is read: the core, and a margin into which tails are followed."""
+
+    def core_in_image(self, um_per_px: float) -> Core:
+        left, top = self.core.left - self.box.left, self.core.top - self.box.top
+        edges = left, top, left + self.core.width, top + self.core.height
+        return Core(*(edge * um_per_px for edge in edges))
 
 
 class Grid:

@@ -4,9 +4,11 @@ Admission gives a slide whose one field is the whole scan. This gives it its til
 artifacts that list theirs. From dedupe on, it is a slide like any other.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from sperm_core.base.wording import counted
 from sperm_core.scans.screening import Skipped
@@ -90,21 +92,13 @@ class _Sample:
 
     def take(self) -> Iterator[float]:
         """Analyse tiles, and give after each the share of the work that it was."""
-        sent: deque[Tile] = deque()
-
-        def works() -> Iterator[TileWork]:
-            for tile in self._worth_analysing():
-                sent.append(tile)
-                yield TileWork(self._slide, tile, self._digests.get(tile.number))
-
         self.record.n_looked_at, done = len(self._grid), 0.0
-        for outcome in self._mapper(TileWork.run, works()):
-            tile = sent.popleft()
+        for tile, outcome in self._outcomes():
             self._add(tile, outcome)
             if tile.number >= self._least_tiles and self._is_enough():
                 self.record.n_looked_at = tile.number
                 break
-            of_sperm = self._n_assessed / (self.record.sperm_wanted or float("inf"))
+            of_sperm = self._n_assessed / (self.record.sperm_wanted or math.inf)
             before, done = done, max(of_sperm, tile.number / len(self._grid))
             yield done - before
         for number, reason in sorted(self._skipped.items()):
@@ -137,6 +131,21 @@ class _Sample:
             self._digests = {
                 field.tile.number: field.digest for field in stored.fields if field.tile
             }
+
+    def _outcomes(self) -> Iterator[tuple[Tile, TileResult | Failure]]:
+        """Work in rounds. One ends when the tiles that are under way will likely be enough."""
+        tiles, sent = self._worth_analysing(), deque[Tile]()
+
+        def works(first: Tile) -> Iterator[TileWork]:
+            for tile in chain([first], tiles):
+                sent.append(tile)
+                yield TileWork(self._slide, tile, self._digests.get(tile.number))
+                if tile.number >= self._least_tiles and self._may_be_enough(len(sent)):
+                    return
+
+        for first in tiles:
+            for outcome in self._mapper(TileWork.run, works(first)):
+                yield sent.popleft(), outcome
 
     def _worth_analysing(self) -> Iterator[Tile]:
         n_known = max([0, *self._skipped, *self._digests])
@@ -173,13 +182,19 @@ class _Sample:
             self.results.append(outcome)
             self._n_assessed += outcome.n_assessed
 
+    @property
+    def _n_counted(self) -> int:
+        return min(self._n_assessed, _MOST_SPERM_PER_TILE * len(self.results))
+
     def _is_enough(self) -> bool:
         if (wanted := self.record.sperm_wanted) is None:
             return False
-        has_sperm = min(self._n_assessed, _MOST_SPERM_PER_TILE * len(self.results)) >= wanted
-        return (
-            has_sperm or self._n_read >= _TILES_IN_VAIN + _MORE_TILES_PER_SPERM * self._n_assessed
-        )
+        is_in_vain = self._n_read >= _TILES_IN_VAIN + _MORE_TILES_PER_SPERM * self._n_assessed
+        return self._n_counted >= wanted or is_in_vain
+
+    def _may_be_enough(self, n_under_way: int) -> bool:
+        per_tile = self._n_counted / self._n_read if self._n_read else _MOST_SPERM_PER_TILE
+        return self._n_counted + n_under_way * per_tile >= (self.record.sperm_wanted or math.inf)
 
 
 def _stamp(slide: Slide) -> str:

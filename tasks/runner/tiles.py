@@ -11,13 +11,11 @@ from sperm_core.base.flags import Flag
 from sperm_core.formats.damage import faults_as_damage
 from sperm_core.grade.eligibility import parts_assessed, reason_not_to_grade
 from sperm_core.measure.measurements import Measurements
-from sperm_core.preprocess.preprocess import ImageFlag
 from sperm_core.scans.scan import Scan
 from sperm_core.scans.screening import Skipped, is_mostly_blurred, reason_to_skip
 from sperm_core.scans.tiles import Tile
 from tasks.inputs.scan_files import scan_at
 from tasks.runner.cache import stage_key
-from tasks.stages import preprocess
 from tasks.stages.ingest import tile_digest
 from tasks.stages.measure import read_measured
 from tasks.stages.table import FIELD_STAGES
@@ -95,12 +93,6 @@ class TileWork:
                     # Another run made it first, and later stages must build on theirs.
                     memory = InMemory(memory.image)
             result.artifacts[stage.name] = artifact
-            if (
-                ImageFlag.OUT_OF_FOCUS
-                in preprocess.read_values(store, result.artifacts, 0)["flags"]
-            ):
-                result.is_out_of_focus = True
-                return result
         rows = read_measured(store, result.artifacts)
         result.n_assessed = sum(_is_assessed(as_record(Measurements, row)) for row in rows)
         return result

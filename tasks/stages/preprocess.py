@@ -22,7 +22,9 @@ _PICTURES = {_GLASS: GLASS_UM_PER_PX, "thumbnail": THUMBNAIL_UM_PER_PX}
 
 
 def run_field(work: FieldWork) -> dict[str, Packed]:
-    found = preprocess(image_of(work), work.um_per_px, work.job.settings.preprocess)
+    settings = work.job.settings.preprocess
+    # A tile's focus was judged before, by its core.
+    found = preprocess(image_of(work), work.um_per_px, settings, is_sharp=bool(work.tile))
     work.in_memory.preprocessed = found
     values = {name: value for name, value in vars(found).items() if name not in _PICTURES}
     values["field_shape"] = values.pop("shape")

@@ -61,7 +61,7 @@ def read_precision(store: Store, artifacts: Artifacts, index: int) -> str:
 def stained_field(work: FieldWork) -> StainedField:
     field = preprocessed_of(work)
     image = with_glass_outside(image_of(work), field.glass, field.lit)
-    return StainedField(image, field.glass, work.um_per_px, work.stain)
+    return StainedField(image, field.glass, work.um_per_px, work.stain, work.core)
 
 
 def _segment(job: Job, fields: Sequence[StainedField]) -> Sequence[Segmentation]:

@@ -25,7 +25,7 @@ def run_field(work: FieldWork) -> Packed:
     if work.labels:
         sperm = kept_masks(job.store, work.labels, work.sperm_ids)
     else:
-        segmentation = replace(segmentation, lit=preprocessed_of(work).lit)
+        segmentation = replace(segmentation, lit=preprocessed_of(work).lit, core=work.core)
         sperm = job.engine.untangler().find_sperm(segmentation, job.settings.untangle)
         sperm = with_cytoplasm(sperm, stained_field(work))
     if work.tile:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from sperm_core.base.segmentation import Segmentation
+from sperm_core.base.segmentation import Core, Segmentation
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.engines.registry import ENGINES
 from sperm_core.engines.spec import Engine
@@ -77,6 +77,10 @@ class FieldWork:
     """Those of the sperm in `labels`."""
     tile: Tile | None = None
     in_memory: InMemory = field(default_factory=InMemory)
+
+    @property
+    def core(self) -> Core:
+        return self.tile.core_in_image(self.um_per_px) if self.tile else Core()
 
     def read(self, decode: Callable[[Path | bytes, int | None], Result]) -> Result:
         """Decode the image, and make sure that it is still the one that ingest digested."""

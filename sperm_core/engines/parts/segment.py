@@ -1,9 +1,10 @@
 """Running the networks over fields of any size and pixel size, on a CPU or a GPU."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,8 @@ from sperm_core.engines.settings import SegmentSettings
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import optical_density
 
-_MARGIN_PX = 10 * STRIDE
-"""More than the network sees to one side, so that tiles give the same maps as the whole."""
+_MARGIN_PX = 7 * STRIDE
+"""What lies further away has next to no effect, so tiles give the maps of the whole."""
 
 
 def check(settings: SegmentSettings, device: str) -> None:
@@ -68,10 +69,19 @@ def first_look(
     height, width = scaled_shape(field_shape, field.um_per_px, model.um_per_px)
     density = optical_density(resize(field.image, (height, width)), field.glass)
     channels = np.zeros((N_CHANNELS, height, width), np.int8)
-    for top, left in product(range(0, height, tile_px), range(0, width, tile_px)):
-        rows, columns = range(height)[top : top + tile_px], range(width)[left : left + tile_px]
+    for rows, columns in product(_spans(height, tile_px), _spans(width, tile_px)):
         _map_tile(model, density, rows, columns, channels)
-    return PartMaps(channels, field_shape, field.um_per_px, {PRECISION: model.precision}), density
+    details = {PRECISION: model.precision}
+    return PartMaps(channels, field_shape, field.um_per_px, details, core=field.core), density
+
+
+def _spans(length: int, tile_px: int) -> list[range]:
+    """Cut a side into few and even parts. Those at its ends need only one margin, so are longer."""
+    inner = max(1, length - 2 * _MARGIN_PX)
+    n_spans = math.ceil(inner / tile_px)
+    step = STRIDE * math.ceil(inner / n_spans / STRIDE)
+    cuts = [0, *range(_MARGIN_PX + step, _MARGIN_PX + inner, step), length]
+    return [range(*ends) for ends in pairwise(cuts)]
 
 
 def _map_tile(

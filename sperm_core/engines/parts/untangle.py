@@ -43,7 +43,7 @@ def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
 def candidates(
     maps: PartMaps, settings: UntangleSettings, weights: Weights
 ) -> Iterator[tuple[Sperm, np.ndarray]]:
-    """A mask for every head, with the features that its confidence rests on."""
+    """A mask for every head in or near the core, with the features that its confidence rests on."""
     heads = find_heads(maps, settings.min_head_area_um2)
     if not heads:
         return
@@ -62,7 +62,12 @@ def candidates(
         traces = trace_tails(graph, heads, weights)
         branches = graph.pieces.branches() if graph else []
 
-    head_numbers = number_heads(maps, heads)
+    # The others have claimed their own tails, and need no mask.
+    near = [place for place, head in enumerate(heads) if maps.core.is_near(head.centre)]
+    far = sorted(set(range(len(heads))) - set(near))
+    head_numbers = number_heads(maps, [heads[place] for place in near + far])
+    other_tails = [traces[place].points for place in far]
+    heads, traces = [heads[place] for place in near], [traces[place] for place in near]
     tubes = [
         fit_tube(maps, flagellum, head, trace.points)
         for head, trace in zip(heads, traces, strict=True)
@@ -73,7 +78,7 @@ def candidates(
     ]
     twins = second_heads(maps, heads, tubes)
     extras = {first: [masks[second]] for second, first in twins.items()}
-    for place, tail in second_tails(maps, branches, tubes).items():
+    for place, tail in second_tails(maps, branches, tubes, other_tails).items():
         extras.setdefault(place, []).append(draw_tail(maps, tail))
 
     for place, (head, trace, tube, sperm) in enumerate(

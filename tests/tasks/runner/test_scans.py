@@ -81,8 +81,7 @@ def test_an_unchanged_scan_is_not_read_again(scans, run, computed, cli, store, m
 
 def test_more_sperm_reuse_the_tiles_and_fewer_drop_none(tmp_path, run, store, analysed):
     scan = write_scan(tmp_path / "p1.tif")
-    # Each further worker may take a tile that turns out not to be needed.
-    run(scan, "--sperm", 1, "--workers", 1)
+    run(scan, "--sperm", 1, "--workers", 4)
     assert len(analysed) == len(rows(store, "fields")) == 1
     assert rows(store, "slides")[0]["percent_scan_looked_at"] < 50
     run(scan, "--sperm", "ALL")

@@ -1,6 +1,6 @@
 """A second tail: a long stretch of centreline that no head has taken, and that starts at a neck."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -23,13 +23,16 @@ _RADIUS_UM = 0.22
 
 
 def second_tails(
-    maps: PartMaps, branches: list[np.ndarray], tubes: list[Tube | None]
+    maps: PartMaps,
+    branches: list[np.ndarray],
+    tubes: list[Tube | None],
+    other_tails: Sequence[np.ndarray] = (),
 ) -> dict[int, Tube]:
-    """Give each second tail, by the place of its first in `tubes`."""
+    """Give each second tail, by the place of its first in `tubes`. `other_tails` are taken too."""
     traced = {place: tube.points for place, tube in enumerate(tubes) if tube is not None}
     if not traced or not branches:
         return {}
-    taken = KDTree(xy(np.concatenate(list(traced.values()))), balanced_tree=False)
+    taken = KDTree(xy(np.concatenate([*traced.values(), *other_tails])), balanced_tree=False)
     probes = [branch[::5] for branch in branches]
     counts = np.array([len(points) for points in probes])
     is_taken = taken.query(xy(np.concatenate(probes)), distance_upper_bound=_TAKEN_UM)[0] < np.inf

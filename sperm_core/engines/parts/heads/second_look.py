@@ -31,6 +31,7 @@ _NOT_A_SPERM = -1.0
 """A logit. It leans towards keeping, because the heads that look like dirt are abnormal ones."""
 _FADE_PX = 8
 _SURE_LEAD = 0.15
+_SURE_NECK = 0.7
 _OWN_PX, _OTHERS_PX = 12, 4
 _CORNERS = np.array([(x, y, 1) for x in (0, CROP_SHAPE[1]) for y in (0, CROP_SHAPE[0])]).T
 
@@ -52,22 +53,34 @@ def look_again(maps: PartMaps, density: np.ndarray, network: HeadLogits) -> None
     """Redraw every head in `maps`, and rub out those that are not a sperm's."""
     heads, poses = poses_of(maps)
     numbers = number_heads(maps, heads)
-    for first in range(0, len(heads), _HEADS_AT_ONCE):
-        batch = poses[first : first + _HEADS_AT_ONCE]
-        crops = np.stack([relative_density(cut_crop(density, pose)) for pose in batch])[:, None]
+    places = [place for place, head in enumerate(heads) if _may_matter(maps, head)]
+    for first in range(0, len(places), _HEADS_AT_ONCE):
+        batch = places[first : first + _HEADS_AT_ONCE]
+        crops = np.stack([relative_density(cut_crop(density, poses[n])) for n in batch])[:, None]
         logits, sperm_logits = network(np.concatenate([crops, crops[:, :, ::-1]]))
         upright, mirrored = np.split(softmax(logits, axis=1), 2)
         parts, is_sperm = (upright + mirrored[:, :, ::-1]) / 2, sperm_logits.reshape(2, -1).mean(0)
-        for place, pose in enumerate(batch, first):
-            if is_sperm[place - first] > _NOT_A_SPERM:
-                _redraw(maps.channels, numbers, place + 1, pose, parts[place - first])
+        for index, place in enumerate(batch):
+            if is_sperm[index] > _NOT_A_SPERM:
+                _redraw(maps.channels, numbers, place + 1, poses[place], parts[index])
             else:
                 _rub_out(maps.channels, numbers, place + 1, heads[place])
 
 
+def _may_matter(maps: PartMaps, head: Head) -> bool:
+    """Far from the core only dirt matters, which could take another's tail. Dirt has no neck."""
+    if maps.core.is_near(head.centre):
+        return True
+    return bool(maps.channels[Part.MIDPIECE][_around(head)].max() < _SURE_NECK * LEVELS)
+
+
+def _around(head: Head) -> tuple[slice, ...]:
+    return tuple(slice(max(0, side.start - _OWN_PX), side.stop + _OWN_PX) for side in head.box)
+
+
 def _rub_out(channels: np.ndarray, numbers: np.ndarray, number: int, head: Head) -> None:
-    box = [slice(max(0, side.start - _OWN_PX), side.stop + _OWN_PX) for side in head.box]
-    to_own, to_others = _distances_px(numbers[*box], number)
+    box = _around(head)
+    to_own, to_others = _distances_px(numbers[box], number)
     channels[:, *box][:, to_own < np.minimum(to_others, _OTHERS_PX)] = 0
 
 

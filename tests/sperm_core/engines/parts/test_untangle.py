@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from sperm_core.base.segmentation import Core
 from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import HEAD_CORE, N_CHANNELS, PartMaps, in_percent
 from sperm_core.engines.parts.untangle import untangle
@@ -203,3 +204,10 @@ def test_odd_maps_give_valid_and_repeatable_sperm(settings, maps, field_shape, u
 def test_untangling_does_not_import_torch():
     code = "import sys, sperm_core.engines.parts.untangle; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_sperm_far_from_the_core_gets_no_mask_but_keeps_its_tail_to_itself():
+    oncoming = SpermGeometry(36, 8, 2.6, tail_length_um=26)
+    maps, found = assert_untangled([LEVEL, oncoming], JOINS)
+    (own,) = untangle(replace(maps, core=Core(right=10)), JOINS)
+    assert np.array_equal(own.parts, found[1].parts)
