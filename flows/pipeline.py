@@ -26,9 +26,9 @@ from tasks.runner.slides import (
     MOST_SLIDES_AT_ONCE,
     NOT_RETRIED,
     RETRY_DELAYS_S,
-    SLIDES_PER_GROUP,
     Runner,
     SlideRun,
+    in_groups,
 )
 from tasks.stages.table import INGEST, STAGES, Stage, stage_named
 from tasks.storage.locations import cause
@@ -104,11 +104,11 @@ class FlowRunner(Runner):
             client = stack.enter_context(SyncClientContext.get_or_create()).client
             # Each flow run is settled after the next, by when the server has long caught up.
             unsettled: list[Callable[[], None]] = []
-            for first in range(0, len(todo), SLIDES_PER_GROUP):
+            for sources in in_groups(todo):
                 if self.stop.is_set():
                     break
-                group = self.group(todo[first : first + SLIDES_PER_GROUP])
-                if first == 0:
+                group = self.group(sources)
+                if sources[0] is todo[0]:
                     group[0] = begun
                 self.slides = {slide.key: slide for slide in group}
                 self._had_gpu, self._task_states = {}, {}

@@ -15,6 +15,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.formats.czi import CZI_MAGIC, Czi, opened_czi
 from sperm_core.formats.damage import check_end, check_not_filled, faults_as_damage
 from sperm_core.formats.focus_stacks import PagesAre, Planes, check_channels_agree, choose_planes
+from sperm_core.formats.nd2 import ND2_MAGIC, Nd2
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
 from sperm_core.formats.tiff import Tiff
 
@@ -29,7 +30,8 @@ _SUFFIXES = {
     "GIF": ".gif",
     "PPM": ".ppm .pgm .pnm",
 }
-IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split()) | {".czi"}
+MICROSCOPE_SUFFIXES = frozenset({".czi", ".nd2"})
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split()) | MICROSCOPE_SUFFIXES
 SAVE_AS = "Save it as TIFF, PNG or JPEG."
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_AT = 24
@@ -152,5 +154,7 @@ def _opened(source: Source) -> Iterator[tuple[Planes | Image.Image, BinaryIO]]:
             if magic == CZI_MAGIC:
                 with opened_czi(file) as reader:
                     yield Czi(reader), file
+            elif magic.startswith(ND2_MAGIC):
+                yield Nd2(file), file
             else:
                 yield Tiff(file) if magic[:4] in _TIFF_MAGIC else _open_other(file), file

@@ -1,19 +1,45 @@
 """Zeiss CZI scans. All scenes of a file are regions of one smear."""
 
-from typing import Any
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from sperm_core.formats.czi import czi_pixel_sizes, czi_rgb
+from sperm_core.formats.damage import TruncatedError
 from sperm_core.scans.scan import LARGEST_CAMERA_PIXELS, Scan, several_planes, square_pixel_um
 from sperm_core.scans.tiles import Box
 
 _SIDE_PX = 64
 
 
-def is_czi_scan(reader: Any) -> bool:
-    scenes = [*reader.scenes_bounding_rectangle.values()] or [reader.total_bounding_rectangle]
-    return any(scene.w * scene.h > LARGEST_CAMERA_PIXELS for scene in scenes)
+def is_czi_scan(file: BinaryIO) -> bool:
+    """Tell from its directory whether a scene is larger than a field. S3 serves that by range."""
+    corners: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for axes in _stored_pictures(file):
+        scene = axes.get(b"S", (0, 1))[0]
+        start, size = np.transpose([axes[b"X"], axes[b"Y"]])
+        first, last = corners.get(scene, (start, start))
+        corners[scene] = first, last = np.minimum(first, start), np.maximum(last, start + size)
+        if np.prod(last - first) > LARGEST_CAMERA_PIXELS:
+            return True
+    return False
+
+
+def _stored_pictures(file: BinaryIO) -> Iterator[dict[bytes, tuple[int, int]]]:
+    """Give the start and the size of each picture along each of its axes."""
+
+    def read(layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, file.read(struct.calcsize(layout)))
+
+    file.seek(*read("<84xq"))
+    kind, n_pictures = read("<16s16xi124x")
+    if kind != b"ZISRAWDIRECTORY\0":
+        raise TruncatedError
+    for _ in range(n_pictures):
+        axes = [read("<c3xii8x") for _ in range(*read("<28xi"))]
+        yield {axis: (start, size) for axis, start, size in axes}
 
 
 class CziScan(Scan):

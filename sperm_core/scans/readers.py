@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from sperm_core.formats.czi import opened_czi
+from sperm_core.formats.czi import CZI_MAGIC, opened_czi
 from sperm_core.formats.damage import faults_as_damage
 from sperm_core.scans.czi import CziScan, is_czi_scan
 from sperm_core.scans.scan import Scan
@@ -39,10 +39,9 @@ def open_scan(source: Path | BinaryIO) -> Iterator[Scan]:
 def holds_scan(source: Path | BinaryIO) -> bool:
     """Tell whether a TIFF or a CZI is a scan rather than a field."""
     with _as_file(source) as file, faults_as_damage("image"):
-        if isinstance(source, Path) and source.suffix.lower() == CZI:
-            with opened_czi(file) as reader:
-                return is_czi_scan(reader)
-        return is_tiff_scan(file)
+        is_czi = file.read(len(CZI_MAGIC)) == CZI_MAGIC
+        file.seek(0)
+        return is_czi_scan(file) if is_czi else is_tiff_scan(file)
 
 
 def _as_file(source: Path | BinaryIO) -> BinaryIO:

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.pixel_size import same_pixel_size
+from sperm_core.base.pixel_size import MAX_UM_PER_PX, checked_um_per_px, same_pixel_size
 from sperm_core.base.sperm import Shape
 from sperm_core.scans.tiles import Box
 
 LARGEST_CAMERA_PIXELS = 25_000_000
 """A picture with more, in a format that scanners write, is taken for a scan."""
+_COARSEST_AT_40X_UM = 0.28
 _COARSEST_SCANNER_UM = 5.0
 """A larger pixel size comes from a DPI tag."""
 
@@ -44,6 +45,31 @@ def square_pixel_um(x_um: float, y_um: float) -> float | None:
             "unscaled."
         )
     return float(f"{x_um:.6g}")
+
+
+def pixel_size_of(scan: Scan, stated_um_per_px: float | None) -> float:
+    """Give the size that the user stated or else the file does, if sperm can be measured at it."""
+    if not (um_per_px := stated_um_per_px or scan.um_per_px):
+        raise InputError(
+            "The scan states no pixel size. Give it with --um-per-px or in a sample sheet."
+        )
+    if um_per_px > MAX_UM_PER_PX:
+        raise InputError(too_coarse(um_per_px))
+    return checked_um_per_px(um_per_px)
+
+
+def too_coarse(um_per_px: float, limit: float | None = None) -> str:
+    needed = f", and the limit is {limit:g} µm" if limit else ""
+    message = (
+        f"The scan is too coarse to show a head's shape: its pixels are {um_per_px:g} µm{needed}. "
+        "Scan it again with a 60× or 100× objective, or photograph fields at 100×."
+    )
+    if um_per_px > _COARSEST_AT_40X_UM:
+        return message
+    return (
+        f"{message} To grade it anyway, with normal forms that read too low, pass --set "
+        f"preprocess.max_um_per_px={_COARSEST_AT_40X_UM} and a new --out."
+    )
 
 
 def several_planes() -> InputError:

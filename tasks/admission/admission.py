@@ -4,7 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from sperm_core.base.errors import InputError
-from tasks.admission.fields import field_records, lost_fields, notes_on, repeated_ids, scan_record
+from tasks.admission.fields import (
+    field_records,
+    lost_fields,
+    notes_on,
+    repeated_ids,
+    scan_record,
+    with_size_of_scan,
+)
 from tasks.admission.identity import is_same_slide
 from tasks.admission.labels import merge_labels
 from tasks.admission.numbering import with_sperm_ids
@@ -45,6 +52,7 @@ class Admission:
             raise
 
     def _identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
+        source = with_size_of_scan(source, ingested)
         assert source.um_per_px is not None
         store = self._store
         read = [field for _, file in sorted(ingested.items()) for field in file.fields]

@@ -1,14 +1,15 @@
 """From a slide's ingested files to its fields, and what is worth telling the user about them."""
 
 from collections import Counter
+from dataclasses import replace
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import same_pixel_size
 from sperm_core.base.wording import listed
 from sperm_core.formats.pixels import check_resampled_size
+from sperm_core.scans.scan import too_coarse
 from tasks.admission.same_field import SameFields
 from tasks.errors import HeldBackError
-from tasks.inputs.pixel_sizes import too_coarse
 from tasks.inputs.sources import SlideSource
 from tasks.stages.ingest import Ingested
 from tasks.stages.work import Job
@@ -57,18 +58,31 @@ def field_records(
     return sorted(fields, key=lambda field: field.field_id)
 
 
+def with_size_of_scan(source: SlideSource, ingested: dict[str, Ingested]) -> SlideSource:
+    """Give a scan that the user gave no pixel size the one that ingest read."""
+    if source.um_per_px:
+        return source
+    (file,) = ingested.values()
+    _hold_back(file.fields[0].failure)
+    return replace(source, um_per_px=file.um_per_px, is_size_from_metadata=True)
+
+
 def scan_record(job: Job, source: SlideSource, ingested: dict[str, Ingested]) -> ScanRecord | None:
     """Begin a scan's record, or refuse the scan before any of it is analysed."""
     if not source.is_scan:
         return None
     (file,) = ingested.values()
     for field in file.fields:
-        if failure := field.failure or field.labels_failure:
-            raise HeldBackError(failure.message, failure.transient)
+        _hold_back(field.failure or field.labels_failure)
     assert source.um_per_px and file.scan_shape
     if source.um_per_px > (limit := job.settings.preprocess.max_um_per_px):
         raise HeldBackError(too_coarse(source.um_per_px, limit))
     return ScanRecord(shape=file.scan_shape)
+
+
+def _hold_back(failure: Failure | None) -> None:
+    if failure:
+        raise HeldBackError(failure.message, failure.transient)
 
 
 def _too_large(file: Ingested, um_per_px: float) -> Failure | None:

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
-from sperm_core.formats.images import IMAGE_SUFFIXES, SAVE_AS, read_header
+from sperm_core.formats.images import IMAGE_SUFFIXES, MICROSCOPE_SUFFIXES, SAVE_AS, read_header
 from tasks.storage.locations import Location
 
-_MICROSCOPES = ".zvi .lsm .nd2 .lif .lof .xlef .vsi .oib .oif .oir .ims .stk .dv .ipl .zarr"
+_MICROSCOPES = ".zvi .lsm .lif .lof .xlef .vsi .oib .oif .oir .ims .stk .dv .ipl .zarr"
 _SCANNERS = ".vms .vmu .scn .bif .qptiff .svslide .isyntax .kfb .sdpc .dicom"
 _CAMERAS = ".heic .heif .hif .dng .raw .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .rw2 .raf .pef .srw"
 _EDITORS = ".psd .psb .xcf .jxl .jxr .wdp .tga .pcx .exr .pict .pct .fits .qoi"
@@ -59,8 +59,10 @@ def is_image(file: Location) -> bool:
 def images_among(files: Sequence[Location], notes: list[str]) -> list[Location]:
     """Pick the files that become fields. One in a format that is not read will fail as such."""
     images = [file for file in files if is_image(file)]
-    stems = {image.stem for image in images if suffix_of(image) != ".czi"}
-    exported = [file for file in images if suffix_of(file) == ".czi" and file.stem in stems]
+    stems = {image.stem for image in images if suffix_of(image) not in MICROSCOPE_SUFFIXES}
+    exported = [
+        file for file in images if suffix_of(file) in MICROSCOPE_SUFFIXES and file.stem in stems
+    ]
     images = [file for file in images if file not in exported]
     unread = exported + [file for file in files if why_unread(file)]
     if originals := [file.name for file in unread if file.stem in stems]:

@@ -3,26 +3,28 @@
 from dataclasses import replace
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.pixel_size import HOW_TO_FIND, MAX_UM_PER_PX, checked_um_per_px
+from sperm_core.base.pixel_size import HOW_TO_FIND, checked_um_per_px
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import read_header
 from sperm_core.formats.pixels import TooLargeError, check_resampled_size
 from tasks.inputs.file_kinds import why_unread
-from tasks.inputs.scan_files import scan_at
 from tasks.inputs.sources import SlideSource
 from tasks.storage.locations import cause
 from tasks.storage.threads import overlapped
 
 
 def with_pixel_sizes(slides: list[SlideSource], um_per_px: float | None) -> list[SlideSource]:
+    """Leave a scan's to ingest, which reads it only once, and lets a scan without fail alone."""
+
     def with_size(slide: SlideSource) -> SlideSource:
         stated = slide.um_per_px or um_per_px
         if stated:
             return replace(slide, um_per_px=stated)
-        return _sized_scan(slide) if slide.is_scan else _sized_by_metadata(slide)
+        return slide if slide.is_scan else _sized_by_metadata(slide)
 
     sized = list(overlapped(slides[0].location, with_size, slides)) if slides else []
-    if missing := [slide.slide_id for slide in sized if not slide.um_per_px and not slide.error]:
+    unsized = (slide for slide in sized if not (slide.um_per_px or slide.error or slide.is_scan))
+    if missing := [slide.slide_id for slide in unsized]:
         raise InputError(
             f"The pixel size of {listed(missing)} is missing: the images have none in OME or "
             "ImageJ metadata, and a DPI tag is not one. Give it with --um-per-px. "
@@ -38,9 +40,11 @@ def check_usable(slide: SlideSource) -> None:
 
 def why_too_large(slide: SlideSource) -> str | None:
     """Give the cause if each of its images is past the limit. Most slides cost one header."""
+    if slide.is_scan:
+        return None
     assert slide.um_per_px is not None
     message = None
-    for field in () if slide.is_scan else slide.fields:
+    for field in slide.fields:
         try:
             check_resampled_size(read_header(field.image.open("rb")).n_pixels, slide.um_per_px)
         except TooLargeError as error:
@@ -50,33 +54,6 @@ def why_too_large(slide: SlideSource) -> str | None:
             pass
         return None
     return message
-
-
-def too_coarse(um_per_px: float, limit: float) -> str:
-    could_be = um_per_px <= MAX_UM_PER_PX
-    return (
-        f"The scan is too coarse: its pixels are {um_per_px:g} µm, and the limit is {limit:g} µm. "
-        "Scan it with a stronger objective"
-        + (", or raise preprocess.max_um_per_px and accept a bias." if could_be else ".")
-    )
-
-
-def _sized_scan(slide: SlideSource) -> SlideSource:
-    """Take the size from its header. A scan that has no usable one fails alone."""
-    try:
-        with scan_at(slide.fields[0].image) as scan:
-            if not (size := scan.um_per_px):
-                scan.check_whole()
-                raise InputError(
-                    "The scan states no pixel size. Give it with --um-per-px or in a sample sheet."
-                )
-        if size > MAX_UM_PER_PX:
-            raise InputError(too_coarse(size, MAX_UM_PER_PX))
-        return replace(slide, um_per_px=checked_um_per_px(size), is_size_from_metadata=True)
-    except InputError as error:
-        return replace(slide, error=str(error))
-    except OSError as error:
-        return replace(slide, error=f"Cannot read the scan: {cause(error)}. Check the file.")
 
 
 def _sized_by_metadata(slide: SlideSource) -> SlideSource:

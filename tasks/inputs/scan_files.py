@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,31 +11,59 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.scans.readers import (
     ALWAYS_SCANS,
-    CZI,
     DICOM,
     MAYBE_SCANS,
+    MRXS,
     READ_FROM_DISK,
     holds_scan,
     open_scan,
 )
 from sperm_core.scans.scan import Scan
 from tasks.inputs.file_kinds import is_image, suffix_of
+from tasks.storage.copies import MOST_COPIES, copied
+from tasks.storage.files import other_parts_on_s3
 from tasks.storage.locations import Location, S3Path
 
 _PHOTOGRAPH = re.compile(r"label|macro|overview|preview|thumb|barcode", re.IGNORECASE)
-_LARGEST_CZI_FIELD_BYTES = 200_000_000
-"""On S3, where a CZI's header cannot be read alone."""
 
 
 @contextmanager
 def scan_at(file: Location) -> Iterator[Scan]:
-    if isinstance(file, S3Path) and suffix_of(file) in READ_FROM_DISK:
-        raise InputError(
-            f"{suffix_of(file)[1:].upper()} scans are not read from S3. Copy it to a disk, or "
-            "mount the bucket."
-        )
-    with open_scan(_source(file)) as scan:
-        yield scan
+    with ExitStack() as stack:
+        if isinstance(file, S3Path) and is_fetched(file):
+            file = stack.enter_context(_copy_of(file))
+        yield stack.enter_context(open_scan(_source(file)))
+
+
+def is_fetched(scan: Location) -> bool:
+    """Tell whether a scan must be copied to this machine before any of it can be read."""
+    return isinstance(scan, S3Path) and suffix_of(scan) in READ_FROM_DISK
+
+
+@contextmanager
+def _copy_of(file: S3Path) -> Iterator[Path]:
+    """Fetch all files of a scan. The copy is not named after it."""
+    suffix, parts = suffix_of(file), other_parts_on_s3(file)
+    name = f"scan{suffix}"
+    if not (current := file.as_file()):
+        raise FileNotFoundError(2, "No such object")
+    files: dict[str, S3Path | None] = {name: current}
+    if suffix == MRXS:
+        # That file is only a photograph of the whole glass.
+        files = {name: None} | {f"scan/{part.name}": part for part in parts}
+    else:
+        files |= {f"{n}{suffix}": part for n, part in enumerate(parts) if part != file}
+    with copied(files) as folder:
+        if suffix == DICOM and len(_series_in(folder)) > 1:
+            raise InputError(
+                "Its folder holds several DICOM scans. On S3, give each a folder of its own."
+            )
+        yield folder / name
+
+
+@lru_cache(maxsize=MOST_COPIES)
+def _series_in(folder: Path) -> set[bytes]:
+    return {series for file in folder.iterdir() if isinstance(series := _series_of(file), bytes)}
 
 
 def split_off_scans(
@@ -63,7 +92,7 @@ def _scans_among(files: list[Location], has_scans: bool) -> list[Location]:
     scans, damaged = [], []
     for file in sorted(files, key=_size, reverse=True):
         try:
-            if _holds_scan(file):
+            if holds_scan(_source(file)):
                 scans.append(file)
             elif not (scans or has_scans):
                 break
@@ -72,15 +101,12 @@ def _scans_among(files: list[Location], has_scans: bool) -> list[Location]:
     return scans + damaged if scans or has_scans else []
 
 
-def _holds_scan(file: Location) -> bool:
-    if isinstance(file, S3Path) and suffix_of(file) == CZI:
-        return file.size > _LARGEST_CZI_FIELD_BYTES
-    return holds_scan(_source(file))
-
-
 def _series_of(file: Location) -> object:
     """Give what the files of one DICOM scan share. Any of them opens the whole."""
     if suffix_of(file) == DICOM:
+        if isinstance(file, S3Path):
+            # To tell more would take a download.
+            return file.parent
         with suppress(InputError, OSError), scan_at(file) as scan:
             return scan.fingerprint()
     return file

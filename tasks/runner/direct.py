@@ -16,7 +16,7 @@ from tasks.inputs.sources import SlideSource
 from tasks.processes.child import Child, ChildLostError
 from tasks.processes.quick_start import WORKER_ENVIRONMENT
 from tasks.runner.request import Run, check_model, is_usual_model
-from tasks.runner.slides import MOST_SLIDES_AT_ONCE, SLIDES_PER_GROUP, Runner, SlideRun
+from tasks.runner.slides import MOST_SLIDES_AT_ONCE, Runner, SlideRun, in_groups
 from tasks.stages.mapper import Mapper, attempt
 from tasks.stages.table import FieldStage, Stage
 from tasks.stages.work import Job, Result
@@ -43,8 +43,8 @@ def analyse_directly(run: Run, todo: list[SlideSource]) -> None:
     with closing(runner):
         if not is_usual_model(*model):
             check_model(*model)
-        for first in range(0, len(todo), SLIDES_PER_GROUP):
-            runner.analyse(runner.group(todo[first : first + SLIDES_PER_GROUP]))
+        for sources in in_groups(todo):
+            runner.analyse(runner.group(sources))
 
 
 def count_processes(job: Job, todo: Sequence[SlideSource], asked: int | None) -> tuple[int, int]:

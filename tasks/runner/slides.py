@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -15,6 +15,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.engines.device import n_cores
 from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
+from tasks.inputs.scan_files import is_fetched
 from tasks.inputs.sources import SlideSource
 from tasks.runner.cache import find_or_compute, work_ahead
 from tasks.runner.progress import RunProgress, SlideProgress
@@ -25,6 +26,7 @@ from tasks.stages.mapper import InProcess, Mapper
 from tasks.stages.publish import publish
 from tasks.stages.table import INGEST, PUBLISH, STAGES, FieldStage, SlideStage, Stage
 from tasks.stages.work import Job
+from tasks.storage.copies import MOST_COPIES
 from tasks.storage.locations import cause
 from tasks.store.slides import content_digest
 
@@ -217,6 +219,20 @@ class Runner:
             except KeyboardInterrupt:
                 self.close()
                 raise
+
+
+def in_groups(todo: Sequence[SlideSource]) -> Iterator[list[SlideSource]]:
+    """A group has so few scans to fetch that their copies last from ingest to the last tile."""
+    group: list[SlideSource] = []
+    n_fetched = 0
+    for source in todo:
+        group.append(source)
+        n_fetched += source.is_scan and is_fetched(source.location)
+        if len(group) == SLIDES_PER_GROUP or n_fetched == MOST_COPIES:
+            yield group
+            group, n_fetched = [], 0
+    if group:
+        yield group
 
 
 def _default_threads(job: Job) -> int:

@@ -12,6 +12,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import decode_image, inspect_image
+from sperm_core.scans.scan import pixel_size_of
 from sperm_core.scans.tiles import Grid, Tile
 from tasks.code_digest import code_digest
 from tasks.errors import TransientError
@@ -93,7 +94,6 @@ def unchanged_files(job: Job, source: SlideSource) -> dict[str, Ingested]:
 
 def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> dict[str, Ingested]:
     files = unchanged_files(job, source)
-    assert source.um_per_px is not None
     todo = [file for file in source.fields if file.field_id not in files]
     read = partial(_read_scan, job, source.um_per_px) if source.is_scan else partial(_read, job)
     for file, outcome in zip(todo, in_batches(mapper, read, todo), strict=True):
@@ -127,7 +127,7 @@ def tile_digest(image: np.ndarray, tile: Tile) -> str:
     return digest.hexdigest()
 
 
-def _read_scan(job: Job, um_per_px: float, file: FieldSource) -> Ingested:
+def _read_scan(job: Job, stated_um_per_px: float | None, file: FieldSource) -> Ingested:
     """Check a scan and tell which it is, from a few small parts of it."""
     result = Ingested(stamp=image_stamp(file.image), labels_stamp=_labels_stamp(file))
     try:
@@ -136,7 +136,7 @@ def _read_scan(job: Job, um_per_px: float, file: FieldSource) -> Ingested:
             digest = hashlib.sha256(scan.fingerprint()).hexdigest()
             result.fields = [IngestedField(field_id=file.field_id, digest=digest)]
             result.um_per_px, result.scan_shape = scan.um_per_px, scan.shape
-            grid = Grid(scan.shape, um_per_px)
+            grid = Grid(scan.shape, pixel_size_of(scan, stated_um_per_px))
             for field_id in file.labels:
                 number = field_id.removeprefix(f"{file.field_id}#")
                 if not (number.isdigit() and 0 < int(number) <= len(grid)):

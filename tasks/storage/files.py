@@ -1,22 +1,40 @@
 """Reading an input file, and telling whether it has changed."""
 
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location, S3Path
 
+_Place = TypeVar("_Place", Path, S3Path)
+
 
 def image_stamp(file: Location) -> str:
     """Stamp a file that was just listed."""
-    return file.etag if isinstance(file, S3Path) else stamp(file, *_other_parts(file))
+    if isinstance(file, Path):
+        return stamp(file, *_other_parts(file))
+    parts = other_parts_on_s3(file)
+    return digest_of(file.etag, [(part.name, part.etag) for part in parts]) if parts else file.etag
+
+
+def other_parts_on_s3(file: S3Path) -> list[S3Path]:
+    folder, pattern = _where_parts_lie(file)
+    files = folder.entries()[1] if pattern else []
+    return [part for part in files if fnmatchcase(part.name, pattern)]
 
 
 def _other_parts(file: Path) -> list[Path]:
-    """List the files that may hold the rest of a scan."""
+    folder, pattern = _where_parts_lie(file)
+    return sorted(folder.glob(pattern)) if pattern else []
+
+
+def _where_parts_lie(file: _Place) -> tuple[_Place, str]:
+    """Give the folder and the pattern of the files that may hold the rest of a scan, if any."""
     if file.suffix.lower() == ".mrxs":
-        return sorted(file.with_suffix("").glob("*"))
-    return sorted(file.parent.glob(f"*{file.suffix}")) if file.suffix.lower() == ".dcm" else []
+        return file.parent / file.stem, "*"
+    return file.parent, f"*{file.suffix}" if file.suffix.lower() == ".dcm" else ""
 
 
 def fetch(file: Location) -> tuple[Path | bytes, str]:

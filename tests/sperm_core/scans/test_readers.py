@@ -1,3 +1,4 @@
+import io
 import shutil
 from itertools import product
 
@@ -13,6 +14,7 @@ from sperm_core.scans.readers import holds_scan, open_scan
 from sperm_core.scans.tiles import Box
 from tasks.inputs.sources import find_slides
 from tests.scan_files import smear_image, write_scan
+from tests.sperm_core.scans.vendor_files import write_mrxs, write_ndpi
 from tests.support import small_smear
 
 PIXELS = np.random.default_rng(0).integers(1, 255, (150, 200, 3), np.uint8)
@@ -115,3 +117,26 @@ def test_a_resolution_tag_is_a_pixel_size_only_if_it_is_a_microscopes(tmp_path, 
     tifffile.imwrite(tmp_path / "a.tif", PIXELS, resolution=(per_cm,) * 2, resolutionunit=3)
     with open_scan(tmp_path / "a.tif") as scan:
         assert scan.um_per_px == um_per_px
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.ndpi", write_ndpi), ("a.mrxs", write_mrxs)])
+def test_a_scanners_format_gives_its_smear_and_tells_when_it_is_cut(tmp_path, name, write):
+    image, box = smear_image()[:512, :1024], Box(200, 100, 400, 300)
+    write(tmp_path / name, image, 0.11)
+    (slide,) = find_slides(tmp_path).slides
+    with open_scan(slide.fields[0].image) as scan:
+        scan.check_whole()
+        assert (slide.slide_id, scan.shape, scan.um_per_px) == ("a", (512, 1024), 0.11)
+        assert np.abs(scan.read(box) - cut(image, box).astype(int)).mean() < 2
+        assert len(scan.read(box, shrink=9)) <= 150
+    largest = max(tmp_path.rglob("*.*"), key=lambda file: file.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-9000])
+    with pytest.raises(InputError, match="damaged"), open_scan(tmp_path / name) as scan:
+        scan.check_whole()
+
+
+def test_a_czi_is_a_scan_if_one_scene_is_larger_than_a_field(tmp_path):
+    with create_czi(str(tmp_path / "a.czi")) as czi:
+        for corner in (-3000, 3000):
+            czi.write(PIXELS, location=(corner, corner))
+    assert holds_scan(io.BytesIO((tmp_path / "a.czi").read_bytes()))

@@ -14,7 +14,7 @@ def no_processes(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     write_slide(tmp_path / "slide", 1)
     (tmp_path / "empty").mkdir()
-    (tmp_path / "scan.nd2").touch()
+    (tmp_path / "scan.lif").touch()
     (tmp_path / "notes.txt").write_text("[grade\n")
 
 
@@ -33,7 +33,7 @@ GOOD = "run slide --out store --um-per-px 0.1"
         ("run nowhere --out store --um-per-px 0.1", ["nowhere", "No such file"]),
         ("run empty --out store --um-per-px 0.1", ["no images"]),
         ("run notes.txt --out store --um-per-px 0.1", ["no header row", "slide_id"]),
-        ("run scan.nd2 --out store --um-per-px 0.1", ["ND2"]),
+        ("run scan.lif --out store --um-per-px 0.1", ["LIF"]),
         ("run slide --out notes.txt --um-per-px 0.1", ["Cannot write", "it is a file"]),
         ("run slide --out notes.txt/store --um-per-px 0.1", ["Cannot write", "--out"]),
         ("run slide --out slide --um-per-px 0.1", ["holds other files"]),

@@ -1,18 +1,107 @@
-from tasks.storage.locations import S3Path
-from tests.scan_files import SPERM, use_small_tiles, write_scan
-from tests.support import last_run, rows
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tasks.inputs.scan_files import scan_at
+from tasks.storage import copies
+from tasks.storage.locations import S3Path, parse_location
+from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
+from tests.sperm_core.scans.vendor_files import write_czi, write_mrxs, write_ndpi
+from tests.support import UM_PER_PX, last_run, rows
+
+HOLD_OPEN = """
+import sys
+from tasks.inputs.scan_files import scan_at
+from tasks.storage.locations import parse_location
+with scan_at(parse_location(sys.argv[1])):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def copies_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "spermflow" / "scans"
+
+
+@pytest.fixture
+def downloaded(monkeypatch):
+    names, copy = [], shutil.copyfileobj
+
+    def counting(source, target, *size):
+        names.append(target.name.rpartition("/")[2])
+        copy(source, target, *size)
+
+    monkeypatch.setattr(copies.shutil, "copyfileobj", counting)
+    return names
 
 
 def test_a_tiff_scan_is_read_by_range(upload, s3_url, cli, store, tmp_path, monkeypatch):
     use_small_tiles(monkeypatch)
     write_scan(tmp_path / "scans" / "p1.tif")
-    (tmp_path / "scans" / "p2.ndpi").write_bytes(b"x")
     scans = upload(tmp_path / "scans", f"{s3_url}/scans")
     monkeypatch.setattr(S3Path, "download", None)
-    assert cli("run", scans, "--out", store, "--direct").exit_status == 3
+    monkeypatch.setattr(copies, "_fetch", None)
+    assert cli("run", scans, "--out", store, "--direct").exit_status == 0
     assert len(rows(store, "sperm")) == len(SPERM)
-    assert "not read from S3" in last_run(store).problems[0].message
     assert cli("report", store).exit_status == 0
     monkeypatch.setattr("sperm_core.scans.tiff.TiffScan.read", None)
-    cli("run", scans, "--out", store, "--direct")
-    assert [problem.slide_id for problem in last_run(store).problems] == ["p2"]
+    assert cli("run", scans, "--out", store, "--direct").exit_status == 0
+
+
+def test_other_formats_are_fetched_once_and_again_only_if_they_change(
+    upload, s3_url, cli, store, data, tmp_path, monkeypatch, copies_folder, downloaded
+):
+    use_small_tiles(monkeypatch)
+    monkeypatch.setattr("sperm_core.scans.czi.LARGEST_CAMERA_PIXELS", 100_000)
+    folder, image = tmp_path / "scans", smear_image()[:320, :640]
+    shutil.copytree(data / "scans", folder / "p4", ignore=shutil.ignore_patterns("*.czi", "*.svs"))
+    write_czi(folder / "p1.czi", image, UM_PER_PX)
+    write_mrxs(folder / "p2.mrxs", image, UM_PER_PX)
+    write_ndpi(folder / "p3.ndpi", image, UM_PER_PX)
+    write_ndpi(folder / "p5.ndpi", image, 0.23)
+    command = "run", upload(folder, f"{s3_url}/scans"), "--out", store, "--direct"
+    assert cli(*command).exit_status == 3
+    slides = [(row["slide_id"], row["n_assessed"]) for row in rows(store, "slides")]
+    assert slides == [("p1", 3), ("p2", 3), ("p3", 3)]
+    causes = {problem.slide_id: problem.message for problem in last_run(store).problems}
+    assert "0.499 µm" in causes["p4"]
+    assert "0.23 µm" in causes["p5"]
+    assert len(downloaded) == 1 + 3 + 1 + 2 + 1
+    assert len(list(copies_folder.glob("*/*/scan.*"))) == copies.MOST_COPIES
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    downloaded.clear()
+    with (folder / "p2" / "Slidedat.ini").open("a") as file:
+        file.write("\n")
+    upload(folder, f"{s3_url}/scans")
+    assert cli(*command).exit_status == 3
+    assert sorted(downloaded) == ["Data0000.dat", "Index.dat", "Slidedat.ini"]
+
+
+def test_processes_share_a_copy_and_none_outlasts_a_kill_or_its_use(
+    upload, s3_url, tmp_path, monkeypatch, copies_folder, downloaded
+):
+    (tmp_path / "scans").mkdir()
+    write_ndpi(tmp_path / "scans" / "p1.ndpi", smear_image()[:64, :64], UM_PER_PX)
+    url = f"{upload(tmp_path / 'scans', f'{s3_url}/scans')}/p1.ndpi"
+    (copies_folder / "before a power cut").mkdir(parents=True)
+    for name in ("lock", "scan.ndpi"):
+        (copies_folder / "before a power cut" / name).touch()
+    monkeypatch.setattr(copies, "IDLE_S", 1)
+    command = [sys.executable, "-c", HOLD_OPEN, url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline()
+        with scan_at(parse_location(url)) as scan:
+            assert (scan.shape, downloaded) == ((64, 64), [])
+            assert len(list(copies_folder.rglob("*.ndpi"))) == 2
+        other.kill()
+    deadline = time.monotonic() + 30
+    while any(copies_folder.glob("*/*/")):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert not any(copies_folder.rglob("*.ndpi"))

@@ -56,9 +56,9 @@ def test_links_are_followed_but_no_folder_counts_twice(root, tmp_path):
 
 
 def test_formats_that_are_not_read_are_fields_that_will_fail(root):
-    touch(root, "p/a.jfif", "p/a.dng", "p/b.HEIF", "q/scan.nd2", "r/s.ome.zarr/0/0", "s/all.zip")
+    touch(root, "p/a.jfif", "p/a.dng", "p/b.HEIF", "q/scan.lif", "r/s.ome.zarr/0/0", "s/all.zip")
     write_field(root / "p" / "c.png", 0).rename(root / "p" / "c.001")
-    assert found(root) == {"p": ["a", "b.HEIF", "c.001"], "q": ["scan.nd2"], "r": ["s.ome.zarr"]}
+    assert found(root) == {"p": ["a", "b.HEIF", "c.001"], "q": ["scan.lif"], "r": ["s.ome.zarr"]}
     sources = find_slides(root)
     assert "a.dng" in sources.slides[0].notes[0]
     assert "all.zip" in sources.notes[0]

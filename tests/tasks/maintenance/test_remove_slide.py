@@ -33,7 +33,7 @@ def test_every_trace_goes_and_no_run_brings_it_back(archive, run, cli, store, tm
     first_place = tmp_path / "inbox" / NAME
     write_field(first_place / f"{NAME} 1.png", 5)
     (first_place / f"{NAME} 2.png").write_text("corrupt")
-    (first_place / f"{NAME}.nd2").touch()
+    (first_place / f"{NAME}.lif").touch()
     (labels := tmp_path / "labels" / NAME).mkdir(parents=True)
     mask = np.zeros((288, 384), np.uint8)
     mask[20:50, 20:60] = 3
@@ -114,7 +114,7 @@ def test_a_slide_that_was_never_published_can_be_removed(archive, run, cli, stor
 def test_files_that_were_never_read_leave_no_name_either(archive, run, cli, store, tmp_path):
     write_slide(archive / NAME, 5)
     (archive / NAME / "raw").mkdir()
-    (archive / NAME / "raw" / "scan.nd2").touch()
+    (archive / NAME / "raw" / "scan.lif").touch()
     run(archive, expect=3)
     assert cli("prune", store, "--slide", NAME, "--yes").exit_status == 0
     run(archive)
