@@ -47,7 +47,7 @@ def _without_dust(first: View, second: View) -> tuple[np.ndarray, np.ndarray]:
     ours, theirs = first.detail, second.detail
     if ours.shape != theirs.shape:
         return ours, theirs
-    dust = np.clip(ours, np.minimum(theirs, 0), np.maximum(theirs, 0))
+    dust = cv2.min(cv2.max(ours, np.minimum(theirs, 0)), np.maximum(theirs, 0))
     return ours - dust, theirs - dust
 
 
@@ -73,9 +73,9 @@ def _likeness(
     high = (np.subtract(second.detail.shape[::-1], 1) - offset) / scale
     high = np.clip(high, 0, (columns - 1, rows - 1)).astype(int)
     thumbnail_um = um_per_px / first.shrink.mean()
-    y, x = np.ogrid[low[1] : high[1], low[0] : high[0]]
     centre = (first.heads[head] + 0.5) * first.shrink - 0.5
-    around = np.hypot(x - centre[0], y - centre[1]) > HEAD_RADIUS_UM / thumbnail_um
+    x, y = (np.arange(low[axis], high[axis]) - centre[axis] for axis in (0, 1))
+    around = x**2 > (HEAD_RADIUS_UM / thumbnail_um) ** 2 - y[:, None] ** 2
     if np.count_nonzero(around) * thumbnail_um**2 < _LEAST_EVIDENCE_UM2:
         return 0.0
     ours, theirs = _without_dust(first, second) if has_moved else (first.detail, second.detail)

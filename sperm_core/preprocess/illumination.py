@@ -15,6 +15,7 @@ DARK_OFFSET = 4
 _CLEAR = 220
 """The level of glass that is just as bright as the lamp's surface says."""
 _DEGREE, _MOST_SAMPLES = 4, 1500
+_STRIP_PX = 64
 
 
 def estimate_glass(
@@ -82,5 +83,8 @@ def with_glass_outside(image: np.ndarray, glass: np.ndarray, lit: LitOutline) ->
 def optical_density(image: np.ndarray, glass: np.ndarray) -> np.ndarray:
     """ln(glass / image) per channel: 0 on bare glass, and additive where stained things overlap."""
     density = resize(glass + np.float32(DARK_OFFSET), image.shape[:2])
-    density /= image + np.float32(DARK_OFFSET)
-    return np.log(density, out=density)
+    # In strips, which stay in the cache, and spare a large field a second copy in floats.
+    for top in range(0, len(image), _STRIP_PX):
+        strip = density[top : top + _STRIP_PX]
+        np.log(strip / (image[top : top + _STRIP_PX] + np.float32(DARK_OFFSET)), out=strip)
+    return density

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.geometry.curves import arc_lengths
-from sperm_core.measure.curves import sample
+from sperm_core.geometry.curves import arc_lengths, xy
 
 _SMOOTHING_UM = 0.1
 _SHAPE_BLUR = 0.08
@@ -31,8 +30,14 @@ def measure_outline(
     """`solid` is 1 in the head and has a margin of 0. Taper and widths count along `axis`."""
     sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
     steps = np.linspace(-0.75, 0.75, 121)
-    grid = centre + axis * length_px * (steps[:, None] + 1j * steps)
-    upright = sample(cv2.GaussianBlur(solid.astype(np.float32), (0, 0), 0.7), grid)
+    down = axis * length_px * (steps[1] - steps[0])
+    corner = centre + axis * length_px * steps[0] * (1 + 1j)
+    upright = cv2.warpAffine(
+        cv2.GaussianBlur(solid.astype(np.float32), (0, 0), 0.7),
+        xy(np.array([1j * down, down, corner])).T,
+        (len(steps), len(steps)),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+    )
     # The same blur for any pixel size, or the steps of coarse pixels would pass for shape.
     blur = max(_SHAPE_BLUR**2 - (0.7 / length_px) ** 2, 1e-4) ** 0.5 / (steps[1] - steps[0])
     upright = cv2.GaussianBlur(upright, (0, 0), blur)

@@ -2,7 +2,6 @@
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.engines.parts.maps import PartMaps
@@ -43,7 +42,8 @@ def find_coil(maps: PartMaps, flagellum: np.ndarray, head: Head, tube: Tube | No
 
 def _is_round(piece: np.ndarray, um_per_px: float) -> bool:
     """Tell a ring or a tangle from a stump, which is narrow, and from a curve, which is open."""
-    pixels = cv2.findNonZero(piece.view(np.uint8))
-    breadth_um = min(cv2.minAreaRect(pixels)[1]) * um_per_px
-    fill = ndimage.binary_fill_holes(piece).sum() / cv2.contourArea(cv2.convexHull(pixels))
+    outline = cv2.findContours(piece.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0][0]
+    breadth_um = min(cv2.minAreaRect(outline)[1]) * um_per_px
+    solid = cv2.fillPoly(np.zeros(piece.shape, np.uint8), [outline], 1)
+    fill = np.count_nonzero(solid) / cv2.contourArea(cv2.convexHull(outline))
     return bool(breadth_um >= _LEAST_BREADTH_UM and fill >= _LEAST_FILL)

@@ -57,7 +57,9 @@ def _clashes(
         (len(uses), len(cost)),
     )
     clashes = {}
-    for first, second in sorted(zip(*sparse.triu(reach @ reach.T, k=1).nonzero(), strict=True)):
+    for first, second in zip(*(reach @ reach.T).nonzero(), strict=True):
+        if first >= second:
+            continue
         (mine, my_use), (theirs, their_use) = uses[first], uses[second]
         pieces, here, there = np.intersect1d(mine, theirs, assume_unique=True, return_indices=True)
         clashes[first, second] = (my_use[:, here] * cost[2 * pieces]) @ their_use[:, there].T
@@ -67,16 +69,31 @@ def _clashes(
 def _propagate(
     priors: list[np.ndarray], clashes: dict[tuple[int, int], np.ndarray]
 ) -> list[np.ndarray]:
-    beliefs = [prior.copy() for prior in priors]
-    compatible = {}
-    for (first, second), cost in clashes.items():
-        compatible[first, second] = np.exp(-np.minimum(cost, 50))
-        compatible[second, first] = compatible[first, second].T
-    messages = {pair: np.zeros(table.shape[1]) for pair, table in compatible.items()}
+    """Let one head after another send its messages, to all its rivals at once."""
+    # Routes that do not exist pad all heads to one length.
+    n_routes = max(map(len, priors))
+    beliefs = np.full((len(priors), n_routes), -np.inf)
+    for belief, prior in zip(beliefs, priors, strict=True):
+        belief[: len(prior)] = prior
+    # Edge 2i + 1 is edge 2i backwards.
+    pairs = np.array(list(clashes), int).reshape(-1, 2)
+    senders, receivers = pairs.ravel(), pairs[:, ::-1].ravel()
+    costs = [table for cost in clashes.values() for table in (cost, cost.T)]
+    outgoing = [(sender, np.flatnonzero(senders == sender)) for sender in np.unique(senders)]
+    tables = [_compatible([costs[edge] for edge in edges], n_routes) for _, edges in outgoing]
+    messages = np.zeros((len(senders), n_routes))
     for _ in range(_SWEEPS):
-        for (sender, receiver), table in compatible.items():
-            opinion = beliefs[sender] - messages[receiver, sender]
-            message = np.log(np.exp(opinion - opinion.max()) @ table)
-            beliefs[receiver] += message - messages[sender, receiver]
-            messages[sender, receiver] = message
-    return [softmax(belief) for belief in beliefs]
+        for (sender, edges), compatible in zip(outgoing, tables, strict=True):
+            opinions = beliefs[sender] - messages[edges ^ 1]
+            odds = np.exp(opinions - opinions.max(axis=1, keepdims=True), dtype=np.float32)
+            sent = np.log(odds[:, None] @ compatible)[:, 0]
+            beliefs[receivers[edges]] += sent - messages[edges]
+            messages[edges] = sent
+    return [belief[: len(prior)] for belief, prior in zip(softmax(beliefs, 1), priors, strict=True)]
+
+
+def _compatible(costs: list[np.ndarray], n_routes: int) -> np.ndarray:
+    padded = np.zeros((len(costs), n_routes, n_routes), np.float32)
+    for table, cost in zip(padded, costs, strict=True):
+        table[: len(cost), : cost.shape[1]] = cost
+    return np.exp(-np.minimum(padded, 50))
