@@ -68,7 +68,7 @@ def _orchestrate(run: Run, todo: list[SlideSource]) -> None:
             use_given_server()
             wait_for_server = check_given_server
         else:
-            wait_for_server = stack.enter_context(own_server(where()))
+            wait_for_server = stack.enter_context(own_server(where(), n_slides=len(todo)))
         if request.scheduler is None:
             needs = job.engine.needs(job.settings.segment)
             cluster = own_cluster(where(), needs, request.workers, job.device)
@@ -85,21 +85,13 @@ def _orchestrate(run: Run, todo: list[SlideSource]) -> None:
         from flows.pipeline import FlowRunner
 
         runner = FlowRunner(run, todo, pool)
-        (first,), is_up = runner.group(todo[:1]), threading.Event()
-        head_start = threading.Thread(
-            target=runner.head_start, args=[first, is_up.is_set], daemon=True
-        )
-        stack.callback(runner.stop.set)
+        (first,) = runner.group(todo[:1])
+        stack.callback(runner.close)
         try:
             if wait_for_server is not check_given_server:
-                head_start.start()
-            try:
-                wait_for_server()
-            finally:
-                is_up.set()
+                runner.head_start(first)
+            wait_for_server()
             pool.wait_until_ready()
-            if head_start.is_alive():
-                head_start.join()
             outlives_us = wait_for_server is check_given_server and "PREFECT_API_URL" in os.environ
             _interruptible(partial(runner.run_flows, todo, first, outlives_us), runner.stop)
         except httpx.HTTPError as error:

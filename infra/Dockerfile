@@ -7,7 +7,7 @@ WORKDIR /opt/spermflow
 
 # The dependencies are several GB, and get a layer that a change of the code leaves alone.
 COPY pyproject.toml constraints.txt ./
-RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *project['optional-dependencies']['torch'], sep='\n')" >requirements.txt \
+RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *project['optional-dependencies']['torch'], *project['optional-dependencies']['czi'], sep='\n')" >requirements.txt \
     && pip install --requirement requirements.txt
 
 COPY . .

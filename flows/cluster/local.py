@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -111,6 +113,24 @@ def _visible_gpus() -> list[str]:
     return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
 
 
+def _fork_workers(environment: dict[str, str]) -> None:
+    """Have one process import all that workers need, and make them as copies of itself."""
+    from multiprocessing import forkserver, util
+
+    import dask
+
+    def end(*_: object) -> None:
+        # It holds the socket on which copies are ordered.
+        shutil.rmtree(util.get_temp_dir(), ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, end)
+    os.environ.update(environment)
+    forkserver.set_forkserver_preload(["flows.cluster.template"])
+    forkserver.ensure_running()
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+
+
 def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
     import dask
     from dask.system import CPU_COUNT
@@ -123,6 +143,8 @@ def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
     before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
     dask.config.set(_QUIET_WHEN_IDLE | KEEP_NANNIES)
     dask.config.set({"distributed.nanny.pre-spawn-environ": before_start})
+    if sys.platform == "linux":
+        _fork_workers(before_start)
     # Whoever reaches a scheduler can run code as this user, so even loopback needs a key.
     security = Security.temporary()
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security}

@@ -49,6 +49,18 @@ _FOR_THE_UI = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
 _RESTARTS = 3
+_FEW_SLIDES = 2
+"""Recording their task states one by one takes less time than waiting for the last batch."""
+_ASKED_BY_A_RUN = (
+    "/flows",
+    "/flow_runs",
+    "/task_runs",
+    "/logs",
+    "/artifacts",
+    "/events",
+    "/admin",
+    "",
+)
 
 
 def use_given_server() -> None:
@@ -76,7 +88,9 @@ def started_file(folder: Path) -> Path:
 
 
 @contextmanager
-def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callable[[], None]]:
+def own_server(
+    where: Workspace, ui_port: int | None = None, n_slides: int | None = None
+) -> Iterator[Callable[[], None]]:
     """Start it, and yield a function that waits until the server answers.
 
     The PREFECT_* variables then say how to reach it.
@@ -102,6 +116,8 @@ def own_server(where: Workspace, ui_port: int | None = None) -> Iterator[Callabl
         environment = {**os.environ, **_SERVER, **(_FOR_A_RUN if ui_port is None else _FOR_THE_UI)}
         environment["PREFECT_SERVER_API_AUTH_STRING"] = login
         environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
+        if n_slides and n_slides <= _FEW_SLIDES:
+            environment["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "1"
         if has_started.exists() and has_started.read_text("utf-8") == version("prefect"):
             environment["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
         log_name = "prefect_server" if ui_port is None else "ui"
@@ -149,12 +165,18 @@ def _serve(listener: int) -> None:
     # A run waits for this start, a fifth of which would go on searching for garbage.
     gc.disable()
     import uvicorn
-    from prefect.server.api.server import create_app
+    from prefect.server.api import server as api
 
-    config = uvicorn.Config(create_app(), log_level="warning", timeout_graceful_shutdown=1)
+    # FastAPI builds each router that a request passes on its way, which takes 0.4 s for them all.
+    routers = list(getattr(api, "API_ROUTERS", ()))
+    routers.sort(key=lambda router: router.prefix not in _ASKED_BY_A_RUN)
+    api.API_ROUTERS = tuple(routers)  # type: ignore[assignment]
+    server = uvicorn.Server(uvicorn.Config(api.create_app(), log_level="warning"))
+    # A run has waited until all was in the database, and SQLite needs no farewell.
+    server.handle_exit = lambda *_: os._exit(0)  # type: ignore[method-assign]
     gc.freeze()
     gc.enable()
-    uvicorn.Server(config).run([socket.socket(fileno=listener)])
+    server.run([socket.socket(fileno=listener)])
 
 
 if __name__ == "__main__":

@@ -12,25 +12,20 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
     """Layer x height x width. Each sperm goes on the first layer where it overlaps no other."""
     highest = max((number for number, _ in numbered(sperm)), default=0)
     dtype = np.uint16 if 10 * (highest + 1) <= 2**16 else np.uint32
-    places = _layer_of_each(sperm, shape)
-    layers = np.zeros((max(places, default=0) + 1, *shape), dtype)
-    for (number, cell), place in zip(numbered(sperm), places, strict=True):
-        inside = _where(cell.parts)
-        layers[place][cell.box][inside] = cell.parts[inside] + dtype(10 * number)
-    return layers
-
-
-def _layer_of_each(sperm: list[Sperm], shape: Shape) -> list[int]:
     taken: list[np.ndarray] = []
-    places = []
-    for cell in sperm:
-        inside = _where(cell.parts)
-        free = (place for place, layer in enumerate(taken) if not layer[cell.box][inside].any())
+    drawn = []
+    for number, cell in numbered(sperm):
+        rows, columns = np.divmod(inside := np.flatnonzero(cell.parts > 0), cell.parts.shape[1])
+        pixels = (rows + cell.top) * shape[1] + columns + cell.left
+        free = (place for place, layer in enumerate(taken) if not layer[pixels].any())
         if (place := next(free, len(taken))) == len(taken):
-            taken.append(np.zeros(shape, bool))
-        taken[place][cell.box][inside] = True
-        places.append(place)
-    return places
+            taken.append(np.zeros(shape[0] * shape[1], bool))
+        taken[place][pixels] = True
+        drawn.append((place, pixels, cell.parts.take(inside) + dtype(10 * number)))
+    layers = np.zeros((max(len(taken), 1), *shape), dtype)
+    for place, pixels, labels in drawn:
+        layers[place].put(pixels, labels)
+    return layers
 
 
 def from_layers(layers: np.ndarray) -> list[Sperm]:

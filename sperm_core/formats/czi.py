@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,9 +47,18 @@ class Czi:
         return czi_rgb(self._reader.read(plane={"Z": plane.z, "T": plane.t}, scene=scene))
 
 
+def require_czi_extra() -> None:
+    if not find_spec("pylibCZIrw"):
+        raise InputError(
+            'CZI files need the `czi` extra. Install it with `pip install ".[czi]"` in '
+            "spermflow's folder."
+        )
+
+
 @contextmanager
 def opened_czi(file: BinaryIO) -> Iterator[Any]:
     """Give the library's reader. It takes only a path, so a field from S3 is written to disk."""
+    require_czi_extra()
     from pylibCZIrw.czi import open_czi
 
     with ExitStack() as stack:

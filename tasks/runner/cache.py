@@ -1,6 +1,5 @@
 """Caching by content, the same for each stage from preprocess to grade."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,17 +68,15 @@ def find_or_compute(
     return len(artifact.failures.keys() - inherited.keys())
 
 
-def work_ahead(progress: SlideProgress, mapper: Mapper, until: Callable[[], bool]) -> None:
-    """Begin a new slide's fields, a few at a time. The first stage takes over their results."""
+def work_ahead(progress: SlideProgress, mapper: Mapper) -> None:
+    """Work on a new slide's fields. The first stage takes over their results."""
     slide, first = progress.slide, CACHED_STAGES[0]
     assert isinstance(first, FieldStage)
     key = stage_key(slide, first, None)
     if slide.scan or find_artifact(slide.job.store, first.name, key):
         return
-    stages, indices = _stages_at_once(slide, first, key, mapper), range(len(slide.images))
-    for start in indices[:: (size := 2 * mapper.n_workers)]:
-        if until() or run_fields(progress, stages, indices[start : start + size], mapper):
-            return
+    stages = _stages_at_once(slide, first, key, mapper)
+    run_fields(progress, stages, range(len(slide.images)), mapper)
 
 
 def _by_field(

@@ -7,6 +7,7 @@ A worker that has decoded a field takes it through the next stages as well. Thei
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from tasks.runner.progress import SlideProgress
@@ -90,4 +91,7 @@ def _batches(works: list[FieldWork], stages: Stages, mapper: Mapper) -> list[Bat
         size = min(len(works) // (_CALLS_PER_WORKER * mapper.n_workers), _MOST_PER_CALL)
     largest = max((work.n_pixels for work in works), default=0)
     size = max(1, min(size, _MOST_PIXELS_PER_CALL // max(largest, 1)))
-    return [Batch(works[i : i + size], stages, is_for_gpu) for i in range(0, len(works), size)]
+    # Each worker gets as many calls, of about one size, so that none waits long for the last.
+    n_calls = min(-(-len(works) // (size * mapper.n_workers)) * mapper.n_workers, len(works))
+    ends = [len(works) * (number + 1) // n_calls for number in range(n_calls)]
+    return [Batch(works[start:end], stages, is_for_gpu) for start, end in pairwise([0, *ends])]

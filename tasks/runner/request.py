@@ -11,8 +11,10 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import checked_um_per_px
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.engines.settings import SegmentSettings
+from sperm_core.formats.czi import require_czi_extra
 from sperm_core.settings import make_settings
 from tasks.admission.admission import Admission, other_id
+from tasks.inputs.file_kinds import suffix_of
 from tasks.inputs.find import find_sources
 from tasks.inputs.label_files import attach_labels
 from tasks.inputs.pixel_sizes import check_usable, with_pixel_sizes
@@ -120,6 +122,9 @@ def prepare(
     name = analysis_to_run(store, request.analysis)
     store = store and view(store, name)
     sources = find_sources(request.input, request.prefix, request.labels, request.sheet, store)
+    # For the whole run: without the reader, a scan cannot be told from a field.
+    if any(suffix_of(file.image) == ".czi" for slide in sources.slides for file in slide.fields):
+        require_czi_extra()
     changes = [source.modified_at for source in sources.slides]
     settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving

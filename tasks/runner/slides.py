@@ -54,6 +54,8 @@ class SlideRun:
     """From admission until publish."""
     early_ingest: "StageOutcome | None" = None
     """If a head start has ingested and admitted it."""
+    ahead: threading.Thread | None = None
+    """Works on its fields, from the head start until they are done."""
 
 
 class StageOutcome(NamedTuple):
@@ -94,16 +96,20 @@ class Runner:
         key = self.run.job.store.key
         return [SlideRun(key(source.slide_id), source, rank) for rank, source in enumerate(sources)]
 
-    def head_start(self, slide: SlideRun, until: Callable[[], bool]) -> None:
-        """Work on the first slide before `analyse` can be called. It meets any fault again."""
+    def head_start(self, slide: SlideRun) -> None:
+        """Admit the first slide and begin its fields. `analyse` meets any fault again."""
+
+        def begin_fields(progress: SlideProgress) -> None:
+            with suppress(Exception):
+                work_ahead(progress, self.mapper(slide, STAGES[1], False))
+
         with suppress(Exception):
-            if until():
-                return
             outcome = self._ingest(slide, self.mapper(slide, INGEST, False), is_last_try=False)
             ingested, slide.ingested = slide.ingested, None
             assert ingested is not None
             slide.progress, slide.early_ingest = self._admitted(slide, ingested), outcome
-            work_ahead(slide.progress, self.mapper(slide, STAGES[1], False), until)
+            slide.ahead = threading.Thread(target=begin_fields, args=[slide.progress], daemon=True)
+            slide.ahead.start()
 
     def analyse(self, group: list[SlideRun]) -> None:
         self._content_locks.clear()
@@ -114,6 +120,8 @@ class Runner:
 
     def try_stage(self, slide: SlideRun, stage: Stage, n_try: int) -> StageOutcome:
         mapper, is_last_try = self.mapper(slide, stage, n_try > 1), n_try > len(RETRY_DELAYS_S)
+        if slide.ahead and stage is not INGEST:
+            slide.ahead.join()
         if stage is INGEST and slide.early_ingest:
             outcome = slide.early_ingest
         elif slide.progress is None:

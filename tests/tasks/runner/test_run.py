@@ -2,7 +2,6 @@
 
 import json
 import os
-from itertools import count
 from unittest.mock import Mock
 
 import numpy as np
@@ -152,21 +151,18 @@ def test_status_knows_what_a_killed_run_published(archive, run, cli, store, monk
     assert (record["state"], record["published"]) == ("aborted", ["c"])
 
 
-@pytest.mark.parametrize("n_turns", [0, 2, 99])
-def test_a_head_start_changes_no_row_and_no_field_is_done_twice(
-    first_run, run, store, monkeypatch, n_turns
-):
-    analyse, turns, n_fields = Runner.analyse, count(), []
+def test_a_head_start_changes_no_row_and_no_field_is_done_twice(first_run, run, store, monkeypatch):
+    analyse, begun = Runner.analyse, []
 
     def with_head_start(runner, group):
-        runner.head_start(group[0], until=lambda: next(turns) >= n_turns)
-        n_fields.append(spy.call_count)
+        runner.head_start(group[0])
+        begun.append(group[0].ahead)
         analyse(runner, group)
 
     monkeypatch.setattr(Runner, "analyse", with_head_start)
     monkeypatch.setattr(segment, "predict_maps", spy := Mock(wraps=segment.predict_maps))
     run(first_run / "archive", "--workers", "1")
-    assert bool(n_fields[0]) == bool(n_turns)
+    assert begun[0] is not None
     assert spy.call_count == len(list((first_run / "archive").rglob("f*.*")))
     assert all_rows(store) == all_rows(first_run / "store")
     assert last_run(store).stages == last_run(first_run / "store").stages

@@ -39,6 +39,7 @@ def test_fields_of_any_size_and_type_come_back_exactly(store, is_labels):
             assert np.array_equal(images[index], back)
     array = zarr.open_group(store.root / artifact.folder / "maps.zarr", mode="r")["0"]
     assert array.shape == (70, 9, 150, 2100)
+    assert np.array_equal(array[3, :2, :70, :80], images[3])
     assert [np.count_nonzero(array[index, :, :, :160]) for index in (2, 69)] == [0, images[69].size]
 
 
@@ -79,4 +80,15 @@ def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm, is_la
     artifact = commit(store, "maps", {0: pack(np.ones((1, 64, 64), "u1"), is_labels)}, 1, is_labels)
     harm(next(store.root.rglob("c/0/0/0/0")))
     with pytest.raises(FileNotFoundError):
+        next(read_images(store, artifact, "maps", [0]))
+
+
+@pytest.mark.parametrize("place", [20, -20])
+def test_one_changed_bit_is_an_error(store, place):
+    image = np.random.default_rng(0).integers(0, 255, (1, 64, 64), np.uint8)
+    artifact = commit(store, "maps", {0: pack(image)}, 1)
+    data = bytearray((shard := next(store.root.rglob("c/0/0/0/0"))).read_bytes())
+    data[place] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(OSError, match="damaged"):
         next(read_images(store, artifact, "maps", [0]))
