@@ -90,6 +90,9 @@ def _orchestrate(run: Run, todo: list[SlideSource]) -> None:
         try:
             if wait_for_server is not check_given_server:
                 runner.head_start(first)
+            # `publish` would import it at the very end, while all else waits.
+            import sperm_core.grade.grade  # noqa: F401
+
             wait_for_server()
             pool.wait_until_ready()
             outlives_us = wait_for_server is check_given_server and "PREFECT_API_URL" in os.environ

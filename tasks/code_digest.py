@@ -37,22 +37,33 @@ def code_digest(*modules: str) -> str:
 def weights_digests(*modules: str) -> dict[str, str]:
     """Digest each shipped weights file that the code names, by its name."""
     named = {text for file in code_files(*modules) for text in _read(file).strings}
-    shipped = sorted(ROOT.glob("sperm_core/**/weights/*"))
-    return {file.name: file_digest(file) for file in shipped if file.name in named}
+    return {file.name: file_digest(file) for file in _weights_in(ROOT) if file.name in named}
 
 
 def code_files(*modules: str) -> set[Path]:
     """Find the files of these modules, and of the science that they import."""
-    files: set[Path] = set()
-    waiting = list(modules)
+    files, seen, waiting = set(), set(modules), list(modules)
     while waiting:
         name = waiting.pop()
-        path = ROOT.joinpath(*name.split("."))
-        file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-        if file not in files and (name in modules or file.exists()):
+        file, exists = _file_of(ROOT, name)
+        if exists or name in modules:
             files.add(file)
-            waiting += filter(_is_science, _read(file).imports)
+            waiting += (new := set(filter(_is_science, _read(file).imports)) - seen)
+            seen |= new
     return files
+
+
+@cache
+def _weights_in(root: Path) -> list[Path]:
+    return sorted(root.glob("sperm_core/**/weights/*"))
+
+
+@cache
+def _file_of(root: Path, module: str) -> tuple[Path, bool]:
+    """Give it, and whether it exists: most names that are imported are not modules."""
+    path = root.joinpath(*module.split("."))
+    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    return file, file.exists()
 
 
 def _is_science(module: str) -> bool:

@@ -170,7 +170,7 @@ def _serve(listener: int) -> None:
     # FastAPI builds each router that a request passes on its way, which takes 0.4 s for them all.
     routers = list(getattr(api, "API_ROUTERS", ()))
     routers.sort(key=lambda router: router.prefix not in _ASKED_BY_A_RUN)
-    api.API_ROUTERS = tuple(routers)  # type: ignore[assignment]
+    api.API_ROUTERS = tuple(routers)
     server = uvicorn.Server(uvicorn.Config(api.create_app(), log_level="warning"))
     # A run has waited until all was in the database, and SQLite needs no farewell.
     server.handle_exit = lambda *_: os._exit(0)  # type: ignore[method-assign]

@@ -19,6 +19,7 @@ from pydantic import TypeAdapter
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import LABELS, Part, Shape, Sperm
 from sperm_core.formats.labels import Receipt
+from sperm_core.formats.pixels import encode_png
 
 SCORES_FILE = "scores.json"
 RECEIPTS_FILE = "spermflow-export.json"
@@ -74,9 +75,7 @@ def as_written(sperm: Sperm) -> Sperm:
 
 
 def encode_mask(sperm: Sperm, shape: Shape) -> bytes:
-    png = io.BytesIO()
-    Image.fromarray(as_written(sperm).in_field(shape)).save(png, "PNG")
-    return png.getvalue()
+    return encode_png(as_written(sperm).in_field(shape))
 
 
 def read_receipts(folder: Path) -> dict[str, Receipt]:

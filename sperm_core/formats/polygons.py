@@ -45,18 +45,20 @@ def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
 
 def outline(sperm: Sperm) -> list[Polygon]:
     """Polygons with few enough corners to edit by hand, within a pixel of the mask."""
-    # Only exports need SciPy, and every run imports this module.
-    from scipy.ndimage import binary_fill_holes
-
     polygons = []
     for part in PAINT_ORDER:
-        mask = sperm.mask(part)
-        if part in (Part.ACROSOME, Part.NUCLEUS):
+        left, top, width, height = cv2.boundingRect(sperm.mask(part).view(np.uint8))
+        box = Sperm(0, 0, sperm.parts[top : top + height, left : left + width])
+        mask = box.mask(part)
+        if part in (Part.ACROSOME, Part.NUCLEUS) and (vacuoles := box.mask(Part.VACUOLE)).any():
+            # Only exports need SciPy, and every run imports this module.
+            from scipy.ndimage import binary_fill_holes
+
             # Vacuoles are painted on top, so the head needs no holes for them.
-            mask |= binary_fill_holes(mask) & sperm.mask(Part.VACUOLE)
-        for contour in _without_holes(mask):
+            mask |= binary_fill_holes(mask) & vacuoles
+        for contour in _without_holes(mask) if mask.size else ():
             points = _simplified(contour, part, mask.shape).points
-            polygons.append(Polygon(part, points + np.array([sperm.left, sperm.top])))
+            polygons.append(Polygon(part, points + np.array([sperm.left + left, sperm.top + top])))
     return polygons
 
 

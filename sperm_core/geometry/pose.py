@@ -10,7 +10,8 @@ _MIN_ELLIPTICITY = 1.15
 
 def pixels_of(sperm: Sperm, *parts: Part) -> np.ndarray:
     """List the x and y in the field of each pixel of these parts."""
-    return np.argwhere(sperm.mask(*parts))[:, ::-1] + np.array([sperm.left, sperm.top])
+    rows, columns = np.divmod(np.flatnonzero(sperm.mask(*parts)), sperm.parts.shape[1])
+    return np.column_stack([columns + sperm.left, rows + sperm.top])
 
 
 def towards_tail(head: np.ndarray, flagellum: np.ndarray, um_per_px: float) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Running with a progress bar."""
 
-from typing import Self
-
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+import threading
+from typing import TYPE_CHECKING, Self
 
 from flows.run import run_on_servers
 from spermflow.console.terminal import messages, warn
@@ -11,32 +10,41 @@ from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request
 from tasks.runner.run import run_directly
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 
 class ProgressBar(Watcher):
     """Use it in a `with`. It appears only on a terminal, and only if there is work."""
 
     def __enter__(self) -> Self:
-        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
-        self._shown = Progress(
-            *columns,
-            TimeElapsedColumn(),
-            console=messages,
-            refresh_per_second=2,
-            disable=not messages.is_terminal,
-        )
-        self._bar = self._shown.add_task("", total=100)
+        self._shown: Progress | None = None
+        self._lock = threading.Lock()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._shown.live.is_started:
+        if self._shown:
             self._shown.stop()
 
     def waiting(self, reason: str) -> None:
         warn(reason)
 
     def working(self, what: str, percent: float) -> None:
-        self._shown.update(self._bar, description=what, completed=percent)
-        self._shown.start()
+        if messages.is_terminal:
+            with self._lock:
+                self._shown = self._shown or _started_bar()
+            self._shown.update(self._shown.task_ids[0], description=what, completed=percent)
+
+
+def _started_bar() -> "Progress":
+    # A run with nothing to do is spared this import.
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    bar = Progress(*columns, TimeElapsedColumn(), console=messages, refresh_per_second=2)
+    bar.add_task("", total=100)
+    bar.start()
+    return bar
 
 
 def run_with_bar(request: Request, direct: bool = False) -> Recorder:

@@ -9,6 +9,7 @@ from tasks.admission.identity import digests_with_sperm
 from tasks.admission.pointers import read_pointer
 from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
+from tasks.maintenance.twins import promote_twin
 from tasks.publishing.problems import edit_unpublished
 from tasks.publishing.upgrade import upgrade
 from tasks.publishing.write import files_of, withdraw
@@ -67,6 +68,8 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
             for path, data in mentions.runs():
                 store.write(path, data)
         traces.erasure.amount = delete_objects(store, objects, check)
+        if record := traces.erasure.record:
+            promote_twin(store, record.content, traces.erasure.sharing)
         for shown in reversed(traces.analyses):
             edit_unpublished(shown, traces.mentions.problem_without)
             withdraw(shown, traces.key)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import pyarrow as pa
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
+from sperm_core.formats.pixels import encode_png
 from tasks.inputs.scan_files import scan_at
 from tasks.publishing.columns import is_one_result, read_rows, read_table, table_keys, widened
 from tasks.publishing.problems import read_problems
@@ -116,7 +116,7 @@ def source_image(field: FieldRecord) -> np.ndarray:
 def source_file(field: FieldRecord) -> bytes:
     """Read the file that the field's masks were made from, and never a later one of its name."""
     if field.tile:
-        return bytes(imagecodecs.png_encode(source_image(field), level=1))
+        return encode_png(source_image(field))
     with _unchanged(field) as file:
         content = file.read_bytes() if isinstance(file, Path) else file.download()[0]
         if image_digest(content, field.plane) != field.digest:

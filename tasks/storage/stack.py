@@ -131,7 +131,8 @@ def _compressed(image: np.ndarray, chunk_shape: _Ints) -> dict[_Ints, bytes]:
         chunk = image[region]
         if chunk.shape != chunk_shape:
             chunk = np.pad(chunk, [(0, gap) for gap in np.subtract(chunk_shape, chunk.shape)])
-        chunks[place] = bytes(imagecodecs.zstd_encode(np.ascontiguousarray(chunk), _ZSTD_LEVEL))
+        whole: Any = np.ascontiguousarray(chunk)
+        chunks[place] = bytes(imagecodecs.zstd_encode(whole, _ZSTD_LEVEL))
     return chunks
 
 

@@ -31,7 +31,7 @@ LEASE_S = 60
 Outcome = Literal["computed", "cached", "failed"]
 _PACKAGES = (
     *("spermflow", "onnxruntime", "torch", "numpy", "scipy", "scikit-image", "scikit-learn"),
-    *("pillow", "pyarrow", "zarr", "prefect", "distributed"),
+    *("pillow", "pyarrow", "prefect", "distributed"),
 )
 
 

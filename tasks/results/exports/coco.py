@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sperm_core.base.sperm import LEARNED_PARTS, Part, Shape, Sperm, numbered
+from sperm_core.base.sperm import LEARNED_PARTS, Part, Shape, numbered
+from sperm_core.geometry.pose import pixels_of
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields
@@ -34,14 +35,14 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
         images.append(names | {"plane": field.plane, "height": shape[0], "width": shape[1]})
         for sperm_id, cell in numbered(sperm):
             for category, (_, parts) in _CATEGORIES.items():
-                if (mask := cell.mask(*parts)).any():
+                if len(pixels := pixels_of(cell, *parts)):
                     ids = {
                         "id": len(annotations) + 1,
                         "image_id": len(images),
                         "category_id": category,
                     }
                     about = {"sperm_id": sperm_id, "score": cell.confidence, "iscrowd": 0}
-                    annotations.append(ids | about | _geometry(cell, mask, shape))
+                    annotations.append(ids | about | _geometry(pixels, shape))
     categories = [
         {"id": category, "name": name, "supercategory": "sperm"}
         for category, (name, _) in _CATEGORIES.items()
@@ -51,11 +52,10 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
         file.write_text(json.dumps(content | {"images": images, "annotations": annotations}))
 
 
-def _geometry(sperm: Sperm, mask: np.ndarray, shape: Shape) -> dict[str, Any]:
+def _geometry(pixels: np.ndarray, shape: Shape) -> dict[str, Any]:
     """Run lengths keep a looped tail's hole, which COCO's polygons cannot."""
-    x, y = np.nonzero(mask.T)
-    x, y = x + sperm.left, y + sperm.top
-    position = x * shape[0] + y
+    x, y = pixels.T
+    position = np.sort(x * shape[0] + y)
     gaps = np.flatnonzero(np.diff(position) > 1)
     starts, stops = position[[0, *(gaps + 1)]], position[[*gaps, -1]] + 1
     edges = [0, *np.column_stack([starts, stops]).ravel(), shape[0] * shape[1]]

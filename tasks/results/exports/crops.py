@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
+from sperm_core.formats.pixels import encode_png
 from sperm_core.geometry.pose import pixels_of, towards_tail
 from sperm_core.geometry.resample import resize
 from sperm_core.grade.results import SlideFlag
@@ -63,16 +63,18 @@ def _write_slide(store: Store, slide: SlideRecord, target: Target) -> Iterator[R
         except InputError as error:
             target.skipped.append(str(error))
             continue
+        # Beyond the field lies plain glass. Its edge drawn out would look like a bent tail.
+        glass = np.median(image[::16, ::16], axis=(0, 1)).tolist()
         for sperm, row in zip(masks, by_field[field.field_id], strict=True):
             # A second view of one sperm would leak from a training set into its test set.
             if row["duplicate_of"]:
                 continue
             corner, pictures = _whole(image, sperm, slide.um_per_px)
             files = {}
-            for kind, picture in (pictures | _head(image, sperm, slide.um_per_px)).items():
+            for kind, picture in (pictures | _head(image, glass, sperm, slide.um_per_px)).items():
                 file = folder / kind / f"{field.field_id}-{row['sperm_id']}.png"
                 with target.new_file(file) as partial:
-                    Image.fromarray(picture).save(partial, "PNG", compress_level=1)
+                    partial.write_bytes(encode_png(picture))
                 files[kind] = file.relative_to(target.root).as_posix()
             # A path that begins with ./ is no formula, so it is written as it is.
             paths = {kind: f"./{path}" for kind, path in files.items()}
@@ -88,7 +90,9 @@ def _whole(image: np.ndarray, sperm: Sperm, um_per_px: float) -> tuple[Row, dict
     return {"left_px": left, "top_px": top}, {"image": picture, "mask": mask}
 
 
-def _head(image: np.ndarray, sperm: Sperm, um_per_px: float) -> dict[str, np.ndarray]:
+def _head(
+    image: np.ndarray, glass: list[float], sperm: Sperm, um_per_px: float
+) -> dict[str, np.ndarray]:
     """Turn the head up and the midpiece down, at one scale and size for every microscope."""
     head = pixels_of(sperm, *HEAD)
     if not len(head):
@@ -106,8 +110,6 @@ def _head(image: np.ndarray, sperm: Sperm, um_per_px: float) -> dict[str, np.nda
 
     # Warping would skip pixels if it shrank the image, so that is left to `resize`.
     side = max(_HEAD_SIDE_PX, round(field_px))
-    # Beyond the field lies plain glass. Its edge drawn out would look like a bent tail.
-    glass = np.median(image[::16, ::16], axis=(0, 1)).tolist()
     picture = warp(image, centre, side, cv2.INTER_CUBIC, glass)
     in_box = centre - (sperm.left, sperm.top)
     return {

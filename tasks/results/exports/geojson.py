@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+import cv2
 import numpy as np
 import shapely
 
@@ -75,7 +76,7 @@ def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:
             },
         )
         for part in Part
-        if part in sperm.parts
+        if sperm.mask(part).any()
     ]
     return [
         {"type": "Feature", "geometry": _geometry(sperm, parts), "properties": properties}
@@ -84,8 +85,25 @@ def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:
 
 
 def _geometry(sperm: Sperm, parts: list[Part]) -> dict[str, Any]:
-    """The union of each row's runs of pixels, which is valid and exact whatever the mask."""
-    rows, columns = np.nonzero(np.diff(sperm.mask(*parts), prepend=False, append=False))
-    y, x = rows[::2] + sperm.top, columns + sperm.left
-    union = shapely.union_all(shapely.box(x[::2], y, x[1::2], y + 1))
-    return dict(shapely.orient_polygons(union.simplify(0)).__geo_interface__)
+    """Follow the edges of the pixels, which is valid and exact whatever the mask."""
+    mask = sperm.mask(*parts).view(np.uint8)
+    left, top, width, height = cv2.boundingRect(mask)
+    # At twice the size, each outermost pixel stands for one corner of a pixel of the mask.
+    doubled = mask[top : top + height, left : left + width].repeat(2, axis=1).repeat(2, axis=0)
+    contours, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    corner = np.array([sperm.left + left, sperm.top + top])
+    rings = [_without_repeats((contour[:, 0] + 1) // 2) + corner for contour in contours]
+    parents = hierarchy[0, :, 3]
+    polygons = [
+        shapely.Polygon(rings[outer], [rings[hole] for hole in np.flatnonzero(parents == outer)])
+        for outer in np.flatnonzero(parents < 0)
+    ]
+    area = polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)
+    if not area.is_valid:
+        # A ring touches itself where two pixels meet at a corner.
+        area = shapely.make_valid(area)
+    return json.loads(shapely.to_geojson(shapely.orient_polygons(area)))
+
+
+def _without_repeats(ring: np.ndarray) -> np.ndarray:
+    return ring[(ring != np.roll(ring, 1, axis=0)).any(axis=1)]

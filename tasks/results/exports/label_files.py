@@ -7,14 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Literal
 
-import imagecodecs
-
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm, numbered
 from sperm_core.formats import parsing
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.formats.labels import PackedSperm, Receipt, fingerprint
+from sperm_core.formats.pixels import encode_png
 from tasks.inputs.file_kinds import is_image
 from tasks.inputs.folders import COPIES_MARKER
 from tasks.inputs.label_files import read_labels
@@ -107,7 +106,7 @@ class _LabelMeFolder:
             return None
         is_jpeg = data.startswith(b"\xff\xd8")
         if not (is_jpeg or record.tile):
-            data = bytes(imagecodecs.png_encode(decode_image(data, record.plane), level=1))
+            data = encode_png(decode_image(data, record.plane))
         name = f"{record.field_id}.{'jpg' if is_jpeg else 'png'}"
         (self._folder / COPIES_MARKER).touch()
         write_file(self._folder / name, data, sync=False)

@@ -94,6 +94,27 @@ def test_other_slides_keep_what_they_share_with_it(archive, run, cli, store):
     assert ids(store) == ["b", "copy", "has-the-common"]
 
 
+def test_the_first_twin_of_a_removed_original_is_no_duplicate(archive, run, cli, store):
+    def flagged(analysis=store):
+        slides = rows(analysis, "slides")
+        return [row["slide_id"] for row in slides if "duplicate_slide" in row["flags"]]
+
+    for name in ("copy-1", "copy-2", "copy-3"):
+        shutil.copytree(archive / "a", archive / name)
+    run(archive)
+    run(archive, "--analysis", "trial")
+    cli("prune", store, "--slide", "copy-1", "--yes")
+    assert flagged() == ["copy-2", "copy-3"]
+    cli("prune", store, "--slide", "a", "--yes")
+    assert flagged() == flagged(store / "analyses" / "trial") == ["copy-3"]
+    samples = {row["sample_id"]: row["flags"] for row in rows(store, "samples")}
+    assert ["only_duplicates" in samples[name] for name in ("copy-2", "copy-3")] == [False, True]
+
+    run(archive / "copy-3")
+    run(archive)
+    assert flagged() == ["copy-3"]
+
+
 def test_another_patient_in_its_folder_is_held_back_not_passed_over(archive, run, cli, store):
     cli("prune", store, "--slide", "b", "--yes")
     write_slide(archive / "b", 8)

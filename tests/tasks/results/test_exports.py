@@ -18,7 +18,7 @@ import spermflow
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.pixels import turned_upright
 from spermflow.cli.export import Format
-from tasks.results.exports.geojson import _features
+from tasks.results.exports.geojson import _features, _geometry
 from tasks.results.exports.placement import as_stored
 from tests.support import SHAPE, UM_PER_PX, all_rows, rows, small_smear, write_field
 
@@ -81,6 +81,17 @@ def test_geojson_has_valid_polygons_with_measurements(export, first_run):
     assert features[0]["properties"]["measurements"]["head_width_um"] == row["head_width_um"]
     assert shapes[0].contains(shapely.Point(row["head_x_px"], row["head_y_px"]))
     assert shapes[0].area == sum(shape.area for shape in shapes[1:5])
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.8])
+def test_geojson_covers_exactly_the_pixels_of_any_mask(share):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        mask = rng.random((12, 15)) < share
+        area = shapely.geometry.shape(_geometry(Sperm(7, 3, mask.view(np.uint8)), [1]))
+        y, x = np.nonzero(mask)
+        assert area.is_valid and area.geom_type in ("Polygon", "MultiPolygon")
+        assert area.equals(shapely.union_all(shapely.box(x + 3, y + 7, x + 4, y + 8)))
 
 
 def nuclei_lie_on_heads(coco, pixels):
