@@ -22,8 +22,13 @@ install: .venv/installed
 demo: light
 	$(BIN)/spermflow demo
 
+# Each test process works as a worker does: on one thread, and keeping the memory that it frees.
+# The tests start many interpreters, so these may keep their bytecode.
+TESTING := OMP_NUM_THREADS=1 OPENCV_FOR_THREADS_NUM=1 MALLOC_ARENA_MAX=1 \
+	MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 PYTHONDONTWRITEBYTECODE=
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(TESTING) $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # PostgreSQL comes from the system: apt-get install postgresql.
 servers: .servers/installed

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -7,18 +8,31 @@ from pathlib import Path
 import pytest
 
 from spermflow.cli.main import execute
-from tests.browser import browser, device, page  # noqa: F401 (fixtures)
 from tests.support import UM_PER_PX, write_slide
 
 ROOT = Path(__file__).parent.parent
+pytest_plugins = ["tests.browser", "tests.flows.servers"]
+
+# As the command does. With PyTorch and Prefect loaded, each search for garbage takes long.
+gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep a file's tests in one process, and start the servers in only one."""
+    # The shared workers get the address of S3 only if they start after it.
+    items.sort(key=lambda item: "s3_server" not in item.fixturenames)
     for item in items:
         group = "servers" if "servers" in item.fixturenames else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """No test cuts the power. The one that asks what is synced puts its own spy here."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small slides, and reading a store as its users do."""
 
+import io
 from functools import cache
 
 import duckdb
@@ -12,6 +13,7 @@ from tasks.store.store import open_store
 UM_PER_PX = 0.106
 SHAPE = (288, 384)
 STAGES = ["ingest", "preprocess", "segment", "untangle", "measure", "dedupe", "grade", "publish"]
+_DUCKDB = duckdb.connect(config={"threads": 1, "enable_external_file_cache": False})
 
 
 @cache
@@ -26,9 +28,16 @@ def small_smear(seed):
     return draw_smear(geometry, SHAPE, UM_PER_PX, seed=seed)
 
 
+@cache
+def _encoded(seed, suffix):
+    file = io.BytesIO()
+    Image.fromarray(small_smear(seed).image).save(file, Image.registered_extensions()[suffix])
+    return file.getvalue()
+
+
 def write_field(file, seed):
     file.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(small_smear(seed).image).save(file)
+    file.write_bytes(_encoded(seed, file.suffix.lower()))
     return file
 
 
@@ -42,7 +51,7 @@ def rows(store, table):
     order = {"slides": "slide_id", "samples": "sample_id"}
     order |= dict.fromkeys(("fields", "problems"), "slide_id, field_id")
     query = f"from read_parquet(?) order by {order.get(table, 'slide_id, field_id, sperm_id')}"
-    result = duckdb.connect().execute(query, [f"{store}/tables/{table}/*.parquet"])
+    result = _DUCKDB.cursor().execute(query, [f"{store}/tables/{table}/*.parquet"])
     names = [column[0] for column in result.description]
     return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
 

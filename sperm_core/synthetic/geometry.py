@@ -109,12 +109,15 @@ class SpermGeometry:
 def _pixels_near(
     points_um: np.ndarray, reach_um: float, shape: tuple[int, ...], um_per_px: float
 ) -> np.ndarray:
-    """Rows and columns of the field in a square around each point."""
+    """List the rows and columns of the field in a square around each point."""
     reach = int(reach_um / um_per_px) + 2
-    square = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1).T
-    pixels = (np.rint(points_um[:, None, ::-1] / um_per_px).astype(int) + square).reshape(-1, 2)
-    pixels = pixels[((pixels >= 0) & (pixels < shape)).all(axis=1)]
-    return np.column_stack(np.divmod(np.unique(pixels @ [shape[1], 1]), shape[1]))
+    is_near = np.zeros(shape, bool)
+    for x, y in np.rint(points_um / um_per_px).astype(int).tolist():
+        top, bottom, left, right = (
+            max(0, end) for end in (y - reach, y + reach + 1, x - reach, x + reach + 1)
+        )
+        is_near[top:bottom, left:right] = True
+    return np.column_stack(np.divmod(np.flatnonzero(is_near), shape[1]))
 
 
 def random_geometry(rng: np.random.Generator, x_um: float, y_um: float) -> SpermGeometry:

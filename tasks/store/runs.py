@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
@@ -62,6 +63,7 @@ def _new_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
 
 
+@cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
@@ -99,7 +101,7 @@ class RunRecord(BaseModel):
     analysis_name: str = CURRENT
     analysis_id: str | None = None
     analysis: Analysis | None = None
-    versions: dict[str, str] = Field(default_factory=_versions)
+    versions: dict[str, str] = Field(default_factory=lambda: dict(_versions()))
     stages: dict[str, dict[Outcome, int]] = {}
     """How many slides had each outcome in each stage."""
     problems: list[Problem] = []

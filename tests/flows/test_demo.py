@@ -7,12 +7,18 @@ from pathlib import Path
 
 from tests.conftest import ROOT
 
+SCRIPT = """
+import spermflow.cli.main as cli, spermflow.demo as demo
+demo._FIELDS = 1
+print(cli.__file__)
+cli.main()
+"""
+
 
 def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "spermflow-*", "*.egg-info", "build")
-    )
+    left_out = shutil.ignore_patterns(".*", "spermflow-*", "*.egg-info", "build", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=left_out)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -20,8 +26,7 @@ def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path, servers):
     assert "non-commercial" in next(site.glob("*.dist-info/METADATA")).read_text()
     assert sum(file.stat().st_size for file in site.rglob("weights/*")) < 10e6
 
-    script = "import spermflow.cli.main as cli; print(cli.__file__); cli.main()"
-    command = ["env", f"PYTHONPATH={site}", sys.executable, "-c", script, "demo"]
+    command = ["env", f"PYTHONPATH={site}", sys.executable, "-c", SCRIPT, "demo"]
     demo = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     assert demo.returncode == 0, demo.stderr

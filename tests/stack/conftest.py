@@ -9,7 +9,7 @@ import pytest
 
 from infra.s3 import S3
 from infra.service import free_ports, make_secrets
-from tests.flows.conftest import *  # noqa: F403 (its fixtures serve here too)
+from tests.flows.conftest import where  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,15 +1,25 @@
+import shutil
+
 import pytest
 
+from spermflow.cli.main import execute
 from tests.scan_files import use_small_tiles, write_scan
 from tests.support import rows
 
 
+@pytest.fixture(scope="module")
+def scan(tmp_path_factory):
+    """A scan, analysed into the store beside it."""
+    file = write_scan(tmp_path_factory.mktemp("scan") / "p1.tif")
+    with pytest.MonkeyPatch.context() as patch:
+        use_small_tiles(patch)
+        assert execute(["run", str(file), "--out", str(file.with_name("store")), "--direct"]) == 0
+        yield file
+
+
 @pytest.fixture
-def store(cli, tmp_path, monkeypatch):
-    use_small_tiles(monkeypatch)
-    scan = write_scan(tmp_path / "p1.tif")
-    assert cli("run", scan, "--out", tmp_path / "store", "--direct").exit_status == 0
-    return tmp_path / "store"
+def store(scan, tmp_path):
+    return shutil.copytree(scan.with_name("store"), tmp_path / "store")
 
 
 def test_a_scans_sperm_are_reviewed_above_its_map(start, browser):
@@ -23,7 +33,7 @@ def test_a_scans_sperm_are_reviewed_above_its_map(start, browser):
         assert "Analysed: 4" in page.inner_text(".scan-map")
 
 
-def test_a_verdict_on_a_scan_outlives_its_tiles(cli, store, tmp_path):
+def test_a_verdict_on_a_scan_outlives_its_tiles(cli, scan, store, tmp_path):
     last = [row for row in rows(store, "sperm") if row["fully_assessed"]][-1]
     line = f"p1,{last['head_x_px'] + 5},{last['head_y_px']},not_sperm,Ana"
     (tmp_path / "v.csv").write_text(f"slide_id,x_px,y_px,verdict,reader\n{line}\n")
@@ -31,6 +41,6 @@ def test_a_verdict_on_a_scan_outlives_its_tiles(cli, store, tmp_path):
     (judged,) = [row for row in rows(store, "sperm") if row["reader"]]
     assert (judged["field_id"], judged["sperm_id"]) == (last["field_id"], last["sperm_id"])
     again = ["--out", store, "--direct", "--replace", "--um-per-px", 0.115]
-    assert cli("run", tmp_path / "p1.tif", *again).exit_status == 0
+    assert cli("run", scan, *again).exit_status == 0
     (judged,) = [row for row in rows(store, "sperm") if row["reader"]]
     assert judged["head_x_px"] == pytest.approx(last["head_x_px"], abs=3)
