@@ -30,6 +30,9 @@ _ACROSS_UM = np.arange(0, 0.9, 0.05)
 _MIN_RADIUS_UM = 0.14
 _USUAL_RADIUS_UM = 0.23
 _WIDTH_WINDOW_UM = 8.0
+_NECK_UM, _NECK_REACH_UM = 1.2, 1.8
+_AROUND_NECK = np.linspace(-0.8, 0.8, 41)
+_COLLAR_UM = np.linspace(0.1, 0.6, 6)
 _BORDER_REACH_UM = 0.8
 _TIP_LEVEL = 0.55
 _MAX_TRIM_UM = 4.0
@@ -49,7 +52,7 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
     """
     if not len(line):
         return None
-    points = axis_of(line)
+    points = axis_of(_from_the_neck(maps, head, line))
     points = _without_faded_end(maps, flagellum, points)
     if len(points) * STEP_UM < MIN_TAIL_UM:
         return None
@@ -78,6 +81,22 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
         n_midpiece and n_midpiece + len(neck),
         float(seen.mean()),
     )
+
+
+def _from_the_neck(maps: PartMaps, head: Head, line: np.ndarray) -> np.ndarray:
+    """Start the line where the midpiece meets the head. A trace may start at either corner."""
+    points = evenly_spaced(line, STEP_UM)
+    n_first = round(_NECK_UM / STEP_UM)
+    if len(points) < 2 * n_first:
+        return line
+    rim = head.rim(head.centre + (points[0] - head.centre) * np.exp(1j * _AROUND_NECK))
+    collar = rim + unit(rim - head.centre) * _COLLAR_UM[:, None]
+    weights = channels_at(maps, collar)[Part.MIDPIECE]
+    weights = np.maximum(weights - 0.2, 0) * (abs(collar - points[n_first]) < _NECK_REACH_UM)
+    if weights.sum() < 3:
+        return line
+    neck = complex(np.average(collar, weights=weights))
+    return np.concatenate([head.rim(np.array([neck])), [neck], points[n_first:]])
 
 
 def _without_faded_end(maps: PartMaps, flagellum: np.ndarray, points: np.ndarray) -> np.ndarray:
