@@ -89,7 +89,7 @@ RULES = (
     Rule("broken_tail", "tail_break_um", "tail_max_break_um"),
     Rule("bent_tail", "tail_max_angle_deg", "tail_max_angle_deg"),
     Rule("coiled_tail", "tail_winding_deg", "tail_max_winding_deg"),
-    Rule("coiled_tail", "tail_end_loop_um", "tail_min_loop_um"),
+    Rule("coiled_tail", "tail_loop_um", "tail_min_loop_um"),
     Rule("hairpin_tail", "tail_fold_gap_um", "tail_min_fold_gap_um"),
     Rule("uneven_tail", "tail_width_variation", "tail_max_width_variation"),
     Rule("excess_cytoplasm", "cytoplasm_fraction", "cytoplasm_max_fraction"),

@@ -72,7 +72,7 @@ _COLUMNS = {
     "tail_max_angle_deg": ("The tail has a kink of {}", "°", 0),
     "tail_winding_deg": ("The tail winds through {}", "°", 0),
     "tail_break_um": ("The tail has a break of {}", " µm", 2),
-    "tail_end_loop_um": ("The tail ends on itself, in a loop that is {} round", " µm", 1),
+    "tail_loop_um": ("The tail closes a loop that is {} round", " µm", 1),
     "tail_fold_gap_um": ("The tail folds back, and runs {} from itself", " µm", 1),
     "tail_width_variation": ("The tail's width varies by {}", "%", 0),
 }

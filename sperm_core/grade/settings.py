@@ -85,7 +85,7 @@ class GradeSettings(Section):
     tail_max_winding_deg: float = Field(360.0, ge=0, le=3600)
     """A tail that winds further is coiled. The manual's."""
     tail_min_loop_um: float = Field(20.0, ge=0, le=100)
-    """So is a tail that ends on itself, in a shorter loop. Ours."""
+    """So is a tail that closes a shorter loop, at its tip or its neck. Ours."""
     tail_min_fold_gap_um: float = Field(3.0, ge=0, le=5)
     """A tail that runs back nearer to itself has a hairpin bend. Ours."""
     tail_max_break_um: float = Field(0.65, ge=0, le=100)

@@ -13,7 +13,7 @@ from sperm_core.base.lit_area import LitOutline, edge_distance_px
 from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
 from sperm_core.measure.cytoplasm import cytoplasm_area_um2
 from sperm_core.measure.flagellum.breaks import tail_break_um
-from sperm_core.measure.flagellum.folds import fold_columns
+from sperm_core.measure.flagellum.folds import fold_columns, neck_loop_um
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
 from sperm_core.measure.flagellum.tips import with_tip_checked
@@ -108,6 +108,8 @@ def measure_sperm(
     ):
         columns |= more_columns
         flags += more_flags
+    if whole_head and (loop_um := neck_loop_um(sperm, whole_head, um_per_px)):
+        columns["tail_loop_um"] = min(loop_um, columns.get("tail_loop_um", loop_um))
     has_neck = parts.midpiece_mask.any() or parts.tail_mask.any()
     if whole_head and has_neck and Flag.MIDPIECE_AT_BORDER not in flags:
         columns["cytoplasm_area_um2"] = cytoplasm_um2

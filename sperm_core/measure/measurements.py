@@ -119,9 +119,10 @@ class Measurements:
         "Longest stretch of bare glass between two well-stained stretches of the tail; 0 if none.",
         f"{_NO_TAIL}, is too short or faint for a break to show, or is flagged `uncertain_tail`",
     )
-    tail_end_loop_um: float | None = column(
-        "Length of the loop that the tip closes, on the tail itself or on the head.",
-        f"{_NO_TAIL}, or ends in no loop but that of a hairpin",
+    tail_loop_um: float | None = column(
+        "Length of the loop that the tip closes, on the tail itself or on the head, or of a ring "
+        "at the neck.",
+        "there is no such loop, or it is the eye of a hairpin",
     )
     tail_fold_gap_um: float | None = column(
         "Least distance between two straight 3 µm stretches that run in opposite directions.",

@@ -1,10 +1,11 @@
-"""Where a tail comes back to itself: a loop that its tip closes, or a hairpin."""
+"""Where a tail comes back to itself: a loop at its tip or its neck, or a hairpin."""
 
 from typing import Any
 
 import cv2
 import numpy as np
 
+from sperm_core.base.sperm import Part, Sperm
 from sperm_core.geometry.curves import xy
 from sperm_core.measure.curves import even_steps
 from sperm_core.measure.flagellum.bends import is_in_view
@@ -29,6 +30,10 @@ _LEAST_HAIRPIN_UM = 18.0
 _LEAST_STALK_UM = 10.0
 _WIDEST_EYE = 0.55
 """Width over length."""
+_RING_REACH_UM, _RING_AT_NECK_UM = 10.0, 1.5
+_LEAST_EYE_UM, _TAIL_WIDTH_UM = 0.6, 0.5
+_RING_SHARE = 0.6
+"""Of the eye's outline. A midpiece that only lies along its head encloses a sliver with less."""
 
 
 def fold_columns(
@@ -53,7 +58,7 @@ def fold_columns(
     if start * _STEP_UM >= _LEAST_STALK_UM and width_um <= _WIDEST_EYE * length_um:
         return {"tail_fold_gap_um": min(width_um, gap_um or width_um)}, True
     loop_um = float(arc_px[-1] - arc_px[start]) * um_per_px
-    return {"tail_fold_gap_um": gap_um, "tail_end_loop_um": loop_um}, True
+    return {"tail_fold_gap_um": gap_um, "tail_loop_um": loop_um}, True
 
 
 def _loop_start(points: np.ndarray, head: Head | None, um_per_px: float) -> int | None:
@@ -84,3 +89,26 @@ def _fold_gap_um(points: np.ndarray, in_view: np.ndarray) -> float | None:
     apart_um = np.maximum(abs(starts[out] - ends[back]), abs(starts[back] - ends[out]))
     gap_um = float(apart_um[back - out >= steps].min(initial=np.inf))
     return gap_um if gap_um <= _WIDEST_FOLD_UM else None
+
+
+def neck_loop_um(sperm: Sperm, head: Head, um_per_px: float) -> float | None:
+    """Measure round the smallest ring that the flagellum makes at the head.
+
+    No line can be traced through a coil whose turns lie on each other, but its eye shows.
+    """
+    reach = round(_RING_REACH_UM / um_per_px)
+    row, column = round(head.centre.imag) - sperm.top, round(head.centre.real) - sperm.left
+    top, left = max(0, row - reach), max(0, column - reach)
+    window = np.ascontiguousarray(sperm.parts[top : row + reach, left : column + reach])
+    outlines, nesting = cv2.findContours(window, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
+    loops_um = []
+    for outline, (*_, parent) in zip(outlines, nesting[0], strict=True):
+        if parent < 0 or min(cv2.minAreaRect(outline)[1]) * um_per_px < _LEAST_EYE_UM:
+            continue
+        x, y = outline[:, 0].T
+        to_head_px = head.distance_px(x + 1j * y + complex(left + sperm.left, top + sperm.top))
+        is_flagellum = window[y, x] >= Part.MIDPIECE
+        if to_head_px.min() * um_per_px <= _RING_AT_NECK_UM and is_flagellum.mean() >= _RING_SHARE:
+            # The centreline lies half a tail's width outside the eye.
+            loops_um.append(cv2.arcLength(outline, True) * um_per_px + np.pi * _TAIL_WIDTH_UM)
+    return min(loops_um, default=None)

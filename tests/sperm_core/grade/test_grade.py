@@ -79,7 +79,7 @@ ONE_DEFECT = [
     ("bent_tail", BAD_TAIL),
     ("coiled_tail", {"tail_winding_deg": 400.0}),
     ("coiled_tail", {"tail_visible_length_um": None, "flags": ("tail_clumped",)}),
-    ("coiled_tail", {"tail_end_loop_um": 9.0, "tail_length_um": 15.0, **BAD_TAIL}),
+    ("coiled_tail", {"tail_loop_um": 9.0, "tail_length_um": 15.0, **BAD_TAIL}),
     ("hairpin_tail", {"tail_fold_gap_um": 2.0, **BAD_TAIL}),
     ("excess_cytoplasm", BAD_CYTOPLASM),
     ("uneven_tail", {"tail_width_variation": 0.5}),

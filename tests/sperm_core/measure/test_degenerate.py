@@ -97,7 +97,7 @@ def test_a_whole_sperm_fills_every_column_and_keeps_its_own_flags(measure):
     sperm = SpermGeometry(10, 10, 0.5).rasterise((1200, 1200), 0.053)
     found = measure(replace(sperm, flags=("uncertain_tail",)))
     assert_plain_values(found)
-    of_folded_tails = {"tail_end_loop_um", "tail_fold_gap_um"}
+    of_folded_tails = {"tail_loop_um", "tail_fold_gap_um"}
     assert {name for name, value in vars(found).items() if value is None} == of_folded_tails | {
         "tail_break_um"
     }

@@ -47,3 +47,13 @@ def test_a_kink_in_the_end_piece_is_no_defect(from_tip_um, is_bent):
     kink = 3.5 * (abs(along - (38 - from_tip_um)) < 0.25)
     _, defects = judged(replace(LEVEL, tail_curvature_per_um=tuple(kink)))
     assert ("bent_tail" in defects) == is_bent
+
+
+def test_a_ring_at_the_neck_is_a_coil_though_the_tail_goes_on():
+    along = np.linspace(0, 38, 381)
+    radius_um = 1.6
+    ring = (along < 1.85 * np.pi * radius_um) / radius_um
+    form = replace(LEVEL, head_x_um=8, midpiece_length_um=1, tail_curvature_per_um=tuple(ring))
+    sperm, defects = judged(form)
+    assert sperm.tail_loop_um == pytest.approx(2 * np.pi * radius_um, rel=0.15)
+    assert "coiled_tail" in defects
