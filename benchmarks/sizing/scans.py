@@ -1,6 +1,6 @@
 """Scans: seams, sampling and cost. The figures are in docs/operations/performance.md.
 
-python -m benchmarks.sizing.scans mosaic | seams | sampling | area
+python -m benchmarks.sizing.scans mosaic | seams | sampling | area | whole
 """
 
 import os
@@ -28,15 +28,30 @@ from tasks.inputs.label_files import read_labels
 DATA = Path(os.environ.get("SPERMFLOW_DATA", "../shared/data"))
 UM_PER_PX, SIDE = 0.106, 1024
 """Of the drawn scans, and of the squares that they are laid from."""
+MAIN = "from spermflow.cli.main import main; main()"
+REPEAT_FIRST_TILE = """
+from dataclasses import replace
+from tasks.runner.tiles import Screening, TileWork
+analyse, first = TileWork.run, []
+def repeat(work):
+    first[:] = first or [analyse(work)]
+    return replace(first[0], digest=work.digest or f"{work.tile.number:064}")
+TileWork.run, Screening.run = repeat, lambda call: [None] * len(call.tiles)
+"""
 
 
-def run(source, store, *options):
-    """Give the results, the CPU time in seconds and the peak memory in GB."""
-    main = "from spermflow.cli.main import main; main()"
-    command = [sys.executable, "-c", main, "run", source, "--out", store, "--direct", *options]
+def spent_by(*arguments, before=""):
+    """Give a command's CPU time in seconds, and the peak memory of its largest process in GB."""
+    command = [sys.executable, "-c", f"{before}\n{MAIN}", *arguments]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     assert status == 0
-    return spermflow.open(store), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+
+
+def run(source, store, *options, before=""):
+    """Give the results of a direct run, and what it spent."""
+    spent = spent_by("run", source, "--out", store, "--direct", *options, before=before)
+    return spermflow.open(store), *spent
 
 
 def write_image(file, image, um_per_px):
@@ -189,8 +204,20 @@ def area(folder):
         print(f"{len(results.sperm)} sperm: {seconds:.0f} s, {peak:.2f} GB")
 
 
+def whole(folder):
+    """Grade and publish a whole smear. Its tiles all have the rows of the first, to save hours."""
+    scan = write_repeated(folder / "a.tif", graded_squares(20), np.full((50, 100), 3))
+    x, y = heads_of(run(scan, store := folder / "store", "--sperm", "1")[0].sperm)[0]
+    options = "--sperm", "all", "--workers", "1"
+    results, seconds, peak = run(scan, store, *options, before=REPEAT_FIRST_TILE)
+    print(f"{results.slides.n_sperm[0]} sperm: {seconds:.0f} s, {peak:.2f} GB")
+    (sheet := folder / "verdict.csv").write_text(
+        f"slide_id,x_px,y_px,verdict,reader\na,{x},{y},abnormal,AB\n"
+    )
+    print("One verdict: {:.0f} s, {:.2f} GB".format(*spent_by("verdicts", store, "--add", sheet)))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"mosaic": mosaic, "seams": seams, "sampling": sampling, "area": area}[sys.argv[1]](
-            Path(scratch)
-        )
+        benchmarks = mosaic, seams, sampling, area, whole
+        {benchmark.__name__: benchmark for benchmark in benchmarks}[sys.argv[1]](Path(scratch))

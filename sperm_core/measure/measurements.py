@@ -139,3 +139,7 @@ class Measurements:
         "Curvature at each point; positive where the tail turns clockwise on screen.", _NO_TAIL
     )
     flags: tuple[str, ...] = column("Why measurements are null, and doubts about the mask.")
+
+
+CENTRELINE_COLUMNS = [name for name in Measurements.__annotations__ if "centreline" in name]
+"""They are most of a row's size, and no grade or summary reads them."""

@@ -13,6 +13,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import encode_png
+from sperm_core.measure.measurements import CENTRELINE_COLUMNS
 from tasks.inputs.scan_files import scan_at
 from tasks.publishing.columns import is_one_result, read_rows, read_table, table_keys, widened
 from tasks.publishing.problems import read_problems
@@ -21,13 +22,14 @@ from tasks.stages import untangle
 from tasks.stages.ingest import image_digest, tile_digest
 from tasks.stages.untangle import read_masks
 from tasks.storage.locations import Location, cause, stored_location
-from tasks.storage.parquet import Row, decode_table, rows_of
+from tasks.storage.parquet import Row, decode_table, each_row, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store.artifacts import is_whole
 from tasks.store.layout import table_path
 from tasks.store.slides import FieldRecord, SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store
 from tasks.store.tables import SCHEMAS, TABLES
+from tasks.verdicts.heads import Heads
 
 
 def published_slides(store: Store) -> Iterator[SlideRecord]:
@@ -99,6 +101,14 @@ def whole_table(store: Store, name: str) -> pa.Table:
 
 def published_rows(store: Store, slide: SlideRecord) -> dict[str, list[Row]]:
     return {name: rows_of(table) for name, table in published_tables(store, slide).items()}
+
+
+def published_heads(store: Store, slide: SlideRecord) -> Heads:
+    """Read the rows without their centrelines, which would not fit for a whole smear."""
+    tables = published_tables(store, slide)
+    nulls = dict.fromkeys(CENTRELINE_COLUMNS)
+    sperm = [row | nulls for row in each_row(tables["sperm"].drop_columns(CENTRELINE_COLUMNS))]
+    return Heads(slide.fields, {"sperm": sperm, "slides": rows_of(tables["slides"])})
 
 
 def source_image(field: FieldRecord) -> np.ndarray:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from sperm_core.metrics.agreement import Agreement, agreement
-from tasks.results.published import published_rows
+from tasks.results.published import published_heads
 from tasks.storage.parquet import Row
 from tasks.store.people.verdicts import ENGINE, Kind, Verdict, in_force, read_verdicts
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
-from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import overruled
 
 FLATTERED = (
@@ -88,7 +87,7 @@ def read_judged(store: Store, kind: Kind) -> Judged:
 
 
 def _match(store: Store, record: SlideRecord, verdicts: list[Verdict], judged: Judged) -> None:
-    heads = Heads(record.fields, published_rows(store, record))
+    heads = published_heads(store, record)
     field_of = {field.identity: field.image_id for field in record.fields}
     by_place: dict[int, dict[str, Verdict]] = defaultdict(dict)
     for reader in dict.fromkeys(verdict.reader for verdict in verdicts):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import OF_PART, PERSONS_DEFECTS, in_order
 from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
-from tasks.results.published import published_rows
+from tasks.results.published import published_heads
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location
 from tasks.store.people.verdicts import (
@@ -91,7 +91,7 @@ def _add_to_slide(
     sheet_digest: str,
     added: Added,
 ) -> None:
-    heads = Heads(record.fields, published_rows(store, record))
+    heads = published_heads(store, record)
     earlier = read_verdicts(store, kind, record.digests)
     known_ids = {verdict.id for verdict in earlier}
     last_typed = {

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from sperm_core.grade.results import Grade
-from sperm_core.measure.measurements import Measurements
+from sperm_core.measure.measurements import CENTRELINE_COLUMNS, Measurements
 from tasks.stages.dedupe import Place, read_best_views
 from tasks.stages.measure import read_measured
 from tasks.stages.work import Slide
@@ -20,10 +20,16 @@ def run(slide: Slide, artifacts: Artifacts) -> Files:
 
     store = slide.job.store
     duplicates = read_best_views(store, artifacts)
-    counted = [row for row in read_measured(store, artifacts) if place_of(row) not in duplicates]
-    sperm = [as_record(Measurements, row) for row in counted]
+    places, sperm = [], []
+    for row in read_measured(store, artifacts):
+        if place_of(row) not in duplicates:
+            places.append(place_of(row))
+            sperm.append(as_record(Measurements, row | dict.fromkeys(CENTRELINE_COLUMNS)))
     grades, _ = grade_calibrated(sperm, slide.grade_settings, slide.job.analysis.calibration)
-    rows = [row | vars(grade) for row, grade in zip(counted, grades, strict=True)]
+    rows = (
+        {"index": index, "sperm_id": sperm_id, **vars(grade)}
+        for (index, sperm_id), grade in zip(places, grades, strict=True)
+    )
     schema = pa.schema([("index", pa.int64()), ("sperm_id", pa.int64()), *schema_of(Grade)])
     return {_FILE: encode_rows(rows, schema)}
 

@@ -1,5 +1,7 @@
 """Measure: one row per sperm."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 
 from sperm_core.base.sperm import ENGINE, numbered
@@ -7,7 +9,7 @@ from sperm_core.measure.measurements import Measurements
 from tasks.stages.preprocess import image_of, preprocessed_of
 from tasks.stages.untangle import masks_of
 from tasks.stages.work import FieldWork, Slide
-from tasks.storage.parquet import Row, decode_rows, encode_rows, schema_of
+from tasks.storage.parquet import Row, decode_table, each_row, encode_rows, schema_of
 from tasks.storage.threads import overlapped
 from tasks.store.artifacts import Artifacts, Files
 from tasks.store.store import Store
@@ -47,8 +49,10 @@ def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
     return {_FILE: encode_rows(rows, schema)}
 
 
-def read_measured(store: Store, artifacts: Artifacts) -> list[Row]:
-    if parts := artifacts[NAME].parts:
-        tiles = overlapped(store.root, lambda part: decode_rows(part.read(store, _FILE)), parts)
-        return [row | {"index": index} for index, rows in enumerate(tiles) for row in rows]
-    return decode_rows(artifacts[NAME].read(store, _FILE))
+def read_measured(store: Store, artifacts: Artifacts) -> Iterator[Row]:
+    """Give the rows in the order of their images, as they are read."""
+    parts = artifacts[NAME].parts
+    files = overlapped(store.root, lambda part: part.read(store, _FILE), parts or [artifacts[NAME]])
+    for index, file in enumerate(files):
+        for row in each_row(decode_table(file)):
+            yield row | {"index": index} if parts else row

@@ -2,7 +2,11 @@
 
 import random
 import time
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+import pyarrow as pa
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
@@ -19,7 +23,7 @@ from tasks.stages.segment import read_precision
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import wait_for_reach
-from tasks.storage.parquet import Row
+from tasks.storage.parquet import Row, table_of
 from tasks.store.analysis import read_analysis
 from tasks.store.artifacts import Artifacts
 from tasks.store.people.corrections import read_corrections
@@ -33,8 +37,9 @@ from tasks.store.slides import (
     save_slide,
 )
 from tasks.store.store import Store
+from tasks.store.tables import SCHEMAS
 from tasks.verdicts.lock import in_turn
-from tasks.verdicts.overrule import overrule, read_said, summary_of
+from tasks.verdicts.overrule import Tables, overrule, read_said, summary_of
 
 NAME = "publish"
 _NOT_COUNTED: Row = vars(
@@ -71,13 +76,13 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
     if stored:
         _protect_newer_analysis(store, stored, record)
 
-    tables = _rows(slide, artifacts, record)
+    sperm, tables = _rows(slide, artifacts, record)
     tables["slides"][0]["analysed_at"] = _analysed_at(store, earlier, record)
 
     def write() -> bool:
         nonlocal record
         _keep_displaced(slide, record)
-        record, overruled = overrule(record, tables, read_said(store, record))
+        record, overruled = overrule(record, sperm, tables, read_said(store, record))
         return write_tables(store, record, overruled)
 
     while not in_turn(store, slide.key, write):
@@ -138,18 +143,17 @@ def _protect_good_fields(stored: SlideRecord, record: SlideRecord, slide: Slide)
                 )
 
 
-def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, list[Row]]:
-    store = slide.job.store
-    grades, best_views = grade.read_grades(store, artifacts), read_best_views(store, artifacts)
-    by_image = defaultdict(list)
-    for measured in read_measured(store, artifacts):
-        by_image[measured["index"]].append(measured | grades.get(grade.place_of(measured), {}))
-
+def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[pa.Table, Tables]:
+    """Give `sperm`, which may be too large for a list of rows, and the other two tables."""
+    shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
+    shared["calibration_id"] = slide.grade_settings.calibration
     # Of identical images, the first by name is the one that counts.
     counted_in = {
         field.index: field.field_id for field in reversed(record.fields) if not field.failure
     }
-    sperm: list[Row] = []
+    rows = _sperm_rows(slide.job.store, artifacts, record, counted_in)
+    sperm = table_of((row | shared for row in rows), SCHEMAS["sperm"])
+    n_sperm = Counter(sperm["field_id"].to_pylist())
     fields: list[Row] = []
     for field in record.fields:
         row: Row = {"field_id": field.field_id, "file_name": field.file_name}
@@ -159,12 +163,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
             fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
             continue
         is_copy = counted_in[field.index] != field.field_id
-        for cell in by_image[field.index]:
-            place = grade.place_of(cell)
-            if best := best_views.get(place, place if is_copy else None):
-                cell = cell | _NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"}
-            sperm.append(field.in_scan_pixels(cell) | {"field_id": field.field_id})
-        fields.append(row | _describe(slide, artifacts, field, len(by_image[field.index]), is_copy))
+        fields.append(row | _describe(slide, artifacts, field, n_sperm[field.field_id], is_copy))
 
     n_failed = sum(field.failure is not None for field in record.fields)
     doubts = {
@@ -185,10 +184,33 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> dict[str, 
         **_coverage(record),
         "flags": [*summary["flags"], *raised(doubts)],
     }
-    shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
-    shared["calibration_id"] = slide.grade_settings.calibration
-    tables = {"sperm": sperm, "fields": fields, "slides": [summary]}
-    return {table: [row | shared for row in rows] for table, rows in tables.items()}
+    return sperm, {"fields": [row | shared for row in fields], "slides": [summary | shared]}
+
+
+def _sperm_rows(
+    store: Store, artifacts: Artifacts, record: SlideRecord, counted_in: dict[int | None, str]
+) -> Iterator[Row]:
+    grades, best_views = grade.read_grades(store, artifacts), read_best_views(store, artifacts)
+    fields = [field for field in record.fields if not field.failure]
+    # An image's rows are kept only until the last field that shows it.
+    n_uses = Counter(field.index for field in fields)
+    images = groupby(read_measured(store, artifacts), lambda row: row["index"])
+    by_image: dict[int, list[Row]] = {}
+    read_until = -1
+    for field in fields:
+        assert field.index is not None
+        while read_until < field.index and (image := next(images, None)):
+            read_until, by_image[image[0]] = image[0], list(image[1])
+        is_copy = counted_in[field.index] != field.field_id
+        for cell in by_image.get(field.index, ()):
+            place = grade.place_of(cell)
+            cell = cell | grades.get(place, {})
+            if best := best_views.get(place, place if is_copy else None):
+                cell |= _NOT_COUNTED | {"duplicate_of": f"{counted_in[best[0]]}/{best[1]}"}
+            yield field.in_scan_pixels(cell) | {"field_id": field.field_id}
+        n_uses[field.index] -= 1
+        if not n_uses[field.index]:
+            by_image.pop(field.index, None)
 
 
 def _coverage(record: SlideRecord) -> Row:

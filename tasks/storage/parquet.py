@@ -1,7 +1,8 @@
 """Between dataclasses of columns and Parquet files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from itertools import islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from sperm_core.base.columns import columns_of
 
 Row = dict[str, Any]
 Record = TypeVar("Record")
+_ROWS_AT_ONCE = 1000
 
 _ARROW_TYPES = {
     bool: pa.bool_(),
@@ -30,7 +32,20 @@ def schema_of(*records: type) -> pa.Schema:
 
 
 def encode_rows(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> bytes:
-    return encode_table(pa.Table.from_pylist(list(rows), schema))
+    return encode_table(table_of(rows, schema))
+
+
+def table_of(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    """Take the rows a few at a time. As a dict, a sperm needs ten times the memory."""
+    waiting, batches = iter(rows), []
+    while batch := list(islice(waiting, _ROWS_AT_ONCE)):
+        batches.append(pa.RecordBatch.from_pylist(batch, schema))
+    return pa.Table.from_batches(batches, schema)
+
+
+def each_row(table: pa.Table) -> Iterator[Row]:
+    for first in range(0, len(table), _ROWS_AT_ONCE):
+        yield from rows_of(table.slice(first, _ROWS_AT_ONCE))
 
 
 def encode_table(table: pa.Table) -> bytes:

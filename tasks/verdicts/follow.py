@@ -4,10 +4,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+import pyarrow as pa
+
+from tasks.publishing.columns import widened
 from tasks.publishing.upgrade import upgrade
 from tasks.publishing.write import write_tables
 from tasks.storage.locations import STORAGE_ERRORS, Location, cause
-from tasks.storage.parquet import decode_rows
+from tasks.storage.parquet import decode_table, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store.analyses import find_analysis, live_analyses, view
 from tasks.store.layout import table_path
@@ -18,7 +21,7 @@ from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
 from tasks.store.store import Store, open_store
 from tasks.store.tables import TABLES
 from tasks.verdicts.lock import slide_lock
-from tasks.verdicts.overrule import Tables, overrule, read_said
+from tasks.verdicts.overrule import overrule, read_said
 
 _ABANDONED_AFTER_S = 3600
 
@@ -67,7 +70,10 @@ def _follow_in(store: Store, slide_keys: Iterable[str]) -> None:
             if said.result_id(record) == record.result_id and is_published(store, record):
                 continue
             if tables := _tables_of_one_run(store, record):
-                followed = overrule(record, tables, said)
+                sperm = tables.pop("sperm")
+                rows = {name: rows_of(table) for name, table in tables.items()}
+                renew()
+                followed = overrule(record, sperm, rows, said)
                 renew()
                 write_tables(store, *followed)
 
@@ -82,17 +88,19 @@ def _is_due(store: Store, mark: str) -> bool:
     return False
 
 
-def _tables_of_one_run(store: Store, record: SlideRecord) -> Tables | None:
+def _tables_of_one_run(store: Store, record: SlideRecord) -> dict[str, pa.Table] | None:
     """Read the rows, which a kill may have left with different verdicts.
 
     Those of two runs are left alone: the run that mends them applies the verdicts.
     """
     key = store.key(record.slide_id)
     try:
-        tables = {table: decode_rows(store.read(table_path(table, key))) for table in TABLES}
+        tables = {
+            name: widened(name, decode_table(store.read(table_path(name, key)))) for name in TABLES
+        }
     except (FileNotFoundError, ValueError):
         return None
-    versions = {row["result_id"] for rows in tables.values() for row in rows[:1]}
+    versions = {value.as_py() for table in tables.values() for value in table["result_id"][:1]}
     is_one_run = all(version.startswith(record.engine_result_id) for version in versions)
-    n_sperm = sum(field["n_sperm"] or 0 for field in tables["fields"])
+    n_sperm = sum(filter(None, tables["fields"]["n_sperm"].to_pylist()))
     return tables if is_one_run and n_sperm == len(tables["sperm"]) else None

@@ -10,6 +10,8 @@ from tasks.storage.parquet import Row
 from tasks.store.people.verdicts import Verdict
 from tasks.store.slides import FieldRecord
 
+HEAD_COLUMNS = ["field_id", "sperm_id", "duplicate_of", "head_x_px", "head_y_px", "head_length_um"]
+"""All that `Heads` needs of `sperm`."""
 _BESIDE_HEAD_UM = 0.5
 _USUAL_LENGTH_UM = 4.5
 _SQUARE_UM = 10

@@ -1,16 +1,18 @@
 """Giving people the last word on a slide's rows. It can be done again on its own result."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from types import SimpleNamespace
+from typing import Any
+
+import pyarrow as pa
 
 from sperm_core.grade.defects import UNSPECIFIED_DEFECT
 from sperm_core.grade.results import Grade, SlideFlag, Ungraded
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.measure.measurements import Measurements
 from tasks.storage.digests import digest_of
-from tasks.storage.parquet import Row, as_record
+from tasks.storage.parquet import Row, as_record, each_row, rows_of, table_of
 from tasks.store.people.verdicts import (
     ENGINE,
     Review,
@@ -21,7 +23,8 @@ from tasks.store.people.verdicts import (
 )
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
-from tasks.verdicts.heads import Heads
+from tasks.store.tables import SpermVerdict
+from tasks.verdicts.heads import HEAD_COLUMNS, Heads
 
 PERSON = "person"
 _FLAGS_OF_COUNTS = (
@@ -31,6 +34,9 @@ _FLAGS_OF_COUNTS = (
 )
 _NOT_IN_FORMAT_1 = ("irregular_midpiece", "hairpin_tail", "excess_cytoplasm")
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
+_JUDGED_COLUMNS = [*_GRADE_COLUMNS, *SpermVerdict.__annotations__, "result_id"]
+_SUMMED_UP = ["tail_length_um", "tail_visible_length_um", "flags"]
+"""The measurements that a summary needs. All of them would take long for a whole smear."""
 
 Tables = dict[str, list[Row]]
 
@@ -54,10 +60,18 @@ def read_said(store: Store, record: SlideRecord) -> Said:
     return Said(verdicts, last_review(store, record.content))
 
 
-def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideRecord, Tables]:
-    """Give the record and the rows that follow from the engine's result and what was said."""
-    matched, lost = Heads(record.fields, tables).match(said.verdicts)
-    sperm = [overruled(row, matched.get(place)) for place, row in enumerate(tables["sperm"])]
+def overrule(
+    record: SlideRecord, sperm: pa.Table, tables: Tables, said: Said
+) -> tuple[SlideRecord, dict[str, list[Row] | pa.Table]]:
+    """Give the record and all tables that follow from the engine's result and what was said."""
+    heads = rows_of(sperm.select(HEAD_COLUMNS)) if said.verdicts else []
+    matched, lost = Heads(record.fields, tables | {"sperm": heads}).match(said.verdicts)
+    version = {"result_id": said.result_id(record)}
+    judged = sperm.select(_JUDGED_COLUMNS)
+    rows = (overruled(row, matched.get(at)) | version for at, row in enumerate(each_row(judged)))
+    judged = table_of(rows, judged.schema)
+    for name in _JUDGED_COLUMNS:
+        sperm = sperm.set_column(sperm.column_names.index(name), name, judged[name])
     (slide,) = tables["slides"]
     if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
         if "method" in record.thresholds:
@@ -68,19 +82,18 @@ def overrule(record: SlideRecord, tables: Tables, said: Said) -> tuple[SlideReco
         slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
     # That a speck is no longer found is what its reader wanted.
     n_unmatched = sum(verdict.verdict != "not_sperm" for verdict in lost)
-    review = None if any(map(is_unchecked_normal, sperm)) else said.review
+    review = None if any(map(is_unchecked_normal, each_row(judged))) else said.review
     slide = slide | {
-        "n_reviewed": sum(row["verdict_source"] == PERSON for row in sperm),
+        "n_reviewed": judged["verdict_source"].to_pylist().count(PERSON),
         "n_verdicts_unmatched": n_unmatched,
         "reviewed_by": review and review.reader,
         "reviewed_at": review and f"{review.at[:19]}+00:00",
         "flags": [*slide["flags"], *([SlideFlag.UNMATCHED_VERDICTS] if n_unmatched else [])],
     }
-    version = {"result_id": said.result_id(record)}
-    changed = tables | {"sperm": sperm, "slides": [slide]}
+    field_rows = [row | version for row in tables["fields"]]
     return (
         record.model_copy(update=version | {"table_sizes": {}}),
-        {table: [row | version for row in rows] for table, rows in changed.items()},
+        {"sperm": sperm, "fields": field_rows, "slides": [slide | version]},
     )
 
 
@@ -108,22 +121,24 @@ def is_unchecked_normal(row: Row) -> bool:
     return bool(row["is_normal"]) and row["verdict_source"] == ENGINE
 
 
-def summary_of(sperm: Iterable[Row], field_rows: Iterable[Row], settings: GradeSettings) -> Row:
+def summary_of(sperm: pa.Table, field_rows: Iterable[Row], settings: GradeSettings) -> Row:
     """Sum up the rows as they will be published."""
     from sperm_core.grade.grade import summarise_slide
     from sperm_core.preprocess.preprocess import ImageFlag
 
-    # The rows of an earlier release lack the newer columns.
-    counted = [defaultdict(lambda: None, row) for row in sperm if not row.get("duplicate_of")]
-    measurements = [as_record(Measurements, row) for row in counted]
-    grades = [as_record(Grade, row) for row in counted]
+    grades: list[Grade] = []
+    measured: list[Any] = []
+    for row in each_row(sperm.select([*_GRADE_COLUMNS, *_SUMMED_UP, "duplicate_of"])):
+        if not row["duplicate_of"]:
+            grades.append(as_record(Grade, row))
+            measured.append(SimpleNamespace(**{name: row[name] for name in _SUMMED_UP}))
     analysed = [row for row in field_rows if row["status"] != "failed"]
     n_poor = sum(not set(ImageFlag).isdisjoint(row["flags"]) for row in analysed)
     poor_share = n_poor / len(analysed) if n_poor else 0
-    return dict(vars(summarise_slide(measurements, grades, settings, poor_share)))
+    return dict(vars(summarise_slide(measured, grades, settings, poor_share)))
 
 
-def _summary_of_format_1(sperm: list[Row], settings: GradeSettings) -> Row:
+def _summary_of_format_1(sperm: pa.Table, settings: GradeSettings) -> Row:
     """Sum up as that release did: with poor fields, and with no figure for what it never sought."""
     summary = summary_of(sperm, [], settings)
     if found := summary["defect_counts"]:

@@ -102,7 +102,7 @@ def run(progress, workers, names=tuple(stage.name for stage in CACHED_STAGES)):
 
 
 def measured(progress):
-    return read_measured(progress.slide.job.store, progress.artifacts)
+    return list(read_measured(progress.slide.job.store, progress.artifacts))
 
 
 def contents(progress):
