@@ -29,6 +29,15 @@ _AIMS = {
     "`run --direct`": (_BEFORE, 1 / 3),
     **dict.fromkeys(["`--help`", "`status`", "`run` with nothing to do"], (_UNIT, 3)),
 }
+_OF_A_STORE = (
+    "import gc; gc.disable(); import cyclopts, rich.console, obstore, pyarrow.parquet, pydantic; "
+    "pydantic.create_model('Any')"
+)
+_LIBRARIES = {
+    "and the libraries of the command line and the store": _OF_A_STORE,
+    "and those that read images": f"{_OF_A_STORE}; import cv2, PIL.Image, shapely, tifffile",
+}
+"""What a run with nothing to do imports, without any code of ours."""
 _FORMATS = ("csv", "xlsx", "coco", "geojson", "labelme", "crops")
 
 
@@ -83,6 +92,7 @@ def _commands(scratch: Path, before: Path | None) -> dict[str, tuple[Path, list[
     launch = ["-c", "from spermflow.cli.main import main; main()"]
     code = _compiled(_ROOT, scratch / "now")
     commands = {_UNIT: (code, ["-c", "import pyarrow"])}
+    commands |= {name: (code, ["-c", script]) for name, script in _LIBRARIES.items()}
     commands |= {name: (code, launch + arguments) for name, arguments in verbs.items()}
     commands["`open(...).sperm`"] = code, ["-c", "import spermflow; spermflow.open('store').sperm"]
     if before:

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -82,11 +83,17 @@ def read_receipts(folder: Path) -> dict[str, Receipt]:
     """By field. Empty for a folder that is not our export."""
     file = folder / RECEIPTS_FILE
     try:
-        return _RECEIPTS.validate_json(file.read_bytes()) if file.exists() else {}
+        return dict(_decode_receipts(file.read_bytes())) if file.exists() else {}
     except ValueError as error:
         raise InputError(
             f"{file} is damaged. Delete it, and every mask beside it counts as a person's work."
         ) from error
+
+
+@lru_cache(maxsize=1)
+def _decode_receipts(data: bytes) -> dict[str, Receipt]:
+    """Decode the file once for a folder, although each of its fields asks."""
+    return _RECEIPTS.validate_json(data)
 
 
 def encode_receipts(receipts: dict[str, Receipt]) -> bytes:

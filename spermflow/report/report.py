@@ -32,7 +32,10 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
     """Return the index page, and a message for each slide that has no page or lacks pictures."""
     contents = read_store(store)
     slides, errors = contents.slides, dict(contents.unreadable)
-    outcomes = in_threads(min(os.cpu_count() or 1, 8), partial(_write_slide, store), slides)
+    n_threads = min(os.cpu_count() or 1, 8)
+    # With few slides, their fields share the threads.
+    write = partial(_write_slide, store, max(1, n_threads // max(len(slides), 1)))
+    outcomes = in_threads(n_threads, write, slides)
     progress = track(outcomes, "Writing the report", len(slides), console=messages, transient=True)
     lacking_pictures = []
     for slide, outcome in zip(slides, progress, strict=True):
@@ -53,7 +56,7 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
     return store.place(layout.REPORT_INDEX), [*map(str, errors.values()), *lacking_pictures]
 
 
-def _write_slide(store: Store, slide: Slide) -> int | InputError:
+def _write_slide(store: Store, n_threads: int, slide: Slide) -> int | InputError:
     """Return the number of its images that are missing, or why it has no page."""
     folder, page = layout.report_folder(slide.key), layout.slide_page_path(slide.key)
     pictures_digest = digest_of(repr(slide.row), look())[:12]
@@ -72,7 +75,7 @@ def _write_slide(store: Store, slide: Slide) -> int | InputError:
         if not record or not tables or tables["slides"] != [slide.row]:
             raise InputError(f"{slide.slide_id} changed meanwhile. Write the report again.")
         if pictures is None:
-            pictures = write_pictures(store, record, tables, folder, pictures_digest)
+            pictures = write_pictures(store, record, tables, folder, pictures_digest, n_threads)
             store.save(f"{folder}/{_PICTURES}", pictures)
     except InputError as error:
         return error

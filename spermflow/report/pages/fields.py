@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.sperm import Shape
+from sperm_core.base.sperm import Shape, Sperm
 from sperm_core.geometry.resample import resize, scaled_shape
 from spermflow.console.words import term
 from spermflow.report.pictures import data_url, draw_sperm, encode_jpeg, scale_bar, view_jpeg
@@ -21,7 +21,8 @@ from spermflow.report.templating import macros
 from spermflow.report.verdicts import verdict
 from tasks.results.published import published_fields, source_image
 from tasks.storage.parquet import Row
-from tasks.store.slides import SlideRecord
+from tasks.storage.threads import in_threads
+from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
 N_EXAMPLES = 6
@@ -45,7 +46,12 @@ class Pictures(BaseModel):
 
 
 def write_pictures(
-    store: Store, slide: SlideRecord, tables: dict[str, list[Row]], folder: str, digest: str
+    store: Store,
+    slide: SlideRecord,
+    tables: dict[str, list[Row]],
+    folder: str,
+    digest: str,
+    n_threads: int = 1,
 ) -> Pictures:
     """Write `<digest>-<number>.js` for each row of `fields`, and `.jpg` if it has an image."""
     fields = {row["field_id"]: (number, row) for number, row in enumerate(tables["fields"], 1)}
@@ -53,20 +59,19 @@ def write_pictures(
     for row in tables["sperm"]:
         rows_by_field[row["field_id"]].append(row)
     examples = {_place(row): "" for row in _choose_examples(tables["sperm"])}
-    missing_files = []
 
     def write_script(number: int, parts: dict[str, Any]) -> None:
         script = f"fieldLoaded({number},{json.dumps(parts)})"
         store.write(f"{folder}/{digest}-{number}.js", script.encode())
 
-    for record, cells, shape in published_fields(store, slide):
+    def write_field(published: tuple[FieldRecord, list[Sperm], Shape]) -> str | None:
+        """Give the name of its image if that is missing."""
+        record, cells, shape = published
         number, field = fields[record.field_id]
         image, href = None, None
         with suppress(InputError):
             image, href = source_image(record), f"{digest}-{number}.jpg"
-        if image is None:
-            missing_files.append(record.file_name)
-        else:
+        if image is not None:
             store.write(f"{folder}/{href}", _field_jpeg(image, shape, slide.um_per_px))
         drawn, sperm = [], {}
         for cell, row in zip(cells, rows_by_field[record.field_id], strict=True):
@@ -79,6 +84,10 @@ def write_pictures(
         bar = scale_bar(shape[1] * slide.um_per_px, shape[1])
         view = _MACROS.field(field, drawn, href, bar, slide.um_per_px, record.tile)
         write_script(number, {"field": view, "sperm": sperm})
+        return record.file_name if image is None else None
+
+    outcomes = in_threads(n_threads, write_field, published_fields(store, slide))
+    missing_files = list(filter(None, outcomes))
     for number, field in fields.values():
         if field["status"] != "ok":
             write_script(number, {"field": _MACROS.failed_field(field), "sperm": {}})

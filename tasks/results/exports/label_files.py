@@ -26,6 +26,8 @@ from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
 MaskFormat = Literal["parsing", "labelme"]
+_FIELDS_AT_ONCE = 16
+"""A parsing folder's receipts are one file, which is too large to write again for each field."""
 _LABELME_OPENS = (".jpg", ".jpeg", ".png", ".bmp")
 
 
@@ -46,6 +48,8 @@ def export_label_files(form: MaskFormat, store: Store, slide: SlideRecord, targe
             )
         else:
             target.n_written += 1
+    if isinstance(files, _ParsingFolder):
+        files.flush()
 
 
 def _state(
@@ -120,6 +124,7 @@ class _ParsingFolder:
         self._folder = folder
         self._masks = parsing.group_masks(folder.glob("*"))
         self._receipts = parsing.read_receipts(folder)
+        self._unwritten: dict[str, dict[Path, bytes]] = {}
 
     def files_of(self, record: FieldRecord) -> list[Path]:
         receipt = (
@@ -128,7 +133,7 @@ class _ParsingFolder:
         return self._masks.get(record.field_id, []) + receipt
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
-        masks = {
+        self._unwritten[record.field_id] = {
             self._folder / parsing.mask_name(record.field_id, number): parsing.encode_mask(
                 cell, shape
             )
@@ -140,6 +145,13 @@ class _ParsingFolder:
             sperm={fingerprint(parsing.as_written(cell)): PackedSperm.of(cell) for cell in sperm},
             sperm_ids=[number for number, _ in numbered(sperm)],
         )
+        if len(self._unwritten) >= _FIELDS_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._unwritten:
+            return
+        masks = {file: data for files in self._unwritten.values() for file, data in files.items()}
         scores = {
             parsing.mask_name(field_id, number): cell.confidence
             for field_id, receipt in self._receipts.items()
@@ -147,12 +159,14 @@ class _ParsingFolder:
                 receipt.sperm_ids or count(1), receipt.sperm.values(), strict=False
             )
         }
-        # All is encoded first, so that the field's files disagree for as short a time as can be.
+        # All is encoded first, so that a field's files disagree for as short a time as can be.
         files = masks | {
             self._folder / parsing.RECEIPTS_FILE: parsing.encode_receipts(self._receipts),
             self._folder / parsing.SCORES_FILE: json.dumps(scores, indent=1).encode(),
         }
-        for stale in set(self._masks.get(record.field_id, [])) - set(masks):
-            stale.unlink()
+        for field_id in self._unwritten:
+            for stale in set(self._masks.get(field_id, [])) - set(masks):
+                stale.unlink()
+        self._unwritten = {}
         for file, data in files.items():
             write_file(file, data, sync=False)
