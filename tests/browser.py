@@ -17,7 +17,8 @@ DEVICES = {
 @pytest.fixture(scope="module")
 def browser():
     """Playwright holds this thread's event loop, so it must end before Prefect is used."""
-    if not (chromium := shutil.which("chromium")):
+    # The headless shell is the same engine, without the cost of drawing a window's own parts.
+    if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
     with sync_playwright() as playwright:
         # Without a GPU, Chromium would emulate one, at a multiple of the cost.

@@ -1,13 +1,19 @@
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
+import uvicorn
 from PIL import Image
 
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
+from spermflow.review.app import review_app
+from spermflow.review.desk import Desk
+from tasks.store.store import open_store
 from tests.support import UM_PER_PX
 
 SHAPE = (560, 900)
@@ -65,3 +71,18 @@ def start(store):
                 process.terminate()
 
     return started
+
+
+@pytest.fixture
+def url(store):
+    """The app's address. It is served in a thread, which spares each test a process's start."""
+    desk = Desk(open_store(store), pytest.fail)
+    server = uvicorn.Server(uvicorn.Config(review_app(desk, "key"), log_level="error", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/key/"
+        server.should_exit = True
+        thread.join()
+    desk.write_now()

@@ -56,72 +56,68 @@ def person(browser, request):
     assert faults == []
 
 
-def test_a_whole_review(person, start, store, markup):
+def test_a_whole_review(person, url, store, markup):
     page, before = person.page, rows(store, "sperm")
-    with start() as (_, url):
-        person.begin(url, READER)
-        person.finds_the_page_sound()
-        person.follow(markup)
-        expect(page.get_by_role("heading", level=1)).to_have_text(markup)
-        expect(page.locator("#figure")).to_have_text("12.5% normal")
-        expect(page.locator(".close .outline")).to_be_visible()
-        person.say("o")
-        expect(page.locator(".close .outline")).to_be_hidden()
+    person.begin(url, READER)
+    person.finds_the_page_sound()
+    person.follow(markup)
+    expect(page.get_by_role("heading", level=1)).to_have_text(markup)
+    expect(page.locator("#figure")).to_have_text("12.5% normal")
+    expect(page.locator(".close .outline")).to_be_visible()
+    person.say("o")
+    expect(page.locator(".close .outline")).to_be_hidden()
 
-        person.judge("nnhx")
-        expect(page.locator("#detail")).to_contain_text("3 of 39")
-        person.judge("u")
-        expect(page.locator("#position")).to_have_text("Sperm 4 of 40.")
-        expect(page.locator("#figure")).to_have_text("10.0% normal")
+    person.judge("nnhx")
+    expect(page.locator("#detail")).to_contain_text("3 of 39")
+    person.judge("u")
+    expect(page.locator("#position")).to_have_text("Sperm 4 of 40.")
+    expect(page.locator("#figure")).to_have_text("10.0% normal")
 
-        person.say("d")
-        for defect in ("Tapered head", "Coiled tail"):
-            person.use(page.get_by_label(defect), "Space")
-        person.use(page.get_by_role("button", name="Abnormal, with these"))
-        expect(page.locator("#position")).to_have_text("Sperm 5 of 40.")
-        expect(page.locator("#done")).to_be_hidden()
+    person.say("d")
+    for defect in ("Tapered head", "Coiled tail"):
+        person.use(page.get_by_label(defect), "Space")
+    person.use(page.get_by_role("button", name="Abnormal, with these"))
+    expect(page.locator("#position")).to_have_text("Sperm 5 of 40.")
+    expect(page.locator("#done")).to_be_hidden()
 
-        page.route("**/judge", lambda route: route.abort(), times=1)
-        person.say("n")
-        expect(page.get_by_role("alert")).to_contain_text("Your last verdict is not saved.")
-        person.judge("r")
-        page.reload()
-        expect(page.locator("#position")).to_have_text("Sperm 6 of 40.")
-        person.judge("a" * 15)
-        expect(page.locator("#advice")).to_contain_text("You may stop. The other 20 sperm")
-        person.finds_the_page_sound()
-        with page.expect_navigation():
-            person.say("f")
-        expect(page.locator("tbody td").last).to_contain_text(f"Reviewed by {READER} on 20")
+    page.route("**/judge", lambda route: route.abort(), times=1)
+    person.say("n")
+    expect(page.get_by_role("alert")).to_contain_text("Your last verdict is not saved.")
+    person.judge("r")
+    page.reload()
+    expect(page.locator("#position")).to_have_text("Sperm 6 of 40.")
+    person.judge("a" * 15)
+    expect(page.locator("#advice")).to_contain_text("You may stop. The other 20 sperm")
+    person.finds_the_page_sound()
+    with page.expect_navigation():
+        person.say("f")
+    expect(page.locator("tbody td").last).to_contain_text(f"Reviewed by {READER} on 20")
 
-        (slide,), after = rows(store, "slides"), rows(store, "sperm")
+    (slide,), after = rows(store, "slides"), rows(store, "sperm")
     assert (slide["reviewed_by"], slide["n_reviewed"], slide["percent_normal"]) == (READER, 20, 7.5)
     seen = [row["normality"] for row in after if row["verdict_source"] == "person"]
     assert sorted(seen) == sorted(row["normality"] for row in before)[20:]
     assert ["tapered_head", "coiled_tail"] in [row["defects"] for row in after]
 
 
-def test_a_whole_blind_reading_by_two_readers(person, start, store, markup, cli):
+def test_a_whole_blind_reading_by_two_readers(person, url, store, markup, cli):
     page, before, answers = person.page, all_rows(store), []
-    with start() as (_, url):
-        for reader, keys in ((READER, "nnaaaa"), ("Bo", "nnuaaaaa")):
-            person.begin(url, reader)
-            person.follow("Blind reading")
-            page.get_by_label("Sperm to read now").evaluate("list => list.options[1].value = 6")
-            page.on("response", lambda answer: "/card" in answer.url and answers.append(answer))
-            person.follow("Begin", "button")
-            person.judge(keys)
-            for sent in (page.content(), answers[-1].text()):
-                assert not any(
-                    word in sent for word in ('"outline', "engine", "ormality", "onerror")
-                )
-            person.follow("See the agreement")
-        expect(page.locator("tbody tr")).to_have_count(3)
-        person.use(page.locator("tbody tr").last.get_by_role("link"))
-        expect(page.locator("#differing")).to_have_text(f"Where {READER} and Bo differ")
-        expect(page.locator("figcaption")).to_contain_text([markup])
-        expect(page.locator("figure img")).not_to_have_js_property("naturalWidth", 0)
-        person.finds_the_page_sound()
+    for reader, keys in ((READER, "nnaaaa"), ("Bo", "nnuaaaaa")):
+        person.begin(url, reader)
+        person.follow("Blind reading")
+        page.get_by_label("Sperm to read now").evaluate("list => list.options[1].value = 6")
+        page.on("response", lambda answer: "/card" in answer.url and answers.append(answer))
+        person.follow("Begin", "button")
+        person.judge(keys)
+        for sent in (page.content(), answers[-1].text()):
+            assert not any(word in sent for word in ('"outline', "engine", "ormality", "onerror"))
+        person.follow("See the agreement")
+    expect(page.locator("tbody tr")).to_have_count(3)
+    person.use(page.locator("tbody tr").last.get_by_role("link"))
+    expect(page.locator("#differing")).to_have_text(f"Where {READER} and Bo differ")
+    expect(page.locator("figcaption")).to_contain_text([markup])
+    expect(page.locator("figure img")).not_to_have_js_property("naturalWidth", 0)
+    person.finds_the_page_sound()
     pair = json.loads(cli("agreement", store, "--json").out)["pairs"][-1]
     assert (pair["a"], pair["b"], pair["n"], pair["n_differ"]) == (READER, "Bo", 6, 1)
     assert all_rows(store) == before

@@ -22,10 +22,10 @@ def store(scan, tmp_path):
     return shutil.copytree(scan.with_name("store"), tmp_path / "store")
 
 
-def test_a_scans_sperm_are_reviewed_above_its_map(start, browser):
-    with start() as (_, address), browser.new_context() as context:
+def test_a_scans_sperm_are_reviewed_above_its_map(url, browser):
+    with browser.new_context() as context:
         page = context.new_page()
-        page.goto(address)
+        page.goto(url)
         page.get_by_role("textbox").fill("AB")
         page.keyboard.press("Enter")
         page.locator("a[href^='review']").first.click()
