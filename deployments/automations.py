@@ -14,7 +14,7 @@ _SIGNS_OF_LIFE = ("heartbeat", "Pending", "Submitting", "Running", "Cancelling")
 
 
 def crash_when_silent(flow_names: list[str], silence: timedelta) -> AutomationCore:
-    """A machine that dies tells nobody. The new state also gives the run's slot back."""
+    """Crash a silent run, since a machine that dies tells nobody. That frees its slot too."""
     return AutomationCore(
         name=f"{PREFIX}crash silent runs",
         trigger=EventTrigger(

@@ -19,7 +19,7 @@ class Batch(BaseModel):
 
 
 def check_apart(batch: Batch, file: SourcesFile) -> None:
-    """A source's slides get their ids and pixel size from that source alone."""
+    """Refuse a batch that overlaps a source, which alone gives its slides ids and pixel size."""
     for name, source in file.sources.items():
         if inputs_overlap(batch.source, source):
             raise InputError(

@@ -83,7 +83,7 @@ def _sources_file() -> SourcesFile | None:
 
 
 def _scheduler() -> str | None:
-    """Without one, the run starts its own Dask workers."""
+    """Give Dask's address. Without one, the run starts its own workers."""
     return os.environ.get("DASK_SCHEDULER_ADDRESS")
 
 

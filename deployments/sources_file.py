@@ -156,7 +156,7 @@ def inputs_overlap(subject: Source, other: Source) -> bool:
 
 
 def _are_nested(first: str, second: str) -> bool:
-    """Whether two paths are the same, or one lies below the other."""
+    """Tell whether two paths are the same, or one lies below the other."""
     first, second = sorted([f"{first.rstrip('/')}/", f"{second.rstrip('/')}/"], key=len)
     return second.startswith(first)
 

@@ -29,7 +29,7 @@ def run_in_flow(requests: Sequence[Request]) -> State:
 
 
 def _run(request: Request) -> RunRecord:
-    """No error gets out: its text may name a patient, and the other sources are still to run."""
+    """Let no error out: its text may name a patient, and the other sources are still to run."""
     try:
         run = prepare_for_servers(request, Watcher())
     except Exception as error:

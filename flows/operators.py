@@ -114,7 +114,7 @@ def _problem_row(record: RunRecord, problem: Problem) -> Sequence[object]:
 
 
 def _source_name(record: RunRecord) -> str:
-    """As text, whatever markup it holds."""
+    """Give the name as text, whatever markup it holds."""
     return re.sub(r"[^\w -]|_", lambda sign: f"&#{ord(sign[0])};", record.source or "INPUT")
 
 
@@ -124,7 +124,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _create_artifact(kind: str, data: object, key: str | None, description: str) -> UUID | None:
-    """On the flow's own client, which rides out a restart of the server. Never fails a run."""
+    """Use the flow's own client, which rides out a restart of the server. Never fail a run."""
     client, flow_run_id = _this_flow_run()
     artifact = ArtifactCreate(
         type=kind, data=data, key=key, description=description, flow_run_id=flow_run_id

@@ -97,7 +97,7 @@ def _check_free(ports: range) -> None:
 
 
 def _services(compose: Compose, gpus: int) -> list[Service]:
-    """In the order in which they can start."""
+    """List the services in the order in which they can start."""
     # The user's own Prefect, Dask and AWS settings must not send the stack elsewhere.
     foreign = ("PREFECT_", "DASK_", "AWS_", "PG")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
@@ -172,7 +172,7 @@ def _keep_running(services: list[Service]) -> None:
 
 
 def _stop(services: list[Service]) -> None:
-    """Workers go first, so that they can still say that they went."""
+    """Stop the workers first, so that they can still say that they went."""
     with ThreadPoolExecutor(len(services)) as threads:
         for group in (
             [service for service in services if service.name not in _LAST_TO_STOP],

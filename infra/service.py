@@ -60,7 +60,7 @@ class Service:
 
 
 def free_ports(count: int) -> int:
-    """The first of so many free ports in a row."""
+    """Find the first of so many free ports in a row."""
     while True:
         first = random.SystemRandom().randrange(*_PORTS)
         with suppress(OSError), ExitStack() as taken:

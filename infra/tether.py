@@ -43,7 +43,7 @@ def tether(command: list[str]) -> None:
 
 
 def _signal_descendants(number: signal.Signals, wait_s: float) -> bool:
-    """Whether there were any."""
+    """Signal them, and tell whether there were any."""
     descendants = psutil.Process().children(recursive=True)
     for process in descendants:
         with suppress(psutil.NoSuchProcess):

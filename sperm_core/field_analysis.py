@@ -38,7 +38,7 @@ class FieldAnalysis:
     flags: tuple[str, ...]
 
     def rows(self) -> list[dict[str, Any]]:
-        """One dictionary per sperm, with the columns of the `sperm` table, for a data frame."""
+        """Give one dictionary per sperm, with the columns of `sperm`, for a data frame."""
         each = zip(self.sperm, self.measurements, self.grades, strict=True)
         return [
             {"sperm_id": number, "confidence": cell.confidence, **asdict(measured), **asdict(grade)}

@@ -33,7 +33,7 @@ class Settings(Section):
 
 
 def make_settings(given: Mapping[str, Any]) -> Settings:
-    """The defaults, overridden by `{"stage.key": value}`."""
+    """Give the defaults, overridden by `{"stage.key": value}`."""
     defaults = Settings().flat()
     sections: dict[str, dict[str, Any]] = {}
     for name, value in _flattened(given).items():
@@ -57,7 +57,7 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def read_given(config: Path | None, assignments: Iterable[str]) -> dict[str, Any]:
-    """What the user gave in a TOML file and then as `stage.key=value`, not yet checked."""
+    """Read what the user gave in a TOML file and then as `stage.key=value`, not yet checked."""
     given: dict[str, Any] = {}
     if config:
         try:
@@ -97,7 +97,7 @@ def _flattened(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
-    """The key counts for more than the stage, which is easily left out or mistaken."""
+    """Find the likeliest setting. The key counts for more than the stage, which is often wrong."""
 
     def likeness(real: str) -> float:
         pairs = [(name, real), (name.rpartition(".")[2], real.rpartition(".")[2])]

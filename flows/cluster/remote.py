@@ -53,7 +53,7 @@ def _open_and_run(call: Sealed) -> Any:
 
 @contextmanager
 def _exit_after(seconds: float) -> Iterator[None]:
-    """A thread cannot be stopped, so the process ends, and its nanny starts another.
+    """End the process, since a thread cannot be stopped. Its nanny starts another.
 
     faulthandler's timer fires even if the hang holds the GIL, and logs where each thread was.
     """
@@ -70,7 +70,7 @@ def _exit_after(seconds: float) -> Iterator[None]:
 
 
 def _set_timer() -> None:
-    """A process has one timer, however many calls its threads run."""
+    """Set the process's one timer, however many calls its threads run."""
     if _deadlines:
         seconds = max(min(_deadlines) - time.monotonic(), 0.001)
         faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)

@@ -42,7 +42,7 @@ class Roster:
         return [worker for worker in self.candidates(role) if worker.verdicts.get(role)]
 
     def candidates(self, role: Role) -> list[Worker]:
-        """Workers with a GPU segment, and the others do the rest. Either kind can do all."""
+        """List the workers for a call. Those with a GPU segment, but either kind can do all."""
         usable = [
             worker for worker in self._workers.values() if worker.verdicts.get(role) is not False
         ]
@@ -92,7 +92,7 @@ class Roster:
         return None
 
     def _expect_gpu(self, now: float) -> None:
-        """A restart is worth waiting for: every other worker would have to load the model."""
+        """Wait for a GPU worker's restart, or every other worker would have to load the model."""
         if self._job.device != "cpu" and any(worker.n_gpus for worker in self.able("segment")):
             self._gpu_expected_until = now + RETURN_S
         elif self._gpu_expected_until and now > self._gpu_expected_until:

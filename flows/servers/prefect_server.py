@@ -83,7 +83,7 @@ def check_given_server() -> None:
 
 
 def started_file(folder: Path) -> Path:
-    """Exists once a workspace's database is complete, and names the Prefect that made it so."""
+    """Name the file that exists once the database is complete. It holds Prefect's version."""
     return folder / "prefect" / "has-started"
 
 

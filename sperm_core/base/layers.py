@@ -29,7 +29,7 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
 
 
 def from_layers(layers: np.ndarray) -> list[Sperm]:
-    """The masks alone, in the order in which they were given."""
+    """Give the masks alone, in the order in which they were given."""
     _, rows, columns = labelled = _where(layers)
     numbers, parts = np.divmod(layers[labelled], 10)
     order = np.argsort(numbers, kind="stable")
@@ -43,5 +43,5 @@ def from_layers(layers: np.ndarray) -> list[Sperm]:
 
 
 def _where(image: np.ndarray) -> tuple[np.ndarray, ...]:
-    """`np.nonzero`, which is several times slower on anything but a flat array of booleans."""
+    """Do what `np.nonzero` does, which is several times slower but on flat booleans."""
     return np.unravel_index(np.flatnonzero(image > 0), image.shape)

@@ -91,7 +91,7 @@ class Sperm:
         return replace(self, top=grown.top, left=grown.left, parts=grown.parts)
 
     def in_field(self, shape: Shape) -> np.ndarray:
-        """The parts on a canvas the size of the field."""
+        """Draw the parts on a canvas the size of the field."""
         canvas = np.zeros(shape, np.uint8)
         canvas[self.box] = self.parts
         return canvas

@@ -21,7 +21,7 @@ def segment_in_batches(
     keep: Callable[[Segmentation], Result],
     batch_size: int = BATCH_SIZE,
 ) -> list[Future[Result]]:
-    """The outcome for each item. One that cannot be loaded or kept fails alone.
+    """Give the outcome for each item. One that cannot be loaded or kept fails alone.
 
     All of them may be in memory at once.
     """

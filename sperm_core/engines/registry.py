@@ -19,7 +19,7 @@ ENGINES: dict[str, Engine] = {"parts": PARTS, "speheatal": SPEHEATAL, "attention
 
 
 def engine_named(name: str, segment: SegmentSettings, untangle: UntangleSettings) -> Engine:
-    """Refuses a setting that the engine would ignore, since the user expects it to act."""
+    """Find the engine. Refuse a setting that it would ignore, since the user expects it to act."""
     if name not in ENGINES:
         raise InputError(f"'{name}' is not an engine. Use one of {', '.join(ENGINES)}.")
     engine, method = ENGINES[name], untangle.method

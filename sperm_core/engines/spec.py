@@ -15,17 +15,17 @@ CLUSTERINGS = ("con2dis", "kmeans", "agglomerative", "lsa", "spectral")
 
 class Segmenter(Protocol):
     def check(self, settings: SegmentSettings, device: str) -> None:
-        """Raises InputError if `segment` could not run here, whatever the field."""
+        """Raise InputError if `segment` could not run here, whatever the field."""
 
     def segment(
         self, fields: Sequence[StainedField], settings: SegmentSettings, device: str
     ) -> Sequence[Segmentation]:
-        """A field's result does not depend on the fields beside it."""
+        """Segment each field. Its result does not depend on the fields beside it."""
 
 
 class Untangler(Protocol):
     def find_sperm(self, segmentation: Segmentation, settings: UntangleSettings) -> list[Sperm]:
-        """In the order of their heads, from top to bottom."""
+        """Find the sperm, in the order of their heads from top to bottom."""
 
 
 @dataclass(frozen=True)

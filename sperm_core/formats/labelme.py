@@ -50,7 +50,7 @@ class _File(_Remarks):
 
 
 def decode_labelme(data: bytes, name: str, shape: Shape) -> FieldLabels:
-    """The sperm in one file, which must be for a field of this shape. `name` is for messages."""
+    """Read the sperm in one file, for a field of this shape. `name` is for messages."""
     try:
         file = _File.model_validate(json.loads(data))
         size = (file.imageWidth or shape[1], file.imageHeight or shape[0])
@@ -88,7 +88,7 @@ def encode_labelme(
     corrected: bool,
     picture: np.ndarray | None = None,
 ) -> bytes:
-    """`image_path` leads from the file's folder to the image. A `picture` is embedded."""
+    """Write a LabelMe file. `image_path` leads from its folder, and a `picture` is embedded."""
     shapes, packed = [], {}
     for group_id, cell in numbered(sperm):
         polygons = outline(cell)

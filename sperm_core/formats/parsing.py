@@ -33,7 +33,7 @@ def mask_name(field_id: str, number: int) -> str:
 
 
 def group_masks(files: Iterable[Path]) -> dict[str, list[Path]]:
-    """The mask files of each field, in the order of their numbers. Other files are left out."""
+    """List each field's mask files in the order of their numbers. Other files are left out."""
     numbered = defaultdict(list)
     for file in files:
         if match := _MASK_NAME.fullmatch(file.name):
@@ -42,7 +42,7 @@ def group_masks(files: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def decode_mask(data: bytes, name: str, shape: Shape) -> Sperm | None:
-    """The sperm in one PNG, or None if it is all background. `name` is for messages."""
+    """Read the sperm in one PNG, or give None if it is blank. `name` is for messages."""
     try:
         with Image.open(io.BytesIO(data)) as png:
             if png.size != shape[::-1]:
@@ -80,7 +80,7 @@ def encode_mask(sperm: Sperm, shape: Shape) -> bytes:
 
 
 def read_receipts(folder: Path) -> dict[str, Receipt]:
-    """By field. Empty for a folder that is not our export."""
+    """Read the receipts by field. A folder that is not our export has none."""
     file = folder / RECEIPTS_FILE
     try:
         return dict(_decode_receipts(file.read_bytes())) if file.exists() else {}

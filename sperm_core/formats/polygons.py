@@ -25,7 +25,7 @@ class Polygon:
 
 
 def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
-    """One sperm from its polygons, edges included as in LabelMe. None if all lie off the field."""
+    """Fill one sperm's polygons, edges included as in LabelMe. None if all lie off the field."""
     if not polygons:
         return None
     points = np.concatenate([polygon.points for polygon in polygons])
@@ -44,7 +44,7 @@ def paint(polygons: list[Polygon], shape: Shape) -> Sperm | None:
 
 
 def outline(sperm: Sperm) -> list[Polygon]:
-    """Polygons with few enough corners to edit by hand, within a pixel of the mask."""
+    """Trace polygons with few enough corners to edit by hand, within a pixel of the mask."""
     polygons = []
     for part in PAINT_ORDER:
         left, top, width, height = cv2.boundingRect(sperm.mask(part).view(np.uint8))
@@ -78,7 +78,7 @@ def _simplified(contour: np.ndarray, part: Part, shape: Shape) -> Polygon:
 
 
 def _without_holes(mask: np.ndarray) -> Iterator[np.ndarray]:
-    """A polygon cannot have a hole, so a tail's loop is cut in two."""
+    """Cut a tail's loop in two, since a polygon cannot have a hole."""
     contours, hierarchy = cv2.findContours(
         mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE
     )

@@ -19,7 +19,7 @@ class Canvas:
 
     @classmethod
     def around(cls, maps: Segmentation, points: np.ndarray, margin_um: float) -> Canvas:
-        """The part of the field within a margin of these points' bounding box."""
+        """Take the part of the field within a margin of these points' bounding box."""
         pixels = _to_field(maps, points)
         margin = margin_um / maps.field_um_per_px + 1
         last = np.array(maps.field_shape) - 1
@@ -33,14 +33,14 @@ class Canvas:
         return slice(top, top + self.shape[0]), slice(left, left + self.shape[1])
 
     def map_box(self) -> tuple[slice, slice]:
-        """The pixels of the maps that `upsample` needs."""
+        """Give the pixels of the maps that `upsample` needs."""
         scale = _scale(self.maps)
         low = np.maximum(np.array([self.top, self.left]) / scale - 2, 0).astype(int)
         high = (np.add([self.top, self.left], self.shape) / scale + 3).astype(int)
         return slice(low[0], high[0]), slice(low[1], high[1])
 
     def upsample(self, crop: np.ndarray) -> np.ndarray:
-        """A map, cropped to `map_box`, at each pixel of the canvas."""
+        """Sample a map, cropped to `map_box`, at each pixel of the canvas."""
         rows, columns = self.map_box()
         y_scale, x_scale = _scale(self.maps)
         to_crop = [
@@ -56,12 +56,12 @@ class Canvas:
         )
 
     def local(self, points: np.ndarray) -> np.ndarray:
-        """Points of the maps as x + iy in µm from the centre of the canvas's first pixel."""
+        """Give points of the maps as x + iy in µm from the centre of the canvas's first pixel."""
         pixels = _to_field(self.maps, points) - (self.top, self.left)
         return pixels @ [1j, 1] * self.maps.field_um_per_px
 
     def discs(self, points: np.ndarray, radius_um: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and columns of the pixels within the radius of any point.
+        """List the rows and columns of the pixels within the radius of any point.
 
         Every point gets its nearest pixel, so a line stays unbroken however coarse the field is.
         """
@@ -93,5 +93,5 @@ def _scale(maps: Segmentation) -> np.ndarray:
 
 
 def _to_field(maps: Segmentation, points: np.ndarray) -> np.ndarray:
-    """Rows and columns of the field, not rounded."""
+    """Convert to rows and columns of the field, not rounded."""
     return (np.column_stack([points.imag, points.real]) / maps.um_per_px + 0.5) * _scale(maps) - 0.5

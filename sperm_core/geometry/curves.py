@@ -4,14 +4,14 @@ import numpy as np
 
 
 def arc_lengths(points: np.ndarray) -> np.ndarray:
-    """The distance along the curve to each point."""
+    """Measure the distance along the curve to each point."""
     arc = np.zeros(len(points) or 1)
     abs(points[1:] - points[:-1]).cumsum(out=arc[1:])
     return arc
 
 
 def unit(vector: np.ndarray | complex) -> np.ndarray:
-    """The direction of each vector; +x for a zero."""
+    """Give the direction of each vector; +x for a zero."""
     vector = vector + np.equal(vector, 0)
     return vector * (1 / abs(vector))
 
@@ -21,7 +21,7 @@ def xy(points: np.ndarray) -> np.ndarray:
 
 
 def evenly_spaced(curve: np.ndarray, step_um: float) -> np.ndarray:
-    """At least two points, which include both ends."""
+    """Resample a curve to at least two points, which include both ends."""
     arc = arc_lengths(curve)
     return np.interp(np.linspace(0, arc[-1], max(2, round(arc[-1] / step_um) + 1)), arc, curve)
 

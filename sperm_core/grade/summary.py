@@ -18,7 +18,7 @@ def summarise(
     settings: GradeSettings,
     poor_field_share: float = 0,
 ) -> SlideSummary:
-    """Percentages and indices count the fully assessed sperm only.
+    """Sum up a slide. Percentages and indices count the fully assessed sperm only.
 
     A partly assessed sperm can prove abnormal but never normal. To keep those with a defect and
     drop those without would therefore bias the normal forms downwards, so both are left out.
@@ -51,7 +51,7 @@ def summarise(
 
 
 def exact_interval_percent(hits: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a binomial proportion, after Clopper and Pearson (1934)."""
+    """Give the 95% interval of a binomial proportion, after Clopper and Pearson (1934)."""
     low = betaincinv(hits, total - hits + 1, 0.025) if hits else 0
     high = betaincinv(hits + 1, total - hits, 0.975) if hits < total else 1
     return 100 * float(low), 100 * float(high)

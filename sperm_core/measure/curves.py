@@ -9,12 +9,12 @@ _MAX_SCALE_STEPS = 40
 
 
 def even_steps(start: float, stop: float, step: float) -> np.ndarray:
-    """From `start` to `stop` inclusive, about `step` apart."""
+    """Go from `start` to `stop` inclusive, about `step` apart."""
     return np.linspace(start, stop, max(1, round((stop - start) / step)) + 1)
 
 
 def sample(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """A float32 image at a 2-D array of points: bilinear, and 0 outside it."""
+    """Sample a float32 image at a 2-D array of points: bilinear, and 0 outside it."""
     x, y = points.real.astype(np.float32), points.imag.astype(np.float32)
     return cv2.remap(image, x, y, cv2.INTER_LINEAR)
 

@@ -92,7 +92,7 @@ def measure_sperm(
     settings: MeasureSettings,
     lit: LitOutline = None,
 ) -> Measurements:
-    """Every column of Chen et al. (2024), Table II. What cannot be measured is null and flagged."""
+    """Measure Table II of Chen et al. (2024). What cannot be measured is null and flagged."""
     cytoplasm_um2 = cytoplasm_area_um2(sperm, um_per_px)
     if cytoplasm_um2:
         sperm = sperm.without_cytoplasm()

@@ -36,7 +36,7 @@ class _Claim:
 
 
 def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
-    """Every measure in percent, and the two counts."""
+    """Give every measure in percent, and the two counts."""
     pixels = np.zeros((_N_CLASSES, _N_CLASSES), np.int64)
     claims: list[_Claim] = []
     whole_ious: list[float] = []
@@ -79,13 +79,13 @@ def score_fields(fields: Iterable[ScoredField]) -> dict[str, float]:
 
 
 def _cross_table(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Pixels by true class (rows) and predicted class (columns)."""
+    """Count pixels by true class (rows) and predicted class (columns)."""
     counts = np.bincount((truth * _N_CLASSES + predicted).ravel(), minlength=_N_CLASSES**2)
     return counts.reshape(_N_CLASSES, _N_CLASSES)
 
 
 def _pair_tables(field: ScoredField) -> np.ndarray:
-    """A cross table for each predicted and each true sperm, as if they were alone in the field."""
+    """Make a cross table for each predicted and each true sperm, as if they were alone."""
     tables = np.zeros((len(field.predicted), len(field.truth), _N_CLASSES, _N_CLASSES), np.int64)
     true_pixels = [(cell.parts > 0, cell.parts[cell.parts > 0]) for cell in field.truth]
     for row, guess in zip(tables, field.predicted, strict=True):
@@ -125,7 +125,7 @@ def _paired_whole_ious(tables: np.ndarray) -> list[float]:
 
 
 def _ap_and_pcp(claims: list[_Claim], n_truth: int, threshold: float) -> tuple[float, float]:
-    """Each true sperm goes to the most confident claim on it that passes the threshold."""
+    """Give each true sperm to the most confident claim on it that passes the threshold."""
     winners: dict[tuple[int, int], int] = {}
     for rank, claim in enumerate(claims):
         if claim.mean_iou > threshold:

@@ -55,7 +55,7 @@ def _between_whole_heads(heads: _Heads) -> Iterator[Suggestion]:
 
 
 def _at_borders(heads: _Heads, um_per_px: float) -> Iterator[Suggestion]:
-    """A cut head's centre is off, so its picture is slid over other heads."""
+    """Slide a cut head's picture over other heads, since its centre is off."""
     wide = [view.patch(head, 2 * _PATCH_PX) for _, view, head in heads]
     for own, candidates in sorted(_border_candidates(heads, um_per_px).items()):
         place, view, head = heads[own]

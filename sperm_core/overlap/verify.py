@@ -52,7 +52,7 @@ def _without_dust(first: View, second: View) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _heads_agree(first: View, second: View, shift: np.ndarray, um_per_px: float) -> bool:
-    """A quick test: most heads that both fields would show are in both."""
+    """Test quickly whether most heads that both fields would show are in both."""
     margin = HEAD_RADIUS_UM / um_per_px
     moved = first.heads + shift
     shared = moved[
@@ -65,7 +65,7 @@ def _heads_agree(first: View, second: View, shift: np.ndarray, um_per_px: float)
 def _likeness(
     first: View, second: View, head: int, shift: np.ndarray, um_per_px: float, has_moved: bool
 ) -> float:
-    """The correlation of the area that both would show, without the head that suggested it."""
+    """Correlate the area that both would show, without the head that suggested it."""
     scale, offset = second.shrink / first.shrink, shift * second.shrink
     offset += (scale - 1) / 2
     rows, columns = first.detail.shape

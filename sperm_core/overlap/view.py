@@ -52,7 +52,7 @@ class View:
         return float(np.linalg.norm(cv2.Laplacian(patch, -1)[1:-1, 1:-1])) if patch.size else 0.0
 
     def patch(self, centre: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
-        """The detail within `reach` thumbnail pixels of a place in the field, and its corner."""
+        """Cut out the detail within `reach` thumbnail pixels of a place, with its corner."""
         x, y = (centre * self.shrink).astype(int)
         corner = np.maximum([x - reach, y - reach], 0)
         return self.detail[corner[1] : y + reach + 1, corner[0] : x + reach + 1], corner

@@ -24,7 +24,7 @@ _LEAST_DEPTH = 0.25
 
 
 def edge_blur_um(image: np.ndarray, um_per_px: float) -> float | None:
-    """The σ of the blur on the edges of the darkest blobs, or None if there are none.
+    """Measure the σ of the blur on the edges of the darkest blobs, or None if there are none.
 
     Each blob has a vote, so that a speck of dirt or a black label does not speak for the heads.
     """

@@ -21,7 +21,7 @@ class Head:
 
     @classmethod
     def from_mask(cls, mask: np.ndarray, top: int, left: int, um_per_px: float) -> Head:
-        """From a mask that is not empty, and whose corner lies at (`top`, `left`)."""
+        """Make a head from a mask that is not empty, and whose corner lies at (`top`, `left`)."""
         points = (np.argwhere(mask) + np.array([top, left])) @ [1j, 1] * um_per_px
         offsets = points - points.mean()
         spread, stretch = np.mean(abs(offsets) ** 2) + um_per_px**2 / 6, np.mean(offsets**2)
@@ -35,7 +35,7 @@ class Head:
         )
 
     def rim(self, towards: np.ndarray) -> np.ndarray:
-        """Where the ellipse meets the rays from its centre through these points."""
+        """Find where the ellipse meets the rays from its centre through these points."""
         ray = np.exp(1j * np.angle((towards - self.centre) / self.axis))
         reach = 1 / np.hypot(ray.real / self.half_length_um, ray.imag / self.half_width_um)
         return self.centre + ray * self.axis * reach

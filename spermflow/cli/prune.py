@@ -120,7 +120,7 @@ def _write_reports_again(analyses: list["Store"]) -> None:
 
 
 def _show(amount: "Amount") -> str:
-    """Prints each folder's share, and gives the total."""
+    """Print each folder's share, and give the total."""
 
     def text(n_files: int, size: int) -> str:
         return f"{counted(n_files, 'file')}, {decimal(size)}"

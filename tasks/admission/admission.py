@@ -44,7 +44,7 @@ class Admission:
         self._claimed: dict[str, str] = {}
 
     def identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
-        """Writes nothing, unless the slide was removed. Threads may call it at once."""
+        """Tell which slide it is. Threads may call it at once: only a removed slide is written."""
         try:
             return self._identify(source, ingested)
         except RemovedError as error:
@@ -139,7 +139,7 @@ class Admission:
         return slide
 
     def claim(self, slide: Slide) -> None:
-        """No other folder of this run may now publish under its id."""
+        """Keep any other folder of this run from publishing under its id."""
         if other := self._claimed.get(slide.key):
             raise HeldBackError(
                 f"The store knows both this folder and {other} as {slide.slide_id}. Run them apart."
@@ -167,7 +167,7 @@ class Admission:
         return known, False
 
     def _owner(self, content: str, known: SlideRecord | None) -> str | None:
-        """The key of the slide that had these images first, and still has them."""
+        """Give the key of the slide that had these images first, and still has them."""
         if content in self._owners_in_run:
             return self._owners_in_run[content]
         if not (key := read_pointer(self._store, record_path(layout.CONTENT_INDEX, content))):
@@ -213,7 +213,7 @@ def _refuse_other_settings(known: SlideRecord, source: SlideSource) -> None:
 
 
 def other_id(store: Store, source: SlideSource) -> str | None:
-    """The id that the store will keep this folder under, if that is not its own."""
+    """Give the id that the store will keep this folder under, if that is not its own."""
     known = follow(store, folder_pointer(store, str(source.location)))
     if known and known.slide_id != source.slide_id:
         files = {file.image.name: file.image for file in source.fields}

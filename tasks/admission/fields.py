@@ -94,7 +94,7 @@ def _too_large(file: Ingested, um_per_px: float) -> Failure | None:
 
 
 def repeated_ids(fields: list[FieldRecord]) -> str | None:
-    """A file may be named like a page of another."""
+    """Word the clash, if a file is named like a page of another."""
     counts = Counter(field.field_id for field in fields)
     files = [field.file_name for field in fields if counts[field.field_id] > 1]
     return f"{' and '.join(files)} would have one field_id. Rename one." if files else None

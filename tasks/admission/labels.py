@@ -10,7 +10,7 @@ _REMEDY = "To use them all the same, pass --drop-labels as well."
 def merge_labels(
     stored: Corrections, imported: Iterable[Correction], drop: bool
 ) -> tuple[dict[str, Correction], list[str]]:
-    """The corrections that now apply, by image, and a note on each import that was left out."""
+    """Give the corrections that now apply, by image, and a note on each import left out."""
     merged, notes = {} if drop else dict(stored.current), []
     history = [*stored.earlier, *stored.current.values()]
     for new in imported:

@@ -45,7 +45,7 @@ class RemovedSlides:
             raise RemovedError(owner)
 
     def check(self, key: str, fields: list[FieldRecord], known: SlideRecord | None) -> None:
-        """`known` is the stored slide that these fields would replace."""
+        """Refuse a removed slide's images. `known` is the slide that these fields would replace."""
         if not self._tombstones.by_key:
             return
         digests = {field.digest for field in fields if field.digest}

@@ -31,7 +31,7 @@ def walk(root: Location) -> Iterator[Listed]:
 
 
 def _walk_disk(root: Path) -> Iterator[Listed]:
-    """A folder's own name wins over a link to it."""
+    """Walk a disk. A folder's own name wins over a link to it."""
     seen: set[str] = set()
     waiting = deque([(str(root), os.path.realpath(root))])
     while waiting:
@@ -79,7 +79,7 @@ def _without_copies(files: Sequence[Location]) -> list[Location]:
 
 
 def files_on_disk(base: Path, path: str) -> set[Path]:
-    """Those that a file's name, a folder's or a pattern stands for.
+    """List the files that a file's name, a folder's or a pattern stands for.
 
     A name that exists is never a pattern, and nor is `base`.
     """
@@ -97,7 +97,7 @@ def files_on_disk(base: Path, path: str) -> set[Path]:
 
 
 def files_on_s3(place: S3Path, entries: Callable[[S3Path], Entries]) -> set[S3Path]:
-    """The same. `entries` lists a folder, and may remember it for the next row of a sheet."""
+    """Do the same on S3. `entries` lists a folder, and may remember it for a sheet's next row."""
     if files := entries(place)[1]:
         return set(files)
     if file := place.as_file():

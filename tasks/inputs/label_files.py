@@ -35,7 +35,7 @@ def match_labels(
     images: Collection[Path],
     known_as: Mapping[str, str | None],
 ) -> tuple[dict[str, LabelFiles], list[str]]:
-    """The label files of each slide, and a note on any that match no field.
+    """Give the label files of each slide, and a note on any that match no field.
 
     `field_ids` is by slide. `images` may lie among the labels, and are not taken for masks.
     A slide that is `known_as` another id was exported under that one.
@@ -110,7 +110,7 @@ def _is_labelled(file: Path) -> bool:
 
 
 def _file_of(field_id: str, stems: Collection[str]) -> str | None:
-    """A file's pages are not known until it is read, so any `stem#<page>` may be one."""
+    """Find a field's file. Its pages are not known yet, so any `stem#<page>` may be one."""
     return next((s for s in (field_id, re.sub(r"#\d+$", "", field_id)) if s in stems), None)
 
 
@@ -127,7 +127,7 @@ def files_by_field(folder: Path, images: Collection[Path] = ()) -> LabelFiles:
 
 
 def read_labels(files: Sequence[Path], field_id: str, shape: Shape) -> FieldLabels:
-    """A field may have been exported in several forms, but only one may hold a person's work."""
+    """Read a field's labels. Of several exported forms, only one may hold a person's work."""
     forms: dict[Path, FieldLabels] = {}
     parsing: dict[Path, list[Path]] = defaultdict(list)
     for file in files:

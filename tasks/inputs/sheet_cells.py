@@ -27,7 +27,7 @@ Table = list[list[str]]
 
 
 def possible_tables(sheet: Location) -> Iterator[Table]:
-    """Each worksheet, or the text split by each delimiter. The header shows which is meant."""
+    """Yield each worksheet, or the text split by each delimiter. The header shows the right one."""
     with sheet.open("rb") as file:
         if file.seek(0, io.SEEK_END) > MAX_SHEET_MB * 1e6:
             raise InputError(f"{sheet} is over {MAX_SHEET_MB} MB, the limit for a sheet.")

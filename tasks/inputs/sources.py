@@ -136,7 +136,7 @@ class Sources:
 
 
 def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
-    """Each scan or folder of images is a slide. Masks below `labels` are passed over."""
+    """Make a slide of each scan or folder of images. Masks below `labels` are passed over."""
     root, is_folder = _look_at(typed)
     found = Sources()
     if not is_folder:
@@ -211,7 +211,7 @@ def _id_below(root: Location, place: Location, prefix: str) -> str:
 
 
 def _look_at(typed: Location) -> tuple[Location, bool]:
-    """Its full name, and whether it is a folder."""
+    """Give its full name, and whether it is a folder."""
     if isinstance(typed, S3Path):
         # Keys that are limited to a folder's contents may not ask about the folder's own name.
         file = typed.as_file() if suffix_of(typed) and not any(typed.entries()) else None

@@ -32,7 +32,7 @@ class Mentions:
         self._is_stored = cache(lambda other: store.size(slide_path(store.key(other))) is not None)
 
     def runs(self) -> Iterator[tuple[str, bytes]]:
-        """Each record that names the slide, and what it is without."""
+        """Yield each record that names the slide, and what it is without."""
         for path, before in self._records(layout.RUNS):
             after = self._without(before)
             if after != before:
@@ -50,11 +50,11 @@ class Mentions:
         return row
 
     def is_listed(self) -> bool:
-        """Whether a run met a slide of just this id, though it may never have been published."""
+        """Tell whether a run met a slide of just this id, even one that was never published."""
         return any(self._slide_id in _slides_of(run) for _, run in self._records(layout.RUNS))
 
     def stored_as(self) -> str | None:
-        """The id under which the store keeps the folder that runs asked for by this one."""
+        """Give the id under which the store keeps the folder that runs asked for by this one."""
         said = re.compile(rf"The store knows {re.escape(self._slide_id)} as (.+), and keeps it")
         found = (
             said.search(note) for _, run in self._records(layout.RUNS) for note in run["notes"]
@@ -76,7 +76,7 @@ class Mentions:
         return found
 
     def requests(self) -> Iterator[str]:
-        """Those that wait for a worker, and name the slide's folder."""
+        """List the requests that wait for a worker, and name the slide's folder."""
         for path, request in self._records(layout.REQUESTS):
             if self._folder.search(json.dumps(request, ensure_ascii=False)):
                 yield path
@@ -119,7 +119,7 @@ class Mentions:
         return after
 
     def _is_it(self, slide_id: str, run: dict[str, Any]) -> bool:
-        """A run with another prefix or INPUT asked for the same folder under another id."""
+        """Tell whether an id is its own. Another prefix or INPUT gives its folder another id."""
         if slide_id == self._slide_id:
             return True
         is_inside = slide_id.startswith(f"{self._slide_id}/")

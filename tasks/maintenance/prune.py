@@ -91,7 +91,7 @@ def _delete_file(root: Path, path: str) -> None:
 
 
 def _half_written(store: Store) -> Iterator[Sized]:
-    """On a disk the storage library writes `name#1` and renames it, and never lists such files."""
+    """Find what killed writers left on a disk. Listings leave out such a `name#1`."""
     for top in layout.FOLDERS if isinstance(store.root, Path) else ():
         for folder, _, names in os.walk(f"{store.root}/{top}"):
             for file in (Path(folder, name) for name in names if re.search(r"#\d+$", name)):

@@ -52,7 +52,7 @@ def plan_erasure(store: Store, typed_id: str) -> Erasure:
 
 
 def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
-    """If this is cut short, it can be done again: the slide's record goes last."""
+    """Remove a slide. If this is cut short, it can be done again: its record goes last."""
     # A mistyped id must not upgrade the store.
     _Traces(store, as_text(typed_id))
     upgrade(store, on_wait)
@@ -110,7 +110,7 @@ class _Traces:
             )
 
     def objects(self) -> Iterator[Sized]:
-        """Artifacts hold no names, so any that no other slide uses may be an older one of its."""
+        """List what goes. Any artifact that no other slide uses may be an older one of its."""
         store, key = self._store, self.key
         self._meet_other_slides()
         unused = unused_objects(store, self.analyses, but_for=self._slide_id)
@@ -133,7 +133,7 @@ class _Traces:
         return [record.content, *digests_with_sperm(self._home, record) - self._common]
 
     def _was_met(self) -> bool:
-        """By a run that reported it, or that was killed before it could."""
+        """Tell whether a run reported it, or met it and was killed before it could."""
         return self.mentions.is_listed() or any(
             path.startswith(layout.FOLDER_INDEX) for path in self._index()
         )
@@ -160,7 +160,7 @@ class _Traces:
         self.erasure.sharing = sorted(sharing)
 
     def _index(self) -> Iterator[str]:
-        """Also of the folders in which it lay before."""
+        """List its records in the index, also those of the folders in which it lay before."""
         store = self._store
 
         def is_its(path: str) -> bool:

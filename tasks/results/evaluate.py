@@ -13,7 +13,7 @@ from tasks.store.store import Store
 
 
 def evaluate(store: Store, labels: Path) -> tuple[dict[str, float], list[str]]:
-    """The scores over all fields that have labels, and notes on what else bears on them."""
+    """Score all fields that have labels, and note what else bears on the scores."""
     slides: list[SlideRecord] = []
     field_ids: dict[str, set[str]] = {}
     for slide in published_slides(store):

@@ -33,7 +33,7 @@ from tasks.verdicts.heads import Heads
 
 
 def published_slides(store: Store) -> Iterator[SlideRecord]:
-    """In the order of their ids, and one by one, since a large store's do not fit in memory."""
+    """Read the slides in the order of their ids, and one by one, so that memory stays flat."""
     ids = sorted(slide.slide_id for slide in all_slides(store) if _has_rows(store, slide))
     if not ids:
         raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
@@ -52,14 +52,14 @@ def with_summaries(
 
 
 def _has_rows(store: Store, slide: SlideRecord) -> bool:
-    """A slide that a run is just adding is not there yet, rather than incomplete."""
+    """Tell whether it has rows. One that a run is just adding is absent, not incomplete."""
     return bool(slide.table_sizes or store.size(table_path("slides", store.key(slide.slide_id))))
 
 
 def published_fields(
     store: Store, slide: SlideRecord
 ) -> Iterator[tuple[FieldRecord, list[Sperm], Shape]]:
-    """Each field that did not fail, with its sperm in the order of their ids."""
+    """Yield each field that did not fail, with its sperm in the order of their ids."""
     artifact = slide.artifacts[untangle.NAME]
     if not (slide.table_sizes and is_whole(store, artifact)):
         raise incomplete(slide)

@@ -112,7 +112,7 @@ def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> 
 
 
 def image_digest(content: Path | bytes, plane: int | None) -> str:
-    """A page is known by its pixels, so that it stays itself when others are added."""
+    """Digest a file, or a page by its pixels, so that it stays itself when others are added."""
     if plane is not None:
         content = decode_image(content, plane).tobytes()
     return (

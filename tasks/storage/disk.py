@@ -46,7 +46,7 @@ def create_file(file: Path, data: bytes, sync: bool) -> bool:
 
 @contextmanager
 def _prepared(folder: Path, data: bytes, sync: bool) -> Iterator[Path]:
-    """Listings leave out a name that ends in # and digits, and `prune` deletes what is left."""
+    """Write under a name that ends in # and digits. Listings omit it, and `prune` deletes it."""
     _make_folder(folder, sync=False)
     prepared = folder / f".new#{secrets.randbits(60)}"
     try:

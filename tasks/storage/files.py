@@ -43,7 +43,7 @@ def fetch(file: Location) -> tuple[Path | bytes, str]:
 
 
 def stamp(*files: Path) -> str:
-    """Changes when they do. Except on Windows, ctime catches a change that sets mtime back."""
+    """Digest sizes and times. Except on Windows, ctime catches a change that sets mtime back."""
     try:
         stats = [(file.name, file.stat()) for file in files]
     except OSError:

@@ -120,7 +120,7 @@ class S3Path:
         return sorted(folders), sorted(files)
 
     def download(self) -> tuple[bytes, str]:
-        """The content, and its ETag."""
+        """Give the content, and its ETag."""
         if self.is_odd:
             raise OSError(22, ODD_KEY_MESSAGE)
         with _as_os_errors():
@@ -159,7 +159,7 @@ def parse_location(typed: str | Location) -> Location:
 
 
 def stored_location(text: str) -> Location:
-    """The inverse of `str`."""
+    """Parse what `str` made of a location."""
     if not text.startswith("s3://"):
         return Path(text)
     bucket, _, key = text.removeprefix("s3://").partition("/")
@@ -199,7 +199,7 @@ def cause(error: BaseException) -> str:
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """With an errno, by which decoders tell a fault of the storage from one of the file."""
+    """Add an errno, by which decoders tell a fault of the storage from one of the file."""
     try:
         yield
     except FileNotFoundError:

@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 
 def as_text(name: str) -> str:
-    """A file's name as an id: the same from a Mac as from Windows, and even if it is not UTF-8."""
+    """Make an id of a file's name: the same from a Mac as from Windows, even if not UTF-8."""
     if name.isascii():
         return name
     return normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))

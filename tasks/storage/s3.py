@@ -37,7 +37,7 @@ _REMEDIES = {
 
 
 def s3_client(bucket: str, prefix: str = "", is_patient: bool = True) -> S3Store:
-    """A faulty environment is an OSError: it is this process's, and must never be cached."""
+    """Give a client. A faulty environment is an OSError, since it must never be cached."""
     names = sorted(name for name in os.environ if name.startswith("AWS_"))
     environment = tuple((name, os.environ[name]) for name in names)
     return _client(bucket, prefix, PATIENCE_S if is_patient else 2, environment)
@@ -85,7 +85,7 @@ def _from_profile(variables: dict[str, str]) -> dict[str, Any]:
 
 
 def _check(variables: dict[str, str]) -> None:
-    """The storage library crashes on these, or prints them."""
+    """Refuse the values that the storage library crashes on, or prints."""
     for name in _ENDPOINTS:
         if name in variables and not _PLAIN_URL.fullmatch(variables[name]):
             raise OSError(f"{name} must look like https://host:port, with no password in it")

@@ -37,7 +37,7 @@ class Packed:
 
 
 def pack(image: np.ndarray, is_labels: bool = False, **details: Any) -> Packed:
-    """`image` is channel x y x x."""
+    """Compress an image of channel x y x x."""
     # The number of label layers differs from field to field.
     depth = 1 if is_labels else max(len(image), 1)
     chunk_shape = depth, *np.clip(image.shape[1:], *_CHUNK_SIDE_PX).tolist()
@@ -52,7 +52,7 @@ def stack_files(
     um_per_px: float,
     is_labels: bool = False,
 ) -> dict[str, bytes]:
-    """A field smaller than others is padded with zeros."""
+    """Make the files of a stack. A field smaller than others is padded with zeros."""
     if not fields:
         return {}
     chunk_shape = Counter(packed.chunk_shape for packed in fields.values()).most_common(1)[0][0]
@@ -137,7 +137,7 @@ def _compressed(image: np.ndarray, chunk_shape: _Ints) -> dict[_Ints, bytes]:
 
 
 def _chunks_as(packed: Packed, dtype: np.dtype, chunk_shape: _Ints) -> dict[_Ints, bytes]:
-    """An array has one grid and one type, so a field unlike the others is compressed again."""
+    """Compress a field again if it is unlike the others: an array has one grid and one type."""
     if (packed.dtype, packed.chunk_shape) == (dtype, chunk_shape):
         return packed.chunks
     return _compressed(_unpack(packed).astype(dtype), chunk_shape)

@@ -15,7 +15,7 @@ _REQUESTS_AT_ONCE = 16
 def overlapped(
     place: Location, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
-    """`map`, for a function that waits on this place. On a local disk threads would only cost."""
+    """Map a function that waits on this place. On a local disk threads would only cost."""
     if isinstance(place, S3Path):
         return in_threads(_REQUESTS_AT_ONCE, function, items)
     return map(function, items)

@@ -77,7 +77,7 @@ def is_whole(store: Store, artifact: Artifact) -> bool:
 def commit_artifact(
     store: Store, stage: str, key: str, files: Files, failures: dict[int, Failure]
 ) -> Artifact:
-    """If another run got there first, its artifact is the one returned."""
+    """Write an artifact. If another run got there first, give that run's."""
     sizes = {name: len(data) for name, data in files.items()}
     ours = Artifact(
         stage=stage, key=key, attempt=secrets.token_hex(6), sizes=sizes, failures=failures

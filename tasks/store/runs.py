@@ -74,7 +74,7 @@ def _versions() -> dict[str, str]:
 
 
 def process_table() -> str | None:
-    """The same for two processes only if they see the same process ids."""
+    """Give what is the same for two processes only if they see the same process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return digest_of(platform.node(), boot, str(Path("/proc/self/ns/pid").readlink()))
@@ -164,7 +164,7 @@ def find_run_of(store: Store, slide: SlideRecord) -> RunRecord | None:
 
 
 def read_run(store: Store, run_id: str | None = None) -> RunRecord:
-    """The last run, unless one is named."""
+    """Read the last run, unless one is named."""
     known = run_ids(store)
     if not known:
         raise InputError("The store has had no run yet.")

@@ -28,7 +28,7 @@ def read_field(
 def read_images(
     store: Store, artifact: Artifact, name: str, indices: Iterable[int]
 ) -> Iterator[np.ndarray]:
-    """Neighbours in one shard are read together."""
+    """Read these fields' images. Neighbours in one shard are read together."""
     for _, group in groupby(indices, lambda index: index // FIELDS_PER_SHARD):
         yield from _open(store, artifact.folder, name).images(list(group))
 

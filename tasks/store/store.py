@@ -55,7 +55,7 @@ class Store:
         return LocalStore(self.root, automatic_cleanup=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without `objects`, which holds the credentials."""
+        """Pickle it without `objects`, which holds the credentials."""
         return Store, (self.root, self.secret, self.analysis)
 
     def full_path(self, path: str) -> str:
@@ -203,7 +203,7 @@ class _Marker(_Version):
 
 
 def find_store(typed: Location | str) -> Store | None:
-    """The store at this place, or None if there is none."""
+    """Open the store at this place, or give None if there is none."""
     location = parse_location(typed)
     check_reach(location)
     try:

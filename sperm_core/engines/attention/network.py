@@ -36,7 +36,7 @@ class AttentionNetwork(nn.Module):
         self.edge_branch = _dilated(narrow, (1, 2), 1)
 
     def preliminary(self, p2: Tensor, boxes: list[Tensor]) -> Tensor:
-        """Logits of background and each part, on a square grid over each box of each image."""
+        """Predict logits of background and each part, on a square grid over each box."""
         crops = roi_align(p2, boxes, _MASK_ROI_PX, 1 / P2_STRIDE, sampling_ratio=2, aligned=True)
         # Of the sperm in a box, its own is the one that reaches all four sides.
         steps = torch.linspace(-1, 1, _MASK_ROI_PX, device=crops.device, dtype=crops.dtype)
@@ -60,7 +60,7 @@ class AttentionNetwork(nn.Module):
 
 
 def reprojected(preliminary: Tensor, boxes: Tensor, shape: Shape) -> Tensor:
-    """The probability of each part, put back where its box lies on a canvas. 0 outside the box."""
+    """Put each part's probability back where its box lies on a canvas. It is 0 outside the box."""
     y, x = (torch.arange(side, device=boxes.device) + 0.5 for side in shape)
     pixels = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)
     corner, far_corner = boxes[:, None, None].chunk(2, dim=-1)

@@ -46,7 +46,7 @@ def check(settings: SegmentSettings, device: str) -> None:
 def segment(
     fields: Sequence[StainedField], settings: SegmentSettings, device: str
 ) -> list[Segmentation]:
-    """The channels are label layers, and the details score each mask."""
+    """Segment each field. The channels are label layers, and the details score each mask."""
     model = _model(settings, device)
     # A GPU's shorter floats would now and then pick another box, and so another tail.
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):

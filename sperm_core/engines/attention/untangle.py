@@ -49,7 +49,7 @@ def _is_speck(mask: Sperm, scores: dict[str, float]) -> bool:
 
 
 def _own_head(mask: Sperm, place: list[float], min_area_px: float) -> np.ndarray | None:
-    """A box often holds bits of other heads. Its own is the nearest to where the boxes put it."""
+    """Find the head nearest to where the boxes put it. A box often holds bits of others."""
     heads = ndimage.label(mask.mask(*HEAD))[0]
     pixels = np.argwhere(heads)
     if not len(pixels):
@@ -60,7 +60,7 @@ def _own_head(mask: Sperm, place: list[float], min_area_px: float) -> np.ndarray
 
 
 def _attached(mask: Sperm, head: np.ndarray, um_per_px: float) -> np.ndarray:
-    """The head, and the pieces of flagellum that follow on from it across short gaps."""
+    """Keep the head, and the pieces of flagellum that follow on from it across short gaps."""
     pieces = ndimage.label(mask.mask(*FLAGELLUM))[0]
     large = np.bincount(pieces.ravel()) * um_per_px**2 >= _MIN_PIECE_UM2
     pieces = np.where(head, 1, (pieces + 1) * ((pieces > 0) & large[pieces]))

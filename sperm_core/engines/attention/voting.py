@@ -36,6 +36,6 @@ def claims(preliminary: Tensor, boxes: Tensor, shape: Shape) -> dict[complex, li
 
 
 def voted(preliminary: Tensor, boxes: Tensor, scores: Tensor, shape: Shape) -> Tensor:
-    """The mean of the masks, put back on a canvas. A better box has a larger say."""
+    """Average the masks, put back on a canvas. A better box has a larger say."""
     say = torch.softmax(_SHARPNESS * scores.log(), dim=0)[:, None, None, None]
     return (say * reprojected(preliminary, boxes, shape)).sum(dim=0, keepdim=True)

@@ -24,7 +24,7 @@ def assemble(
     tube: Tube | None,
     restored: bool = False,
 ) -> Sperm | None:
-    """None if the head falls between the pixels of the field.
+    """Draw one sperm's mask, or give None if its head falls between the pixels of the field.
 
     The flagellum is the tube itself or, if `restored`, what CON2DIS restores around its axis.
     """

@@ -15,7 +15,7 @@ _USUAL_HEAD_UM2 = 10.0
 def mask_features(
     maps: PartMaps, head: Head, tube: Tube | None, certainty: float, sperm: Sperm
 ) -> np.ndarray:
-    """All are bounded, so that a sperm unlike any seen in training gets no extreme confidence."""
+    """Describe a mask by bounded features, so that an odd sperm gets no extreme confidence."""
     seen = np.array([part[head.box][head.mask] for part in maps.channels[: HEAD_CORE + 1]]) / LEVELS
     in_head = seen[1 : Part.MIDPIECE]
     px_um2 = maps.field_um_per_px**2
@@ -49,5 +49,5 @@ def mask_features(
 
 
 def confidence(weights: Weights, features: np.ndarray) -> float:
-    """The probability that this is a sperm, times the mean IoU of its parts if it is."""
+    """Multiply the probability that this is a sperm by the mean IoU of its parts if it is."""
     return float(expit(features @ weights["confidence.weight"] + weights["confidence.bias"]).prod())

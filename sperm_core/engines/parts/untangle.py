@@ -31,7 +31,7 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
 
 
 def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
-    """The sperm of one field, in the order of their heads from top to bottom."""
+    """Find the sperm of one field, in the order of their heads from top to bottom."""
     weights = shipped_weights()
     found = [
         replace(sperm, confidence=confidence(weights, features))
@@ -43,7 +43,7 @@ def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
 def candidates(
     maps: PartMaps, settings: UntangleSettings, weights: Weights
 ) -> Iterator[tuple[Sperm, np.ndarray]]:
-    """A mask for every head in or near the core, with the features that its confidence rests on."""
+    """Draw a mask for every head in or near the core, with the features of its confidence."""
     heads = find_heads(maps, settings.min_head_area_um2)
     if not heads:
         return

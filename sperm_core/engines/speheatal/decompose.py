@@ -12,7 +12,7 @@ _AROUND_TAILS_UM = 1.5
 
 
 def decompose(density: np.ndarray, heads: list[Mask], dye: list[Mask]) -> np.ndarray:
-    """The layers. A pixel of two heads goes to the earlier."""
+    """Fill the layers. A pixel of two heads goes to the earlier."""
     layers = np.zeros((N_LAYERS, *density.shape[:2]), np.int16)
     for number, head in reversed(list(enumerate(heads, 1))):
         layers[HEADS][head.box][head.inside] = number

@@ -18,13 +18,13 @@ _GLASS_NOISE_SDS = 3.0
 
 
 def resampled_density(field: StainedField) -> np.ndarray:
-    """Resolution and brightness: the stain's optical density, with both axes scaled alike."""
+    """Give the stain's optical density at the paper's resolution, alike on both axes."""
     shape = scaled_shape(field.image.shape[:2], field.um_per_px, UM_PER_PX)
     return optical_density(resize(field.image, shape), field.glass)
 
 
 def enhance(density: np.ndarray) -> np.ndarray:
-    """Contrast, saturation, sharpening and background whitening. The result is uint8 RGB."""
+    """Adjust contrast and saturation, sharpen, and whiten the background. Give uint8 RGB."""
     grey = darkness(density)
     smooth = blurred(grey, _SHARPEN_UM)
     gain = np.clip(_DARKEST_DENSITY / max(blurred(grey, 0.5).max(), 1e-3), 1, _MAX_GAIN)
@@ -50,13 +50,13 @@ def disc(diameter_um: float) -> np.ndarray:
 
 
 def noise_sd(values: np.ndarray, least: float = 1e-3) -> float:
-    """The spread on bare glass, which is most of any field. Clipped glass has none of its own."""
+    """Measure the spread on bare glass, which is most of any field. Clipped glass has none."""
     sample = values[::3, ::3]
     return max(1.4826 * float(np.median(abs(sample - np.median(sample)))), least)
 
 
 def without_holes(mask: np.ndarray, max_area_um2: float) -> np.ndarray:
-    """Larger holes stay: they may be the inside of a coiled tail."""
+    """Fill small holes. Larger ones stay: they may be the inside of a coiled tail."""
     outside = np.pad(~mask, 1, constant_values=True).view(np.uint8)
     _, holes, stats, _ = cv2.connectedComponentsWithStats(outside, connectivity=4)
     small = stats[:, cv2.CC_STAT_AREA] * UM_PER_PX**2 < max_area_um2

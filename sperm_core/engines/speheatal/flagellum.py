@@ -60,7 +60,7 @@ def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Tube | None:
 
 
 def finished(field: Segmentation, line: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The line, drawn on to the border if it leaves there. False if it may go on unseen."""
+    """Draw the line on to the border if it leaves there. Give False if it may go on unseen."""
     backwards = line[::-1]
     heading = unit(line[-1] - np.interp(_HEADING_UM, arc_lengths(backwards), backwards))
     steps = np.arange(0.1, _REACH_UM, 0.1)

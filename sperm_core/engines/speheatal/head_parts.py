@@ -39,7 +39,7 @@ class HeadStain:
         return self.darkest >= _MIN_CONTRAST * self.palest
 
     def is_all_nucleus(self, field: list["HeadStain"]) -> bool:
-        """An even head lacks its acrosome only if this stain shows those of the other heads."""
+        """Tell whether an even head lacks its acrosome. The stain must show those of others."""
         nuclei = [head.darkest for head in field if head.darkest >= _CLEAR_CONTRAST * head.palest]
         return 2 * len(nuclei) >= len(field) and bool(self.palest >= _AS_DARK * np.median(nuclei))
 
@@ -65,7 +65,7 @@ def read_stain(head: np.ndarray, density: np.ndarray) -> HeadStain:
 
 
 def _vacuoles(density: np.ndarray, core: np.ndarray) -> np.ndarray:
-    """Pits in the stain: it curves upwards in every direction, which it does at no edge."""
+    """Find pits in the stain: it curves upwards in every direction, which it does at no edge."""
     # The share of light absorbed, unlike density, is not noisy in a nearly black nucleus.
     smooth = blurred(np.log(1.1 - np.exp(-density.clip(0))), _VACUOLE_SCALE_UM)
     scale = (_VACUOLE_SCALE_UM / UM_PER_PX) ** 2 / 4

@@ -23,7 +23,7 @@ _MAX_MEGAPIXELS = 25
 
 
 def check(settings: SegmentSettings, device: str) -> None:
-    """Fetches SAM if need be, but does not load it: the run may have nothing to do."""
+    """Fetch SAM if need be, but do not load it: the run may have nothing to do."""
     choose_device(device)
     architecture(checkpoint_file(settings))
 

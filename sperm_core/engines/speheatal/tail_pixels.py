@@ -24,7 +24,7 @@ _ROUNDNESS_PENALTY = 0.5
 
 
 def thin_stain(darkness: np.ndarray, removed: np.ndarray) -> np.ndarray:
-    """The density of what is no wider than a midpiece, over that of its surroundings."""
+    """Measure the density of what is no wider than a midpiece, over that of its surroundings."""
     smooth = blurred(darkness, UM_PER_PX)
     thin = cv2.morphologyEx(smooth, cv2.MORPH_TOPHAT, disc(_WIDER_THAN_MIDPIECES_UM))
     # Noise lifts a top-hat above zero.
@@ -34,7 +34,7 @@ def thin_stain(darkness: np.ndarray, removed: np.ndarray) -> np.ndarray:
 
 
 def tail_pixels(thin: np.ndarray) -> np.ndarray:
-    """Faint lines count where they continue clear ones."""
+    """Find the tails' pixels. Faint lines count where they continue clear ones."""
     score = _line_score(thin)
     regions = cv2.connectedComponents((score > _FAINT).view(np.uint8))[1]
     clear_um2 = np.bincount(regions[score > _CLEAR], minlength=regions.max() + 1) * UM_PER_PX**2
@@ -43,7 +43,7 @@ def tail_pixels(thin: np.ndarray) -> np.ndarray:
 
 
 def _line_score(thin: np.ndarray) -> np.ndarray:
-    """The share of a short line through each pixel that lies on a ridge, in its best direction.
+    """Give the share of the best short line through each pixel that lies on a ridge.
 
     Each pixel's vote is bounded, so that a dark speck cannot make up for the rest of the line.
     """

@@ -66,7 +66,7 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
 
 
 def _heads(segmentation: Segmentation, min_area_um2: float) -> dict[Head, float]:
-    """Each head with its quality, from top to bottom."""
+    """List each head with its quality, from top to bottom."""
     numbers, um_per_px = segmentation.channels[HEADS], segmentation.um_per_px
     heads = {}
     for index, box in enumerate(ndimage.find_objects(numbers)):

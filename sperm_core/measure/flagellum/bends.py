@@ -8,14 +8,14 @@ _MIN_CHORD_PX = 4
 
 
 def is_in_view(flagellum: Flagellum, arc_px: np.ndarray) -> np.ndarray:
-    """The border cuts a line lengthwise, which shifts its centre and narrows it."""
+    """Tell what is clear of the border, which shifts and narrows a line that it cuts lengthwise."""
     return np.interp(arc_px, flagellum.arc_px, flagellum.border_distance_px) > flagellum.width_px
 
 
 def max_angle_deg(
     flagellum: Flagellum, start_px: float, stop_px: float, chord_px: float
 ) -> float | None:
-    """The largest turn between two chords that meet between these arc lengths."""
+    """Find the largest turn between two chords that meet between these arc lengths."""
     chord_px = max(chord_px, _MIN_CHORD_PX)
     arc = flagellum.arc_px
     # An end is cut at any slant, so the last half width says nothing of the line's direction.

@@ -88,7 +88,7 @@ def refine_route(
 def _filtered_points(
     image: np.ndarray, guide: np.ndarray, width_px: float, min_cosine: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A centre point and a width for each point of the guide, and whether they can be trusted."""
+    """Find a centre and a width at each point of the guide, and whether they can be trusted."""
     sigma_px = line_sigma_px(width_px)
     # The first pass finds the pixel that the ridge runs through, the second the place within it.
     centres = centre_points(image, centre_points(image, guide, sigma_px).points, sigma_px)
@@ -108,7 +108,7 @@ def _filtered_points(
 
 
 def _without_stray_ends(is_good: np.ndarray, max_trim: int) -> slice:
-    """A longer run of rejected points is a hook or a bulge, which a rebuilt end would cut off."""
+    """Drop short rejected ends. A longer run is a hook or a bulge, which must not be cut off."""
     good = np.flatnonzero(is_good)
     if len(good) < 2:
         return slice(None)

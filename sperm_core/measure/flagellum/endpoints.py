@@ -19,7 +19,7 @@ _MAX_REACH_WIDTHS = 3
 def rebuild_end(
     image: np.ndarray, start: complex, direction: complex, width_px: float, momentum: float
 ) -> np.ndarray:
-    """The points after `start`, up to where the line ends. Chen et al. (2024), Eq. 6.
+    """Find the points after `start`, up to where the line ends. Chen et al. (2024), Eq. 6.
 
     On the centreline the gradient lies along the line. Each step takes the better of the two
     neighbouring pixels that it points between, and blends that pixel's gradient into its own.

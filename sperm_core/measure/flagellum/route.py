@@ -42,7 +42,7 @@ class Terrain:
 
 
 def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | None:
-    """None if the mask has no stretch longer than it is wide."""
+    """Find the flagellum's way, or give None if the mask has no stretch longer than it is wide."""
     found = find_branches(mask, _SPUR * width_px)
     # A crossing thins to two forks and a short bar, which a link steps over.
     branches = [
@@ -84,7 +84,7 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
 
 
 def _with_true_junctions(branches: list[Branch], width_px: float) -> list[Branch]:
-    """An end that met only scraps, which are gone now, is a free end."""
+    """Free each end that met only scraps, which are gone now."""
     ends = np.array([branch.points[[0, -1]] for branch in branches]).ravel()
     at_junction = np.array([branch.at_junction for branch in branches]).ravel()
     neighbours = (abs(ends - ends[:, None]) <= _JUNCTION_REACH * width_px) & at_junction
@@ -104,7 +104,7 @@ def _both_ways(branch: Branch, width_px: float) -> tuple[np.ndarray, np.ndarray]
 
 
 def _holds_two_lines(mask: np.ndarray, branches: list[Branch], width_px: float) -> np.ndarray:
-    """Which branches may be passed twice: bars between junctions, and wide dead ends."""
+    """Tell which branches may be passed twice: bars between junctions, and wide dead ends."""
     is_double = np.array([all(branch.at_junction) for branch in branches])
     dead_ends = [index for index, branch in enumerate(branches) if sum(branch.at_junction) == 1]
     if dead_ends:
@@ -123,7 +123,7 @@ def _link_costs(
     width_px: float,
     terrain: Terrain,
 ) -> np.ndarray:
-    """The cost, in pixels, of leaving by the row's end and entering by the column's."""
+    """Give the cost, in pixels, of leaving by the row's end and entering by the column's."""
     gap = abs(ends - ends[:, None])
     # Stepping back into both branches gives even a link of no length a direction.
     behind = ends - width_px * outward
@@ -165,7 +165,7 @@ def _search(
 
 
 def _bridge(start: complex, leaving: complex, stop: complex, arriving: complex) -> np.ndarray:
-    """The inner points of a cubic Hermite curve, about a pixel apart."""
+    """Give the inner points of a cubic Hermite curve, about a pixel apart."""
     span = abs(stop - start)
     t = np.linspace(0, 1, int(span) + 2)[1:-1]
     bend = span * t * (1 - t) * ((1 - t) * leaving - t * arriving)

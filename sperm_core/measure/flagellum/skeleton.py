@@ -19,7 +19,7 @@ class Branch:
 
 
 def _removable(turn: int) -> np.ndarray:
-    """For each neighbourhood, whether a pass of Guo and Hall's (1989) thinning deletes a pixel."""
+    """Tell for each neighbourhood whether Guo and Hall's (1989) thinning deletes its pixel."""
     around = np.roll((np.arange(256)[:, None] & _BITS) > 0, turn, axis=1)
     side, corner = around[:, ::2], around[:, 1::2]
     next_side = np.roll(side, -1, axis=1)
@@ -33,7 +33,7 @@ _PASSES = (_removable(0), _removable(4))
 
 
 def find_branches(mask: np.ndarray, spur_px: float) -> list[Branch]:
-    """The branches of a uint8 mask with an empty margin, without spurs shorter than `spur_px`."""
+    """Find the branches of a uint8 mask with an empty margin, but no spurs under `spur_px`."""
     skeleton = mask.copy()
     pixels = np.flatnonzero(skeleton.view(bool))
     for _ in range(_PRUNING_ROUNDS + 1):

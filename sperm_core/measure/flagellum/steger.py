@@ -24,7 +24,7 @@ class CentrePoints:
 
 
 def line_sigma_px(width_px: float) -> float:
-    """A bar has a single ridge from σ = width / 2√3 on; more evens out its staircase."""
+    """Choose σ. A bar has a single ridge from width / 2√3 on; more evens out its staircase."""
     return max(1.0, round(4 * 0.4 * width_px) / 4)
 
 
@@ -34,7 +34,7 @@ def margin_px(width_px: float) -> int:
 
 @lru_cache(maxsize=64)
 def _kernels(sigma_px: float) -> np.ndarray:
-    """Weights of a square patch for rx, ry, rxx, rxy and ryy, along the last axis."""
+    """Give the weights of a square patch for rx, ry, rxx, rxy and ryy, along the last axis."""
     reach = int(3.5 * sigma_px)
     x = np.arange(-reach, reach + 1)
     bell = np.exp(-(x**2) / (2 * sigma_px**2))
@@ -46,7 +46,7 @@ def _kernels(sigma_px: float) -> np.ndarray:
 
 
 def derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.ndarray:
-    """Rows rx, ry, rxx, rxy and ryy of the smoothed image, at the pixel nearest each point."""
+    """Give rx, ry, rxx, rxy and ryy of the smoothed image, at the pixel nearest each point."""
     kernels = _kernels(sigma_px)
     side = len(kernels)
     # A sliding window view whose items are whole rows of a patch, which NumPy copies at one go.
@@ -60,7 +60,7 @@ def derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.nd
 
 
 def centre_points(image: np.ndarray, near: np.ndarray, sigma_px: float) -> CentrePoints:
-    """Where the first derivative along the normal vanishes, seen from the nearest pixels.
+    """Find where the first derivative along the normal vanishes, seen from the nearest pixels.
 
     The normal is the Hessian's eigenvector with the most negative eigenvalue.
     """
@@ -77,7 +77,7 @@ def centre_points(image: np.ndarray, near: np.ndarray, sigma_px: float) -> Centr
 def cross_sections(
     image: np.ndarray, centres: CentrePoints, width_px: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The width along each normal, and |cos α| between the gradients at its two edges (Eq. 5).
+    """Measure the width along each normal, and |cos α| between its edges' gradients (Eq. 5).
 
     Both are 0 where a point is off the line or an edge is out of reach.
     """

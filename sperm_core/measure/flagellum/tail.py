@@ -22,7 +22,7 @@ _MIN_CLUMP_SHARE = 0.15
 def tail_columns(
     flagellum: Flagellum, um_per_px: float, settings: MeasureSettings
 ) -> dict[str, Any]:
-    """What is seen of the tail, by Chen et al. (2024), section III-B. Empty if that is no line."""
+    """Measure what is seen of the tail, if it is a line. Chen et al. (2024), section III-B."""
     line, start, stop = flagellum.line, flagellum.junction_px, flagellum.length_px
     sections = (line.section_arc_px > start) & is_in_view(flagellum, line.section_arc_px)
     if sections.sum() < _MIN_SECTIONS or stop - start < _MIN_LENGTH_WIDTHS * flagellum.width_px:
@@ -76,12 +76,12 @@ def _turns(
 
 
 def bridged_px(flagellum: Flagellum) -> float:
-    """The length of the tail's gaps inside the field."""
+    """Measure the length of the tail's gaps inside the field."""
     return flagellum.length_where(_in_gap(flagellum)) - _outside_px(flagellum)
 
 
 def hides_clump(flagellum: Flagellum, area_px: int, width_um: float, um_per_px: float) -> bool:
-    """Whether there is much more tail than a line of this width accounts for."""
+    """Tell whether there is much more tail than a line of this width accounts for."""
     traced_px = flagellum.length_where(flagellum.parts == Part.TAIL)
     line_area_px = (traced_px + flagellum.untraced_px[Part.TAIL]) * width_um / um_per_px
     return area_px - line_area_px > max(_MIN_CLUMP_UM2 / um_per_px**2, _MIN_CLUMP_SHARE * area_px)
@@ -94,13 +94,13 @@ def _in_gap(flagellum: Flagellum) -> np.ndarray:
 
 
 def _outside_px(flagellum: Flagellum) -> float:
-    """The length of the links between where a tail leaves the field and where it comes back."""
+    """Measure the links between where a tail leaves the field and where it comes back."""
     at_border = flagellum.border_distance_px <= flagellum.width_px
     return flagellum.length_where(_in_gap(flagellum) & at_border)
 
 
 def _variation_about_taper(arc: np.ndarray, widths: np.ndarray) -> float:
-    """Every tail narrows towards its tip, and that is not unevenness."""
+    """Measure unevenness apart from the taper, since every tail narrows towards its tip."""
     along, excess = arc - arc.mean(), widths - widths.mean()
     residuals = excess - along * (along @ excess) / (along @ along)
     return float(residuals.std() / widths.mean())

@@ -51,12 +51,12 @@ class Flagellum:
         return float(self.arc_px[-1])
 
     def length_where(self, chosen: np.ndarray) -> float:
-        """The length of line over which a test of `parts` or `border_distance_px` holds."""
+        """Measure the length of line over which a test of `parts` or `border_distance_px` holds."""
         return float(chosen.sum() * self.arc_px[1])
 
 
 def ribbon_size_px(mask: np.ndarray) -> tuple[float, float]:
-    """The length and width of the rectangle with the area and perimeter of a uint8 mask."""
+    """Give the length and width of the rectangle with a uint8 mask's area and perimeter."""
     contours = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
     # Summing pixel steps overstates a length by 5.5%, and cuts the corners.
     half_perimeter = (sum(cv2.arcLength(contour, True) for contour in contours) / 1.055 + 4) / 2
@@ -66,7 +66,7 @@ def ribbon_size_px(mask: np.ndarray) -> tuple[float, float]:
 
 
 def is_clump(mask: np.ndarray, um_per_px: float) -> bool:
-    """Whether a mask is a blob with no line in it, as a tightly coiled tail is."""
+    """Tell whether a mask is a blob with no line in it, as a tightly coiled tail is."""
     length, width = ribbon_size_px(mask)
     return width * um_per_px > _CLUMP_MIN_WIDTH_UM and length < _CLUMP_MAX_ASPECT * width
 
@@ -79,7 +79,7 @@ def trace_flagellum(
     um_per_px: float,
     settings: MeasureSettings,
 ) -> Flagellum | None:
-    """The line through `mask`, a uint8 image of the sperm's box. None if there is none."""
+    """Trace the line through `mask`, a uint8 image of the sperm's box. None if there is none."""
     width_px = max(1.0, ribbon_size_px(mask)[1])
     pad = margin_px(width_px)
     corner = complex(sperm.left - pad, sperm.top - pad)
@@ -146,7 +146,7 @@ def _start_costs_px(
 
 
 def _find_neck(sperm: Sperm, head: Head, near: complex, width_px: float) -> complex | None:
-    """The middle of where the flagellum touches the head, if it does so near this point."""
+    """Find the middle of where the flagellum touches the head, if it does so near this point."""
     rim = head.rim()
     rim = rim[abs(rim - near) <= _NECK_REACH_WIDTHS * width_px]
     contact = rim[_parts_at(sperm, rim) >= Part.MIDPIECE]
@@ -158,7 +158,7 @@ def _find_neck(sperm: Sperm, head: Head, near: complex, width_px: float) -> comp
 
 
 def _junction_px(parts: np.ndarray, arc_px: np.ndarray) -> float:
-    """The cut that leaves most midpiece before it and most tail after it."""
+    """Find the cut that leaves most midpiece before it and most tail after it."""
     votes = (parts == Part.MIDPIECE).astype(int) - (parts == Part.TAIL)
     agreement = np.concatenate([[0], np.cumsum(votes)])
     best = np.flatnonzero(agreement == agreement.max())

@@ -46,20 +46,20 @@ class Head:
         return self.width_px < _MIN_WIDTH_PX or self.solid.sum() < _MIN_ELLIPSE_FILL * ellipse_area
 
     def rim(self) -> np.ndarray:
-        """The pixels of the field just outside the head."""
+        """List the pixels of the field just outside the head."""
         cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
         rows, columns = np.nonzero(cv2.dilate(self.solid, cross, iterations=2) > self.solid)
         return self.corner + columns + 1j * rows
 
     def distance_px(self, points: np.ndarray) -> np.ndarray:
-        """How far outside the ellipse points are, along the line from its centre."""
+        """Measure how far outside the ellipse points are, along the line from its centre."""
         local = (points - self.centre) / self.axis
         radii = 2 * np.hypot(local.real / (self.length_px + 1), local.imag / (self.width_px + 1))
         return abs(local) * (1 - 1 / np.maximum(radii, 1))
 
 
 def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
-    """The largest head in the mask, with the ellipse that has the same second moments."""
+    """Find the largest head in the mask, with the ellipse that has the same second moments."""
     mask = cv2.inRange(sperm.parts, int(min(HEAD)), int(max(HEAD)))
     left, top, width, height = cv2.boundingRect(mask)
     if not width:
@@ -92,7 +92,7 @@ def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
 
 
 def _largest_solid(parts: np.ndarray, reach: int) -> tuple[np.ndarray, int, bool]:
-    """The largest head without holes, how many heads there are, and whether it was in pieces."""
+    """Give the largest head without holes, the number of heads, and whether it was in pieces."""
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2)
     closed = cv2.morphologyEx((parts > 0).view(np.uint8), cv2.MORPH_CLOSE, disc)
     pieces = cv2.findContours(closed, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
@@ -108,7 +108,7 @@ def _largest_solid(parts: np.ndarray, reach: int) -> tuple[np.ndarray, int, bool
 
 
 def _outline(head: Head, neck: complex | None, um_per_px: float) -> Outline:
-    """The rear is the pole away from the acrosome, else that at the neck, else the narrower."""
+    """Orient it: the rear is away from the acrosome, else at the neck, else the narrower pole."""
     centre = head.centre - head.corner
     outline = measure_outline(head.solid, centre, head.axis, head.length_px, um_per_px)
     rows, columns = np.nonzero(head.parts == int(Part.ACROSOME))
@@ -125,7 +125,7 @@ def _outline(head: Head, neck: complex | None, um_per_px: float) -> Outline:
 def head_columns(
     head: Head, neck: complex | None, um_per_px: float, settings: MeasureSettings
 ) -> dict[str, Any]:
-    """The head's columns of Chen et al. (2024), Table II, and the indices of CASA programs."""
+    """Measure the head's columns of Chen et al. (2024), Table II, and CASA programs' indices."""
     margin = settings.head_margin_um
     length, width = head.length_px * um_per_px - margin, head.width_px * um_per_px - margin
     area_kept = length * width / ((length + margin) * (width + margin))
@@ -157,7 +157,7 @@ def head_columns(
 def _inner_columns(
     parts: np.ndarray, um_per_px: float, settings: MeasureSettings
 ) -> dict[str, Any]:
-    """A vacuole adds its area to the part that holds most of its rim."""
+    """Measure the head's parts. A vacuole adds its area to the part with most of its rim."""
     px_area = um_per_px**2
     areas = np.bincount(parts.ravel(), minlength=len(Part) + 1) * px_area
     count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))

@@ -27,7 +27,7 @@ class Outline:
 def measure_outline(
     solid: np.ndarray, centre: complex, axis: complex, length_px: float, um_per_px: float
 ) -> Outline:
-    """`solid` is 1 in the head and has a margin of 0. Taper and widths count along `axis`."""
+    """Measure a head, 1 in `solid` with a margin of 0. Taper and widths count along `axis`."""
     sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
     steps = np.linspace(-0.75, 0.75, 121)
     down = axis * length_px * (steps[1] - steps[0])

@@ -27,7 +27,7 @@ def classify_shape(
     profile: Sequence[float],
     settings: MeasureSettings,
 ) -> str:
-    """The classifier saw few round heads and few that widen backwards, so limits come on top."""
+    """Name the shape. Limits come on top: the classifier saw few round or rear-heavy heads."""
     weights, features = _weights(), shape_features(ellipticity, taper, asymmetry, profile)
     shape = LEARNED_SHAPES[np.argmax(weights["slopes"] @ features + weights["offsets"])]
     if shape != "normal":

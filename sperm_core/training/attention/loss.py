@@ -26,7 +26,7 @@ def attention_loss(
     corners: Tensor,
     windows: Tensor,
 ) -> Tensor:
-    """`masks` has the parts of one sperm for each of the `rough_boxes` of each image.
+    """Sum the losses. `masks` has one sperm's parts for each `rough_boxes` of each image.
 
     `windows` has a square of each mask, and `corners` its first row and column on P2.
     """

@@ -72,7 +72,7 @@ class AttentionRecipe:
         return [densities, np.stack(chosen), corners, np.stack(windows), *true_boxes, *rough_boxes]
 
     def _window(self, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The corner of the part of the view in which refinement is marked."""
+        """Choose the corner of the part of the view in which refinement is marked."""
         pixels = cv2.findNonZero(mask).reshape(-1, 2)[:, ::-1]
         corner = rng.choice(pixels) - rng.uniform(0.15, 0.85, 2) * _WINDOW_PX
         return np.clip(corner, 0, max(0, self.crop_px - _WINDOW_PX)).astype(int) // P2_STRIDE

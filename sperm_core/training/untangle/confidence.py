@@ -30,13 +30,13 @@ def outcomes(maps: PartMaps, labels: list[Sperm], weights: Weights) -> list[Outc
 
 
 def label_of(sperm: Sperm, labels: list[Sperm]) -> Sperm | None:
-    """The label that has the same head."""
+    """Find the label that has the same head."""
     overlaps = [iou(sperm, label, *HEAD) for label in labels]
     return labels[np.argmax(overlaps)] if max(overlaps, default=0) > _SAME_HEAD_IOU else None
 
 
 def iou(first: Sperm, second: Sperm, *parts: Part) -> float:
-    """Of these parts taken together. It is 1 if neither has any."""
+    """Give the IoU of these parts taken together. It is 1 if neither has any."""
     masks = first.mask(*parts), second.mask(*parts)
     top, left = max(first.top, second.top), max(first.left, second.left)
     mine, theirs = (
@@ -61,7 +61,7 @@ def fit_confidence(found: list[Outcome]) -> dict[str, np.ndarray]:
 
 
 def _logistic(features: np.ndarray, target: np.ndarray) -> LogisticRegression:
-    """For targets between 0 and 1: each row counts in part as a success, in part as a failure."""
+    """Fit targets from 0 to 1: each row counts in part as a success, in part as a failure."""
     return LogisticRegression(C=10, max_iter=1000).fit(
         np.vstack([features, features]),
         np.repeat([1, 0], len(features)),

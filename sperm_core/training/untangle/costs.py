@@ -51,7 +51,7 @@ def fit_costs(lessons: list[Lesson], seed: int = 0, epochs: int = _EPOCHS) -> di
 
 
 def _loss(weights: dict[str, Tensor], lesson: Lesson, spreads: dict[str, Tensor]) -> Tensor:
-    """The surprise of every labelled step, and of how many tails each labelled piece holds."""
+    """Sum the surprise of every labelled step, and of how many tails each labelled piece holds."""
     tensors = {name: torch.from_numpy(array) for name, array in vars(lesson).items()}
     for layer, spread in spreads.items():
         rows = tensors[_INPUTS[layer]]
@@ -91,7 +91,7 @@ def _scale(features: list[np.ndarray]) -> tuple[Tensor, Tensor]:
 def _unscaled(
     parameters: dict[str, Tensor], scales: dict[str, tuple[Tensor, Tensor]]
 ) -> dict[str, Tensor]:
-    """Weights for raw features. The parameters are those for standardised ones."""
+    """Give weights for raw features. The parameters are those for standardised ones."""
     weights = dict(parameters)
     for layer, (mean, spread) in scales.items():
         weights[f"{layer}.weight"] = parameters[f"{layer}.weight"] / spread[:, None]

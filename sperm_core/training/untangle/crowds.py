@@ -19,7 +19,7 @@ _MAX_HEAD_OVERLAP = 0.05
 def crowded_fields(
     files: list[tuple[Path, list[Path]]], um_per_px: float, every: int = 1
 ) -> Iterator[Field]:
-    """Every so many of these images with their masks, filled to 10 to 20 sperm from the others."""
+    """Fill every so many of these images and masks to 10 to 20 sperm from the others."""
     for number in range(0, len(files), every):
         rng = np.random.default_rng(number)
         others = (read_field(*files[i]) for i in rng.permutation(len(files)) if i != number)
@@ -29,7 +29,7 @@ def crowded_fields(
 def crowd(
     field: Field, donors: Iterator[Field], n_sperm: int, um_per_px: float, rng: np.random.Generator
 ) -> Field:
-    """`field` with sperm added until it holds `n_sperm`, or the donors run out.
+    """Add sperm to `field` until it holds `n_sperm`, or the donors run out.
 
     Donors are mirrored but never moved, so a tail that left its own field leaves this one.
     """

@@ -40,7 +40,7 @@ class Lesson:
 
 
 def make_lesson(maps: PartMaps, sperm: list[Sperm]) -> Lesson | None:
-    """None if the maps show no labelled head, or no tail."""
+    """Make a field's lesson, or give None if the maps show no labelled head, or no tail."""
     settings = UntangleSettings()
     heads = find_heads(maps, settings.min_head_area_um2)
     graph = field_graph(maps, heads, settings.splice_distance_um)
@@ -76,7 +76,7 @@ def make_lesson(maps: PartMaps, sperm: list[Sperm]) -> Lesson | None:
 
 
 def true_routes(maps: PartMaps, graph: Graph, sperm: list[Sperm]) -> dict[int, np.ndarray]:
-    """For each head that is labelled, the joins of the route that best covers its label."""
+    """Give each labelled head the joins of the route that best covers its label."""
     bridges = graph.joins.bridges(6)
     return {
         head: _best_route(
@@ -102,7 +102,7 @@ def _points(maps: PartMaps, sperm: Sperm, mask: np.ndarray) -> np.ndarray:
 
 
 def _best_route(graph: Graph, head: int, skeleton: np.ndarray, bridges: np.ndarray) -> np.ndarray:
-    """A route earns the length of label that it covers, and pays for straying and for turning."""
+    """Find the route that covers most of a label, less a cost for straying and for turning."""
     if not len(skeleton):
         return np.empty(0, int)
     tree = KDTree(xy(skeleton))

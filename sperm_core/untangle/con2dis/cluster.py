@@ -8,7 +8,7 @@ from sperm_core.untangle.con2dis.methods import CLUSTERINGS
 
 
 def cluster_tails(mask: np.ndarray, um_per_px: float, method: str = "con2dis") -> list[np.ndarray]:
-    """The centrelines of the clusters, as points x + iy in µm from one end to the other."""
+    """Find the centrelines of the clusters, as points x + iy in µm from one end to the other."""
     points = np.argwhere(skeletonize(mask)) @ [1j, 1] * um_per_px
     if len(points) < 3:
         return []

@@ -18,7 +18,7 @@ _HAIRPIN = np.radians(80)
 
 
 def lines_of(points: np.ndarray, um_per_px: float) -> list[np.ndarray]:
-    """A cluster forks where two tails meet at a shallow angle, and is cut there. Spurs go."""
+    """Drop a cluster's spurs, and cut it where it forks, as at a shallow crossing of tails."""
     paths = [
         smoothed(evenly_spaced(path, um_per_px), sigma_points=2)
         for path in _longest_paths(points)
@@ -34,7 +34,7 @@ def lines_of(points: np.ndarray, um_per_px: float) -> list[np.ndarray]:
 
 
 def _longest_paths(points: np.ndarray) -> Iterator[np.ndarray]:
-    """The longest path through each connected part, then the branches that it leaves out."""
+    """Yield the longest path through each connected part, then the branches that it leaves out."""
     tree = KDTree(xy(points))
     # Squared, so that a path takes many short steps and jumps only where it must.
     steps = tree.sparse_distance_matrix(tree, _CROSSING_UM, output_type="coo_matrix").power(2)
@@ -59,7 +59,7 @@ def _longest_paths(points: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _hairpins(path: np.ndarray, um_per_px: float) -> np.ndarray:
-    """Where a path runs down one arm of a fork and up the other."""
+    """Find where a path runs down one arm of a fork and up the other."""
     step = max(1, round(_CHORD_UM / um_per_px))
     chords = path[step:] - path[:-step]
     turns = abs(np.angle(chords[step:] * chords[:-step].conj()))

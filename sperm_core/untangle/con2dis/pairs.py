@@ -27,7 +27,7 @@ _RADIANS_PER_UM = 0.1
 def ranked_pairs(
     heads: list[Head], rears: Sequence[complex], lines: list[np.ndarray], distance_um: float
 ) -> np.ndarray:
-    """Pairs of ends, the lower number first, from best to worst.
+    """List pairs of ends, the lower number first, from best to worst.
 
     First come those within λ1 and λ2, as in the paper. Ends that these leave free may be spliced
     if they touch, at any angle, and then if they are in line across a longer gap. A head's pale
@@ -60,7 +60,7 @@ def ranked_pairs(
 
 
 def _outwards(line: np.ndarray) -> complex:
-    """The direction in which a line leaves its first point. A skeleton curls at its very end."""
+    """Find the direction in which a line leaves its first point, past the curl at its very end."""
     arc = arc_lengths(line)
     skip = min(_CURL_UM, arc[-1] / 4)
     near, far = np.interp([skip, skip + _TANGENT_UM], arc, line)

@@ -10,7 +10,7 @@ GAMMA_UM = 0.42
 
 
 def restore(line: np.ndarray, mask: np.ndarray, um_per_px: float) -> np.ndarray:
-    """The pixels of `mask` within γ of `line`, and the line itself where it bridges a gap.
+    """Take the pixels of `mask` within γ of `line`, and the line itself where it bridges a gap.
 
     Each tail is restored alone, so the pixels of a crossing belong to both.
     """

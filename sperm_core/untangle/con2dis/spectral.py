@@ -19,7 +19,7 @@ _MIN_POINTS = 8
 
 
 def spectral_clusters(affinity: sparse.csr_array, points: np.ndarray) -> list[np.ndarray]:
-    """The indices of each cluster's points."""
+    """Give the indices of each cluster's points."""
     # W is block diagonal, so solving each block alone gives the same eigenvectors.
     labels = connected_components(affinity > 0, directed=False)[1]
     return [
@@ -56,7 +56,7 @@ def _split(affinity: sparse.csr_array, points: np.ndarray) -> list[np.ndarray]:
 
 
 def _slowest_mode(affinity: sparse.csr_array, points: np.ndarray) -> float:
-    """A random walk with steps of variance s² on a line of length L has (π s / L)² / 2."""
+    """Give (π s / L)² / 2, for a random walk with steps of variance s² on a line of length L."""
     pairs = affinity.tocoo()
     variance = np.average(abs(points[pairs.row] - points[pairs.col]) ** 2, weights=pairs.data)
     return float(variance * (np.pi / _SHORTEST_CUT_UM) ** 2 / 2)

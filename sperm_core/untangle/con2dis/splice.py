@@ -20,7 +20,7 @@ _LOOSE_END_CERTAINTY = 0.4
 def splice(
     heads: list[Head], pieces: list[np.ndarray], distance_um: float, rears: Sequence[complex] = ()
 ) -> list[Trace]:
-    """Each head's tail, from pieces whose ends are at most `distance_um` apart.
+    """Splice each head's tail, from pieces whose ends are at most `distance_um` apart.
 
     `rears` points from each head's centre towards its nucleus, in µm, and is 0 where unknown.
     """
@@ -56,7 +56,7 @@ def splice(
 
 
 def _match(pairs: np.ndarray, n_heads: int, lines: list[np.ndarray]) -> dict[int, int]:
-    """The partner of each spliced end. Pairs are taken in order."""
+    """Find the partner of each spliced end. Pairs are taken in order."""
     partner: dict[int, int] = {}
     chains = DisjointSet(range(len(lines)))
     lengths = [0.0] * n_heads + [arc_lengths(line)[-1] for line in lines[n_heads:]]

@@ -17,7 +17,7 @@ _NEAR_ANALYSERS = 6
 
 
 def fit_tangents(points: np.ndarray) -> np.ndarray:
-    """Each point's unit tangent: the axis of the analyser most likely to have made it."""
+    """Fit each point's unit tangent: the axis of the analyser most likely to have made it."""
     means = _spread_out(points)
     n_near = min(_NEAR_ANALYSERS, len(means))
     near = KDTree(xy(means)).query(xy(points), k=list(range(1, n_near + 1)))[1]
@@ -46,7 +46,7 @@ def fit_tangents(points: np.ndarray) -> np.ndarray:
 
 
 def _spread_out(points: np.ndarray) -> np.ndarray:
-    """A subset with no two points closer than the spacing, and no point further from all."""
+    """Choose a subset with no two points closer than the spacing, and no point further from all."""
     tree = KDTree(xy(points))
     covered, chosen = np.zeros(len(points), bool), []
     for index in range(len(points)):
@@ -57,7 +57,7 @@ def _spread_out(points: np.ndarray) -> np.ndarray:
 
 
 def local_tangents(points: np.ndarray) -> np.ndarray:
-    """The principal axis of each point's neighbours. At a crossing it is that of neither tail."""
+    """Give the principal axis of each point's neighbours. At a crossing it is neither tail's."""
     near = KDTree(xy(points)).query_ball_point(xy(points), _ANALYSER_SPACING_UM / 2)
     stretch = [np.sum((points[group] - points[group].mean()) ** 2) for group in near]
     return np.exp(0.5j * np.angle(stretch))

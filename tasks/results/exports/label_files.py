@@ -55,7 +55,7 @@ def export_label_files(form: MaskFormat, store: Store, slide: SlideRecord, targe
 def _state(
     files: Sequence[Path], record: FieldRecord, sperm: list[Sperm], shape: Shape
 ) -> Literal["free", "same", "edited"]:
-    """Whether the files may be overwritten, or hold a person's work: these masks, or others."""
+    """Tell whether the files may be overwritten, or hold a person's masks: these, or others."""
     if not files:
         return "free"
     try:

@@ -42,5 +42,5 @@ class Tombstones:
         }
 
     def owner_of(self, digest: str) -> str | None:
-        """The key of the removed slide that had this."""
+        """Give the key of the removed slide that had this."""
         return self._keys.get(self._store.key(digest)) if self._keys else None

@@ -18,7 +18,7 @@ heads that specialists call normal (HuSHeM) fall short of the manual's 40%. A sh
 
 
 def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarray:
-    """`head_numbers` holds the number of the head at each pixel of the maps, or 0."""
+    """Draw a head's parts. `head_numbers` has the head's number at each pixel of the maps, or 0."""
     rows, columns = canvas.map_box()
     percent = cv2.merge([canvas.maps.channels[part, rows, columns] for part in HEAD])
     vacuole, acrosome, nucleus = cv2.split(canvas.upsample(percent) / LEVELS)

@@ -14,7 +14,7 @@ _MIN_CORE_UM2 = 0.6
 
 
 def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
-    """From top to bottom."""
+    """Find the heads in the maps, from top to bottom."""
     is_head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16) > LEVELS // 2
     outlines, nesting = cv2.findContours(
         is_head.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE
@@ -40,7 +40,7 @@ def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
 
 
 def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
-    """At each pixel of the maps, the number of its head from 1, or 0."""
+    """Give each pixel of the maps the number of its head from 1, or 0."""
     numbers = np.zeros(maps.channels.shape[1:], np.int32)
     for number, head in enumerate(heads, 1):
         numbers[head.box][head.mask] = number

@@ -50,7 +50,7 @@ def find_branches(maps: PartMaps) -> list[np.ndarray]:
 
 
 def _cut_at_kinks(curve: np.ndarray) -> list[np.ndarray]:
-    """A kink may be where the ends of two tails meet."""
+    """Cut at each kink, which may be where the ends of two tails meet."""
     reach = round(_KINK_UM / STEP_UM)
     chords = unit(curve[reach:] - curve[:-reach])
     turns = abs(np.angle(chords[reach:] / chords[:-reach]))

@@ -21,7 +21,7 @@ _SAME_TAIL_IOU = 0.8
 def choose_routes(
     graph: Graph, candidates: list[Routes], shared_log_odds: np.ndarray
 ) -> list[tuple[np.ndarray, float]]:
-    """For each head, the joins of its route and the probability that it is about right."""
+    """Give each head the joins of its route, and the probability that it is about right."""
     length_um = graph.pieces.length_um
     uses = [_uses(graph, routes) for routes in candidates]
     odds_against = np.logaddexp(0, -shared_log_odds[: len(length_um)])
@@ -39,7 +39,7 @@ def choose_routes(
 
 
 def _uses(graph: Graph, routes: Routes) -> tuple[np.ndarray, np.ndarray]:
-    """The undirected pieces that any route uses, and routes x those pieces: which uses which."""
+    """List the undirected pieces in any route, and routes x those pieces: which uses which."""
     visited = graph.joins.target[np.concatenate(routes.joins)] // 2
     pieces, column = np.unique(visited, return_inverse=True)
     use = np.zeros((len(routes.joins), len(pieces)))
@@ -50,7 +50,7 @@ def _uses(graph: Graph, routes: Routes) -> tuple[np.ndarray, np.ndarray]:
 def _clashes(
     uses: list[tuple[np.ndarray, np.ndarray]], cost: np.ndarray
 ) -> dict[tuple[int, int], np.ndarray]:
-    """For each two heads that could share a piece, the cost of each pair of their routes."""
+    """Give each two heads that could share a piece the cost of each pair of their routes."""
     heads = np.repeat(np.arange(len(uses)), [len(pieces) for pieces, _ in uses])
     reach = sparse.csr_array(
         (np.ones(len(heads)), (heads, np.concatenate([pieces for pieces, _ in uses]))),

@@ -21,7 +21,7 @@ def embed(
     reverse: Array,
     add_up: Callable[[Array, Array, int], Array],
 ) -> tuple[Array, Array]:
-    """A vector for each join, and the log odds that each node holds more than one tail.
+    """Give a vector for each join, and the log odds that each node holds more than one tail.
 
     A join is judged against its rivals: the others out of its source, those into its target, and
     those that would run through either the other way. `ends` is each join's source and target,
@@ -51,7 +51,7 @@ def embed(
 
 
 def step_logits(weights: Weights, joins: Array, walker_features: Array) -> Array:
-    """A softmax of these over one walker's options gives the probability of each."""
+    """Score each option. A softmax over one walker's options gives their probabilities."""
     hidden = _relu(joins + _dense(weights, "walker", walker_features))
     return _dense(weights, "logit", _relu(_dense(weights, "judge", hidden)))[:, 0]
 

@@ -68,7 +68,7 @@ class Graph:
     join_features: np.ndarray
 
     def options(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every join out of these nodes: the position of its node in `nodes`, and its number."""
+        """List every join out of these nodes: its node's position in `nodes`, and its number."""
         first = self._first_joins[nodes]
         count = self._first_joins[nodes + 1] - first
         owner = np.arange(len(nodes)).repeat(count)
@@ -141,7 +141,7 @@ def _candidates(pieces: Pieces, heads: list[Head], max_gap_um: float) -> Joins:
 
 
 def _likeliest(joins: Joins, pieces: Pieces, looks: Looks) -> np.ndarray:
-    """A rough first choice, which spares the learned costs most of their work."""
+    """Make a rough first choice, which spares the learned costs most of their work."""
     bend = (joins.turns() ** 2).sum(axis=0)
     mid_branch = (pieces.entry != pieces.branch_entry)[joins.target] & (joins.gap_um > 0)
     faint = -np.log(np.maximum(looks.ridge[joins.target], 0.01))
@@ -185,7 +185,7 @@ def _describe_joins(maps: PartMaps, pieces: Pieces, heads: list[Head], joins: Jo
 
 
 def rear_of(maps: PartMaps, head: Head) -> complex:
-    """From acrosome towards nucleus, and short where the two are hard to tell apart."""
+    """Point from acrosome towards nucleus. It is short where the two are hard to tell apart."""
     lean = (
         maps.channels[Part.NUCLEUS][head.box] / 100 - maps.channels[Part.ACROSOME][head.box] / 100
     )
@@ -194,7 +194,7 @@ def rear_of(maps: PartMaps, head: Head) -> complex:
 
 
 def _evidence(maps: PartMaps, joins: Joins) -> list[np.ndarray]:
-    """What the maps show along each bridge."""
+    """Sum up what the maps show along each bridge."""
     points = joins.bridges(_BRIDGE_SAMPLES)
     direction = unit(np.gradient(points, axis=1) + 1e-3 * joins.leaving[:, None])
     seen = channels_at(maps, points)

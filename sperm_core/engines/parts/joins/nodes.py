@@ -57,7 +57,7 @@ class Pieces:
         return np.split(self.points, np.unique(self.branch_entry[::2])[1:])
 
     def ahead(self, index: np.ndarray, steps: int) -> np.ndarray:
-        """The index so many points further along each piece's branch, or that of its end."""
+        """Find the index so many points further along each piece's branch, or that of its end."""
         limits = np.sort([self.branch_entry, self.branch_exit], axis=0)
         return np.clip(index + self.sign * steps, *limits)
 

@@ -63,7 +63,7 @@ def search_routes(graph: Graph, weights: Weights, join_vectors: np.ndarray) -> l
 
 
 def _best(head: np.ndarray, score: np.ndarray, routes: list[np.ndarray]) -> list[Routes]:
-    """The first of these are the routes with no joins, in the order of their heads."""
+    """Choose the best routes. The first of those given have no joins, and are in head order."""
     order, best = np.lexsort((-score, head)), []
     for tailless, own in enumerate(np.split(order, np.flatnonzero(np.diff(head[order])) + 1)):
         has_tail = own != tailless

@@ -14,7 +14,7 @@ from sperm_core.untangle.heads import Head, Trace
 
 
 def field_graph(maps: PartMaps, heads: list[Head], max_gap_um: float) -> Graph | None:
-    """None if there is nothing to join."""
+    """Build the graph of heads and tail pieces, or give None if there is nothing to join."""
     branches = find_branches(maps) if heads else []
     return build_graph(maps, cut_pieces(branches), heads, max_gap_um) if branches else None
 

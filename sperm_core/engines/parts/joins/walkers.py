@@ -74,6 +74,6 @@ def _turn(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _trail(mean: np.ndarray, start: np.ndarray, end: np.ndarray, length: np.ndarray) -> np.ndarray:
-    """An exponential trailing mean, after a stretch along which the value changes linearly."""
+    """Update an exponential trailing mean, over a stretch where the value changes linearly."""
     decay = np.maximum(length, 1e-6) / _MEMORY_UM
     return end + (mean - start) * np.exp(-decay) + (end - start) * (np.expm1(-decay) / decay)

@@ -46,7 +46,7 @@ _RENAMED = (
 
 
 def checkpoint_file(settings: SegmentSettings) -> Path:
-    """Downloads on first use. After that it makes no request at all."""
+    """Find SAM's weights, and download them on first use. After that no request is made."""
     if settings.weights:
         return Path(settings.weights)
     repository, commit = _PUBLISHED[settings.sam]
@@ -65,7 +65,7 @@ def checkpoint_file(settings: SegmentSettings) -> Path:
 
 
 def read_checkpoint(file: Path) -> dict[str, torch.Tensor]:
-    """Under segment-anything's names. The file is mapped, so workers share its memory."""
+    """Read tensors under segment-anything's names. Workers share the mapped file's memory."""
     if not file.is_file():
         raise InputError(f"There are no weights at {file}. Check the path.")
     try:

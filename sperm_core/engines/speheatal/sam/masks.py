@@ -42,12 +42,12 @@ def _spans(length: int) -> list[slice]:
 
 
 def _is_cut(span: slice, tile: slice, length: int) -> bool:
-    """By the edge of a tile, not by that of the field."""
+    """Tell whether a mask is cut by the edge of a tile that is not the edge of the field."""
     return 0 < tile.start >= span.start - 1 or length > tile.stop <= span.stop + 1
 
 
 def _regions(sam: Sam, tile: np.ndarray, prompts: str) -> Iterator[tuple[np.ndarray, float]]:
-    """The largest connected part of each mask, and its quality."""
+    """Yield the largest connected part of each mask, and its quality."""
     height, width = tile.shape[:2]
     margin = _MIN_SIDE_PX - width if max(height, width) < _MIN_SIDE_PX else 0
     padded = np.pad(tile, ((0, 0), (0, margin), (0, 0)), constant_values=255)
