@@ -13,7 +13,7 @@ from spermflow.console.summary import print_summary
 from spermflow.console.terminal import say
 from spermflow.report.report import write_report
 from tasks.errors import DONE
-from tasks.publishing.columns import read_all_rows
+from tasks.publishing.read import read_all_rows
 from tasks.runner.request import Request
 from tasks.storage.locations import STORAGE_ERRORS
 from tasks.storage.parquet import Row

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 from tests.conftest import ROOT
@@ -16,3 +17,10 @@ def test_no_folder_has_more_modules_than_a_reader_takes_in():
     assert "sperm_core/grade" in sizes
     crowded = {folder: size for folder, size in sizes.items() if size > MOST_MODULES}
     assert crowded == {}, "group these by subject"
+
+
+def test_the_files_that_the_developers_guide_names_exist():
+    guide = (ROOT / "docs" / "developing.md").read_text("utf-8")
+    named = re.findall(r"`((?:sperm_core|tasks|flows|spermflow|deployments)/[\w/.]*)`", guide)
+    assert len(named) > 50
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -20,6 +20,6 @@ def ui(
     workspace
         Runs are kept in workspace 1. One that starts beside another is kept in 2, and so on.
     """
-    from spermflow.console.ui import serve_ui
+    from spermflow.console.prefect_ui import serve_ui
 
     serve_ui(port, workspace, open_browser=not no_browser)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import HEAD_AND_NECK_RULES
-from spermflow.report.pages.standing import Origin, Slide, natural_order
+from spermflow.report.pages.notes import Origin, Slide, natural_order
 from tasks.publishing.problems import read_problems
 from tasks.publishing.samples import read_samples
 from tasks.results.published import incomplete, with_summaries

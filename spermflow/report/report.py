@@ -10,9 +10,9 @@ from sperm_core.base.errors import InputError
 from spermflow.console.terminal import messages
 from spermflow.report.pages.fields import Pictures, write_pictures
 from spermflow.report.pages.index import index_page
+from spermflow.report.pages.notes import Slide, by_sample
 from spermflow.report.pages.sample import sample_page
 from spermflow.report.pages.slide import slide_page
-from spermflow.report.pages.standing import Slide, by_sample
 from spermflow.report.reading import read_store
 from spermflow.report.scan_map import scan_map
 from spermflow.report.templating import look

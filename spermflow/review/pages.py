@@ -9,11 +9,11 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import OF_PART
-from spermflow.report.pages.standing import natural_order
+from spermflow.report.pages.notes import natural_order
 from spermflow.report.scan_map import scan_map
 from spermflow.review.cards import TEMPLATES
 from spermflow.review.judging import AtDesk, SlideKey, slide_state
-from tasks.publishing.columns import read_all_rows
+from tasks.publishing.read import read_all_rows
 from tasks.review.blind_sample import blind_sample
 from tasks.review.judged import FLATTERED, read_judged
 from tasks.store.people.verdicts import ENGINE, reader_name

@@ -4,8 +4,8 @@ from functools import partial
 
 from sperm_core.grade.results import SlideFlag
 from tasks.admission.pointers import point
-from tasks.publishing.columns import is_one_result, read_rows
 from tasks.publishing.history import tables_of
+from tasks.publishing.read import is_one_result, read_rows
 from tasks.publishing.write import write_tables
 from tasks.storage.parquet import rows_of
 from tasks.store import layout

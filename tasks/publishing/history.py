@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tasks.publishing.columns import declare_our_columns, has_derived_tables, read_table
 from tasks.publishing.problems import start_problems
+from tasks.publishing.read import declare_our_columns, has_derived_tables, read_table
 from tasks.publishing.write import write_tables
 from tasks.store.analyses import earlier_versions, view
 from tasks.store.slides import SlideRecord, is_published, read_slide

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tasks.publishing.columns import has_derived_tables, read_all_rows, read_rows, table_keys
+from tasks.publishing.read import has_derived_tables, read_all_rows, read_rows, table_keys
 from tasks.storage.locations import STORAGE_ERRORS, stored_location
 from tasks.storage.names import as_text
 from tasks.storage.parquet import Row, encode_rows

@@ -1,7 +1,7 @@
 """Giving a published slide another name, or other metadata, without its images."""
 
-from tasks.publishing.columns import is_one_result
 from tasks.publishing.history import keep_tables, redescribed, tables_of
+from tasks.publishing.read import is_one_result
 from tasks.publishing.write import withdraw, write_tables
 from tasks.store.analyses import all_analyses
 from tasks.store.slides import SlideRecord, read_slide

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.sample import Replicate, pool
-from tasks.publishing.columns import has_derived_tables, read_all_rows
+from tasks.publishing.read import has_derived_tables, read_all_rows
 from tasks.storage.parquet import Row, encode_rows
 from tasks.store.layout import members_folder, table_path
 from tasks.store.slides import SlideRecord

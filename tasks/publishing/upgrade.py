@@ -7,14 +7,14 @@ finished by the next one.
 from collections.abc import Callable
 from functools import partial
 
-from tasks.publishing.columns import (
+from tasks.publishing.problems import start_problems
+from tasks.publishing.read import (
     declare_our_columns,
     has_our_columns,
     is_one_result,
     read_table,
     table_keys,
 )
-from tasks.publishing.problems import start_problems
 from tasks.publishing.samples import join_sample, refresh_sample
 from tasks.storage.parquet import encode_table
 from tasks.storage.threads import overlapped

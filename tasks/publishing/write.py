@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from sperm_core.base.errors import InputError
-from tasks.publishing.columns import has_our_columns
 from tasks.publishing.problems import note_failed_fields, problem_files
+from tasks.publishing.read import has_our_columns
 from tasks.publishing.samples import join_sample, leave_sample, refresh_sample
 from tasks.storage.parquet import Row, encode_rows, encode_table
 from tasks.store import layout

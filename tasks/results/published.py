@@ -15,8 +15,8 @@ from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import encode_png
 from sperm_core.measure.measurements import CENTRELINE_COLUMNS
 from tasks.inputs.scan_files import scan_at
-from tasks.publishing.columns import is_one_result, read_rows, read_table, table_keys, widened
 from tasks.publishing.problems import read_problems
+from tasks.publishing.read import is_one_result, read_rows, read_table, table_keys, widened
 from tasks.publishing.samples import read_samples
 from tasks.stages import untangle
 from tasks.stages.ingest import image_digest, tile_digest

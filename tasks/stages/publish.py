@@ -13,8 +13,8 @@ from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError
-from tasks.publishing.columns import read_rows
 from tasks.publishing.history import keep_in_history
+from tasks.publishing.read import read_rows
 from tasks.publishing.write import write_tables
 from tasks.stages import grade, preprocess
 from tasks.stages.dedupe import read_best_views

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from tasks.publishing.columns import widened
+from tasks.publishing.read import widened
 from tasks.publishing.upgrade import upgrade
 from tasks.publishing.write import write_tables
 from tasks.storage.locations import STORAGE_ERRORS, Location, cause

@@ -10,7 +10,7 @@ from tasks.errors import DONE, DONE_EXCEPT
 
 if TYPE_CHECKING:
     from tasks.review.judged import Judged
-    from tasks.review.sheet import Added
+    from tasks.review.verdict_file import Added
 
 
 def verdicts(
@@ -37,7 +37,7 @@ def verdicts(
         Without `--add`: print every verdict in force.
     """
     from tasks.review.judged import read_judged
-    from tasks.review.sheet import add_sheet
+    from tasks.review.verdict_file import add_sheet
     from tasks.storage.locations import check_reach, parse_location
     from tasks.store.people.verdicts import Kind
     from tasks.verdicts.follow import open_up_to_date

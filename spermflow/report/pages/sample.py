@@ -9,8 +9,8 @@ from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.sample import SPERM_WANTED, SampleFlag, counted_slides
 from spermflow.console.words import term
 from spermflow.report.pages.fields import N_EXAMPLES, Pictures
+from spermflow.report.pages.notes import Note, Slide, method_of, notes_on
 from spermflow.report.pages.slide import PARTS
-from spermflow.report.pages.standing import Note, Slide, method_of, notes_on
 from spermflow.report.templating import render
 from tasks.publishing.samples import as_replicate
 from tasks.storage.parquet import Row

@@ -8,7 +8,7 @@ from sperm_core.grade.results import SlideFlag
 from spermflow.console.words import term
 from spermflow.report.pages.charts import histograms
 from spermflow.report.pages.fields import Pictures
-from spermflow.report.pages.standing import Note, Slide, method_of, natural_order, notes_on
+from spermflow.report.pages.notes import Note, Slide, method_of, natural_order, notes_on
 from spermflow.report.scan_map import ScanMap
 from spermflow.report.templating import render
 from spermflow.report.verdicts import VERDICTS, verdict, who_judged

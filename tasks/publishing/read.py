@@ -1,4 +1,7 @@
-"""Giving all files of a table the same columns. pandas and DuckDB go by the first that they see."""
+"""Reading the files of the tables, with today's columns whichever release wrote them.
+
+All files of a table must have the same columns: pandas and DuckDB go by the first that they see.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
