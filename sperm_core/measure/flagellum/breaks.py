@@ -7,9 +7,8 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from sperm_core.geometry.curves import arc_lengths, unit
+from sperm_core.geometry.curves import evenly_spaced, unit
 from sperm_core.geometry.sampling import interpolate
-from sperm_core.measure.curves import even_steps
 
 _STEP_UM = 0.1
 _ACROSS_UM = np.linspace(-1.2, 1.2, 25)
@@ -27,8 +26,7 @@ _MOST_TURN = np.radians(60)
 
 def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -> float | None:
     """Measure the longest break along points x + iy in an RGB image. None if none would show."""
-    arc = arc_lengths(centreline)
-    points = np.interp(even_steps(0, arc[-1], _STEP_UM / um_per_px), arc, centreline)
+    points = evenly_spaced(centreline, _STEP_UM / um_per_px)
     flank = round(_FLANK_UM / _STEP_UM)
     if len(points) <= 2 * flank:
         return None
@@ -37,7 +35,8 @@ def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -
     if usual <= _LEAST_OVER_NOISE * noise:
         return None
     longest = 0
-    for (run,) in ndimage.find_objects(ndimage.label(contrast < usual / 2)[0]):
+    edges = np.flatnonzero(np.diff(contrast < usual / 2, prepend=False, append=False)).tolist()
+    for run in map(slice, edges[::2], edges[1::2]):
         before, after = slice(run.start - flank, run.start), slice(run.stop, run.stop + flank)
         if before.start < 0 or after.stop > len(points):
             continue

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sperm_core.geometry.curves import arc_lengths, unit
-from sperm_core.measure.curves import even_steps, sample, smooth
+from sperm_core.geometry.curves import arc_lengths, evenly_spaced, unit
+from sperm_core.measure.curves import sample, smooth
 from sperm_core.measure.flagellum.endpoints import rebuild_end
 from sperm_core.measure.flagellum.steger import centre_points, cross_sections, line_sigma_px
 from sperm_core.measure.settings import MeasureSettings
@@ -53,8 +53,7 @@ def refine_route(
         is_clear = abs(route - neck) > _NECK_WIDTHS * width_px
         route = np.append(neck, route[is_clear.argmax() if is_clear.any() else -1 :])
     step_px = max(1.0, width_px / 4)
-    arc = arc_lengths(route)
-    guide = np.interp(even_steps(0, arc[-1], step_px), arc, route)
+    guide = evenly_spaced(route, step_px)
     guide = smooth(guide, np.ones(len(guide)), scale_steps=1.5)
     points, widths, is_good = _filtered_points(image, guide, width_px, settings.edge_min_cosine)
 
