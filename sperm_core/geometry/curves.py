@@ -20,10 +20,10 @@ def xy(points: np.ndarray) -> np.ndarray:
     return np.stack([points.real, points.imag], axis=-1)
 
 
-def evenly_spaced(curve: np.ndarray, step_um: float) -> np.ndarray:
+def evenly_spaced(curve: np.ndarray, step: float) -> np.ndarray:
     """Resample a curve to at least two points, which include both ends."""
     arc = arc_lengths(curve)
-    return np.interp(np.linspace(0, arc[-1], max(2, round(arc[-1] / step_um) + 1)), arc, curve)
+    return np.interp(np.linspace(0, arc[-1], max(2, round(arc[-1] / step) + 1)), arc, curve)
 
 
 def smoothed(curve: np.ndarray, sigma_points: float) -> np.ndarray:
