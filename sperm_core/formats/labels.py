@@ -11,6 +11,9 @@ from pydantic import BaseModel, Field
 
 from sperm_core.base.sperm import Part, Sperm
 
+PROVENANCE_FILE = "provenance.json"
+"""Every export has one at its top. It holds no labels."""
+
 
 class PackedSperm(BaseModel):
     """A `Sperm` as JSON, exact to the pixel."""

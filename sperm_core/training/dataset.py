@@ -10,6 +10,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.images import IMAGE_SUFFIXES, decode_image
 from sperm_core.formats.labelme import decode_labelme
+from sperm_core.formats.labels import PROVENANCE_FILE
 from sperm_core.formats.parsing import as_written, group_masks, read_masks
 
 LabelledFields = dict[Path, list[Path]]
@@ -17,18 +18,20 @@ LabelledFields = dict[Path, list[Path]]
 
 
 def is_held_out(field_id: str) -> bool:
-    """One field in eight is never trained on. The choice depends on its name alone."""
+    """Tell by its name alone whether a field is the one in eight that is never trained on."""
     return hashlib.sha256(field_id.encode()).digest()[0] % 8 == 0
 
 
 def labelled_fields(folder: Path) -> LabelledFields:
-    """From `images/` and `parsing/` if it has those, else from every LabelMe file below it."""
+    """List those in `images/` and `parsing/` if it has these, else every LabelMe file below it."""
     if masks := group_masks((folder / "parsing").glob("*")):
         images = _images(folder / "images")
         fields = {image: masks[image.stem] for image in images if image.stem in masks}
     else:
         fields = {}
         for file in sorted(folder.rglob("[!.]*.json")):
+            if file.name == PROVENANCE_FILE:
+                continue
             first, *_ = fields.setdefault(_image_of(file, folder), [file])
             if first != file:
                 raise InputError(f"{first} and {file} label the same image. Keep one.")
@@ -64,7 +67,7 @@ def content_digest(fields: LabelledFields) -> str:
 
 
 def _image_of(file: Path, root: Path) -> Path:
-    """The image beside it with its name, or the one that it points to, or the one in `images/`."""
+    """Find the image of its name beside it, the one that it points to, or the one in `images/`."""
     try:
         named = file.parent / json.loads(file.read_bytes())["imagePath"].replace("\\", "/")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -10,7 +10,7 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape
 from sperm_core.base.wording import listed
 from sperm_core.formats.labelme import decode_labelme
-from sperm_core.formats.labels import FieldLabels, reconcile
+from sperm_core.formats.labels import PROVENANCE_FILE, FieldLabels, reconcile
 from sperm_core.formats.parsing import (
     RECEIPTS_FILE,
     SCORES_FILE,
@@ -21,9 +21,6 @@ from sperm_core.formats.parsing import (
 from tasks.inputs.sources import Sources
 from tasks.storage.locations import local_only
 from tasks.storage.names import as_text, slide_folder
-
-PROVENANCE_FILE = "provenance.json"
-"""Every export has one at its top. It holds no labels."""
 
 LabelFiles = dict[str, tuple[Path, ...]]
 """By field."""

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from sperm_core.base.errors import InputError
-from tasks.inputs.label_files import PROVENANCE_FILE
+from sperm_core.formats.labels import PROVENANCE_FILE
 from tasks.results.exports import tables
 from tasks.results.exports.coco import export_coco
 from tasks.results.exports.crops import export_crops

@@ -17,6 +17,7 @@ from pycocotools.coco import COCO
 import spermflow
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.pixels import turned_upright
+from sperm_core.training.dataset import labelled_fields, read_field
 from spermflow.cli.export import Format
 from tasks.results.exports.geojson import _features, _geometry
 from tasks.results.exports.placement import as_stored
@@ -163,6 +164,12 @@ def test_labelme_finds_an_image_beside_each_file(archive, run, cli, store):
     (note,) = run(archive, "--labels", folder).err.splitlines()
     assert "change no result: two tails?" in note
     assert all_rows(store) == before
+
+
+def test_a_labelme_export_can_be_trained_on(archive, store, cli, tmp_path):
+    cli("export", store, "--format", "labelme", "--to", tmp_path / "corrections")
+    fields = labelled_fields(tmp_path / "corrections")
+    assert [len(read_field(*files)[1]) for files in fields.items()] == [2, 2, 2]
 
 
 def test_the_stored_masks_are_valid_ome_zarr(first_run):
