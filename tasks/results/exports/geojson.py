@@ -11,26 +11,30 @@ import numpy as np
 import shapely
 
 from sperm_core.base.sperm import Part, Sperm, numbered
+from sperm_core.measure.measurements import CENTRELINE_COLUMNS
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
-from tasks.results.published import published_fields, published_rows
+from tasks.results.published import published_fields, published_tables
 from tasks.storage.names import slide_folder
-from tasks.storage.parquet import Row
+from tasks.storage.parquet import Row, each_row
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 
 def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
-    rows = {
-        (row["field_id"], row["sperm_id"]): row for row in published_rows(store, slide)["sperm"]
-    }
+    sperm = each_row(published_tables(store, slide)["sperm"].drop_columns(CENTRELINE_COLUMNS))
+    rows = {(row["field_id"], row["sperm_id"]): row for row in sperm}
     folder = slide_folder(target.root, slide.slide_id)
     of_fields = _by_field(store, slide, rows, target)
     # QuPath opens a scan as one image, so its tiles share a file.
     for name, group in groupby(of_fields, lambda pair: pair[0]):
-        features = [feature for _, of_field in group for feature in of_field]
-        with target.new_file(folder / f"{name}.geojson") as file:
-            file.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+        features = (feature for _, of_field in group for feature in of_field)
+        # One by one, since those of a whole smear would not fit into memory.
+        with target.new_file(folder / f"{name}.geojson") as file, file.open("w") as text:
+            text.write('{"type": "FeatureCollection", "features": [')
+            for place, feature in enumerate(features):
+                text.write((", " if place else "") + json.dumps(feature))
+            text.write("]}")
 
 
 def _by_field(
@@ -40,14 +44,17 @@ def _by_field(
     for field, sperm, shape in published_fields(store, slide):
         placement = placement_of(field, target)
         sperm, _ = as_stored(sperm, shape, placement.orientation)
-        name = field.field_id
+        name, tile = field.field_id, ""
         if field.tile:
             name, (x, y) = name.rpartition("#")[0], field.tile.box[:2]
+            tile = f" of tile {field.tile.number}"
             sperm = [replace(cell, left=cell.left + x, top=cell.top + y) for cell in sperm]
         features = [
             feature
             for sperm_id, cell in numbered(sperm)
-            for feature in _features(cell, rows[field.field_id, sperm_id])
+            for feature in _features(
+                cell, rows[field.field_id, sperm_id], f"sperm {sperm_id}{tile}"
+            )
         ]
         if placement.z or placement.t:
             for feature in features:
@@ -55,8 +62,7 @@ def _by_field(
         yield name, features
 
 
-def _features(sperm: Sperm, row: Row) -> list[dict[str, Any]]:
-    name = f"sperm {row['sperm_id']}"
+def _features(sperm: Sperm, row: Row, name: str) -> list[dict[str, Any]]:
     no_verdict = "Not graded" if row["ungraded_reason"] else "Undecided"
     verdict = {True: "Normal", False: "Abnormal", None: no_verdict}[row["is_normal"]]
     whole = {

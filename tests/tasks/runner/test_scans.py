@@ -179,11 +179,11 @@ def test_a_sheet_pools_scans_only_as_a_sample(scans, run, cli, store, tmp_path):
 def test_geojson_is_one_file_in_the_scans_pixels(scans, cli, store, tmp_path):
     assert cli("export", store, "--format", "geojson", "--to", tmp_path / "to").exit_status == 0
     (file,) = (tmp_path / "to").rglob("*.geojson")
-    whole = [
-        shapely.geometry.shape(feature["geometry"])
+    whole = {
+        feature["properties"]["name"]: shapely.geometry.shape(feature["geometry"])
         for feature in json.loads(file.read_text())["features"]
         if feature["properties"]["objectType"] == "annotation"
-    ]
+    }.values()
     hits = [sum(area.contains(shapely.Point(head)) for area in whole) for head in HEADS_PX]
     assert hits == [1] * len(SPERM)
 
