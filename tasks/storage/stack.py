@@ -16,7 +16,7 @@ import numpy as np
 
 FIELDS_PER_SHARD = 64
 _LAYERS_PER_SHARD = 8
-_CHUNK_SIDE_PX = (64, 2048)
+_LEAST_CHUNK_PX, _MOST_CHUNK_PX = 64, 2048
 _ZSTD_LEVEL = 1
 _NO_CHUNK = 2**64 - 1
 _BYTES, _CRC = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
@@ -40,7 +40,9 @@ def pack(image: np.ndarray, is_labels: bool = False, **details: Any) -> Packed:
     """Compress an image of channel x y x x."""
     # The number of label layers differs from field to field.
     depth = 1 if is_labels else max(len(image), 1)
-    chunk_shape = depth, *np.clip(image.shape[1:], *_CHUNK_SIDE_PX).tolist()
+    # Even parts, so that little padding is compressed.
+    sides = np.ceil(image.shape[1:] / np.ceil(np.divide(image.shape[1:], _MOST_CHUNK_PX)))
+    chunk_shape = depth, *np.maximum(sides, _LEAST_CHUNK_PX).astype(int).tolist()
     details = {"shape": image.shape, **details}
     return Packed(image.dtype, chunk_shape, _compressed(image, chunk_shape), details)
 
