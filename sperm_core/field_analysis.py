@@ -12,6 +12,7 @@ from sperm_core.base.flags import raised
 from sperm_core.base.pixel_size import checked_um_per_px
 from sperm_core.base.segmentation import StainedField
 from sperm_core.base.sperm import Sperm
+from sperm_core.cytoplasm.find import with_cytoplasm
 from sperm_core.engines.registry import DEFAULT_ENGINE, engine_named
 from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import as_rgb, check_resampled_size
@@ -24,7 +25,6 @@ from sperm_core.measure.measurements import Measurements
 from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import make_settings
-from sperm_core.untangle.cytoplasm import with_cytoplasm
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from unittest import mock
 
 from benchmarks.labelled_data import UM_PER_PX
 from sperm_core.base.segmentation import StainedField
+from sperm_core.cytoplasm.find import with_cytoplasm
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.formats.images import decode_image
 from sperm_core.grade.grade import grade_slide
@@ -25,7 +26,6 @@ from sperm_core.overlap.view import View
 from sperm_core.preprocess.illumination import with_glass_outside
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
-from sperm_core.untangle.cytoplasm import with_cytoplasm
 from tasks.processes.quick_start import WORKER_ENVIRONMENT, start_quickly
 
 SETTINGS = Settings()

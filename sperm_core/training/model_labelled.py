@@ -1,7 +1,8 @@
 """The model-labelled list of defects: how its images are split, and how a row finds its sperm.
 
 A row gives a `file` in the data folder, a point in the head (`x_px`, `y_px`), a `label` and its
-`part`. The label is a defect's name or one of the three below.
+`part`. The label is a defect's name or one of the three below. Where a droplet could be made out,
+`cytoplasm_outline` gives x and y of each corner of a rough polygon round it.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ TRAINING, TEST = "training", "test"
 
 _RUN = 50
 """Neighbours in SMIDS may share a patient, so runs of this many stay together."""
-_SAME_HEAD_UM = 2.0
+SAME_HEAD_UM = 2.0
 
 
 def part_of(file: str) -> str:
@@ -43,4 +44,4 @@ def sperm_at(point: complex, sperm: Sequence[Measurements], um_per_px: float) ->
         if cell.head_x_px is not None and cell.head_y_px is not None
     }
     nearest = min(apart_um, key=apart_um.__getitem__, default=None)
-    return nearest if nearest is not None and apart_um[nearest] < _SAME_HEAD_UM else None
+    return nearest if nearest is not None and apart_um[nearest] < SAME_HEAD_UM else None

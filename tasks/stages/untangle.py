@@ -19,7 +19,7 @@ MASKS = "masks"
 
 
 def run_field(work: FieldWork) -> Packed:
-    from sperm_core.untangle.cytoplasm import with_cytoplasm
+    from sperm_core.cytoplasm.find import with_cytoplasm
 
     job, segmentation = work.job, segmentation_of(work)
     if work.labels:

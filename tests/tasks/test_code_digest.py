@@ -25,6 +25,7 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
     "engines/attention/network.py": None,
     "engines/registry.py": None,
     "untangle/con2dis/splice.py": "untangle",
+    "cytoplasm/find.py": "untangle",
     "measure/flagellum/steger.py": "measure",
     "overlap/verify.py": "dedupe",
     "grade/defects.py": "grade",

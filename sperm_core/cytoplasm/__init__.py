@@ -1,0 +1,1 @@
+"""Finding residual cytoplasm in the image, after any engine has drawn the sperm."""

@@ -1,0 +1,78 @@
+"""Undoing an engine's mistakes: a dark droplet drawn as a head, or as the rear of one."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from sperm_core.base.flags import Flag
+from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm
+from sperm_core.cytoplasm.pixels import parts_under, pixels_of
+
+_LEAST_COVERED = 0.5
+_MOST_STUMP_UM2 = 5.0
+_SHARED_TAIL = 0.7
+_LEAST_SWALLOWED_UM2 = 1.0
+"""Less is only a disagreement on where the head ends, which the engine knows better."""
+_LEAST_DROPLET_SHARE = 0.33
+_LEAST_HEAD_UM2 = 4.0
+_SLIVER_UM = 1.0
+_MIDPIECE_WIDTH_UM = 0.65
+
+
+def is_false_head(other: Sperm, owner: Sperm, patch: Sperm, um_per_px: float) -> bool:
+    """Tell whether the head of `other` is the owner's droplet, and they have one tail in all."""
+    covered = _covered_head_px(other, patch)
+    if not covered or covered < _LEAST_COVERED * len(pixels_of(other, *HEAD)):
+        return False
+    fewer, more = sorted((pixels_of(cell, *FLAGELLUM) for cell in (owner, other)), key=len)
+    is_stump = len(fewer) * um_per_px**2 <= _MOST_STUMP_UM2
+    return len(more) > 0 and bool(is_stump or np.isin(fewer, more).mean() >= _SHARED_TAIL)
+
+
+def joined(owner: Sperm, droplet: Sperm, um_per_px: float) -> Sperm:
+    """Give the owner a false head as its cytoplasm, with the flagellum if that one is longer."""
+    cytoplasm = droplet.mask(*HEAD) * np.uint8(Part.CYTOPLASM)
+    if len(pixels_of(droplet, *FLAGELLUM)) <= len(pixels_of(owner, *FLAGELLUM)):
+        return owner.over(replace(droplet, parts=cytoplasm))
+    head = replace(owner, parts=owner.parts * owner.mask(*HEAD), flags=droplet.flags)
+    whole = head.over(replace(droplet, parts=np.maximum(droplet.parts, cytoplasm)))
+    return _linked(whole, pixels_of(droplet, *HEAD).mean(), um_per_px)
+
+
+def with_head_cut_back(sperm: Sperm, patch: Sperm, um_per_px: float) -> Sperm:
+    """Take a large droplet out of the head's mask. A small one may be the head's own shape."""
+    if _covered_head_px(sperm, patch) * um_per_px**2 < _LEAST_SWALLOWED_UM2:
+        return sperm
+    is_head = sperm.mask(*HEAD)
+    swallowed = is_head & (parts_under(sperm, patch).parts > 0)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (round(_SLIVER_UM / um_per_px) | 1,) * 2)
+    rest = cv2.morphologyEx((is_head & ~swallowed).view(np.uint8), cv2.MORPH_OPEN, disc)
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(rest)
+    areas = stats[1:, cv2.CC_STAT_AREA]
+    most_head_px = np.count_nonzero(patch.parts) / _LEAST_DROPLET_SHARE
+    if not _LEAST_HEAD_UM2 / um_per_px**2 <= areas.max(initial=0) <= most_head_px:
+        return sperm
+    kept = pieces == 1 + areas.argmax()
+    # The opening also shaves specks off the head's front, and those stay.
+    near_kept, near_droplet = (cv2.dilate(m.view(np.uint8), disc) > 0 for m in (kept, swallowed))
+    cut = is_head & ~kept & (near_droplet | ~near_kept)
+    sperm = replace(sperm, parts=np.where(cut, np.uint8(Part.CYTOPLASM), sperm.parts))
+    return _linked(sperm, pixels_of(sperm, Part.CYTOPLASM).mean(), um_per_px)
+
+
+def _covered_head_px(sperm: Sperm, patch: Sperm) -> int:
+    return int(np.count_nonzero(patch.parts * parts_under(patch, sperm).mask(*HEAD)))
+
+
+def _linked(sperm: Sperm, droplet: complex, um_per_px: float) -> Sperm:
+    """Run the midpiece on from the head, through the droplet, to the flagellum beyond it."""
+    beyond = pixels_of(sperm, *FLAGELLUM)
+    nearest = beyond[np.argsort(abs(beyond - droplet))[: round(0.3 / um_per_px**2) + 1]].mean()
+    way = np.array([pixels_of(sperm, *HEAD).mean(), droplet, nearest])
+    way -= complex(sperm.left, sperm.top)
+    corners = np.rint([way.real, way.imag]).T.astype(np.int32, order="C")
+    width_px = max(1, round(_MIDPIECE_WIDTH_UM / um_per_px) - 1)
+    link = cv2.polylines(np.zeros_like(sperm.parts), [corners], False, 1, width_px) > 0
+    parts = np.where(link & ~sperm.mask(*HEAD), np.uint8(Part.MIDPIECE), sperm.parts)
+    return replace(sperm, parts=parts, flags=(*sperm.flags, Flag.MIDPIECE_END_UNSEEN.value))
