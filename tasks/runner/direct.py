@@ -53,7 +53,9 @@ def count_processes(job: Job, todo: Sequence[SlideSource], asked: int | None) ->
     n_fitting = int(psutil.virtual_memory().total / 2 / needs.worker_bytes)
     n_workers = asked or min(n_cores(), n_fitting, _MOST_PROCESSES)
     n_fields = sum(_FIELDS_PER_SCAN if source.is_scan else len(source.fields) for source in todo)
-    if n_fields < LEAST_FIELDS_FOR_PROCESSES or n_workers < _LEAST_PROCESSES:
+    # Two tiles at once would take one process past 1.5 GB.
+    least = 2 if any(source.is_scan for source in todo) else _LEAST_PROCESSES
+    if n_fields < LEAST_FIELDS_FOR_PROCESSES or n_workers < least:
         return 0, 0
     if choose_device(job.device) == "cpu":
         return (0, 0) if needs.gains_from_threads else (n_workers, 0)

@@ -78,7 +78,8 @@ class Runner:
         return 1
 
     def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> Mapper:
-        return InProcess(self.run.request.workers or _default_threads(self.run.job))
+        n_threads = 1 if slide.source.is_scan else _default_threads(self.run.job)
+        return InProcess(self.run.request.workers or n_threads)
 
     def run_stage(self, slide: SlideRun, stage: Stage) -> Exception | None:
         """Call `try_stage` until it succeeds, or give the error that ended the slide."""

@@ -86,3 +86,10 @@ def test_processes_suit_the_machine(
     job = SimpleNamespace(engine=ENGINES[engine], settings=Settings(), device=device)
     slide = SimpleNamespace(is_scan=False, fields=range(n_fields))
     assert direct.count_processes(job, [slide], None) == expected
+
+
+def test_two_workers_on_a_scan_are_processes(monkeypatch):
+    monkeypatch.setattr(direct, "LEAST_FIELDS_FOR_PROCESSES", 64)
+    monkeypatch.setattr(direct, "_LEAST_PROCESSES", 3)
+    job = SimpleNamespace(engine=ENGINES["parts"], settings=Settings(), device="cpu")
+    assert direct.count_processes(job, [SimpleNamespace(is_scan=True)], 2) == (2, 0)
