@@ -1,6 +1,7 @@
 """Measure: one row per sperm."""
 
 from collections.abc import Iterator
+from operator import methodcaller
 
 import pyarrow as pa
 
@@ -52,7 +53,8 @@ def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
 def read_measured(store: Store, artifacts: Artifacts) -> Iterator[Row]:
     """Give the rows in the order of their images, as they are read."""
     parts = artifacts[NAME].parts
-    files = overlapped(store.root, lambda part: part.read(store, _FILE), parts or [artifacts[NAME]])
+    read = methodcaller("read", store, _FILE)
+    files = overlapped(store.root, read, parts) if parts else [read(artifacts[NAME])]
     for index, file in enumerate(files):
         for row in each_row(decode_table(file)):
             yield row | {"index": index} if parts else row
