@@ -3,10 +3,10 @@
 from pathlib import Path
 from statistics import median
 
-import imagecodecs
 import numpy as np
 
 from sperm_core.base.errors import InputError
+from sperm_core.formats.pixels import encode_png
 from sperm_core.synthetic import Smear, random_smear
 from spermflow.console.progress import run_with_bar
 from spermflow.console.summary import print_summary
@@ -38,8 +38,7 @@ def run_demo(out: Path) -> int:
     }
     try:
         for (slide_id, field_id), smear in smears.items():
-            path = f"demo-input/{slide_id}/{field_id}.png"
-            png = bytes(imagecodecs.png_encode(smear.image, level=1))
+            path, png = f"demo-input/{slide_id}/{field_id}.png", encode_png(smear.image)
             if not store.create(path, png) and store.read(path) != png:
                 store.write(path, png)
     except STORAGE_ERRORS as error:
