@@ -18,8 +18,6 @@ GRAPH = Path(__file__).parent / "weights" / "cytoplasm.onnx"
 _LEAST_AREA_UM2 = 1.5
 _LEAST_CHANCE = 0.5
 """That the surest pixel is cytoplasm."""
-_EDGE_SHARE = 0.4
-"""Of that chance. At this edge, areas match the outlines of the training part."""
 _WORTH_A_SECOND_LOOK = -2.0
 """A logit. Most necks are far below it, and their mirror image would change nothing."""
 _STRIDE = 2
@@ -56,7 +54,7 @@ def _largest_patch(logits: np.ndarray, frame: Frame, field: StainedField) -> Spe
     if chance < _LEAST_CHANCE:
         return None
     # Doubt whether there is a droplet lowers all its pixels alike, and must not shrink its outline.
-    logits = logits - logit(chance * _EDGE_SHARE)
+    logits = logits - logit(chance / 2)
     x, y, width, height = cv2.boundingRect((logits > 0).view(np.uint8))
     around = [
         (across, down, 1) for across in (x - 2, x + width + 1) for down in (y - 2, y + height + 1)

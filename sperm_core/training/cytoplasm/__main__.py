@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("listed", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=4800)
+    parser.add_argument("--steps", type=int, default=6000)
     arguments = parser.parse_args()
     necks = [*real_necks(arguments.data, pd.read_csv(arguments.listed)), *drawn_necks()]
     export(fit(necks, arguments.steps), arguments.out)

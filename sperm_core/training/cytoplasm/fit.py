@@ -15,7 +15,7 @@ from sperm_core.training.cytoplasm.network import CytoplasmNetwork
 
 _BATCH = 32
 _RATE = 6e-3
-_HARD_WEIGHT, _DROPLET_WEIGHT = 2.0, 7.0
+_HARD_WEIGHT, _DROPLET_WEIGHT = 2.5, 9.0
 """How often a listed neck is drawn, and one with a real droplet, against any other."""
 _CYTOPLASM_WEIGHT = 2.0
 """In the loss, since few pixels are cytoplasm."""

@@ -93,7 +93,7 @@ def _photographed(density: np.ndarray, level: float, rng: Rng) -> np.ndarray:
     """Show a density, in which the head has about 1, through another stain and other optics."""
     density = density.astype(np.float32)
     if rng.random() < 0.4:
-        density *= (abs(density) + 0.05) ** (log_uniform(rng, 0.75, 1.35) - 1)
+        density *= (abs(density) + 0.05) ** (log_uniform(rng, 0.7, 1.45) - 1)
     light = np.exp(density * -min(level * log_uniform(rng, 0.45, 1.7), 2.8))
     if rng.random() < 0.45:
         light = cv2.GaussianBlur(light, (0, 0), rng.uniform(0.3, 1.2))

@@ -48,7 +48,7 @@ class Neck:
     path: np.ndarray
     """x + iy of the midpiece from the head on, a pixel apart. Empty if little of it was found."""
     is_hard: bool
-    """Whether the list names it, for its coil or for other stain at its neck."""
+    """Whether it has a coil, a thick midpiece or other stain that may pass for a droplet."""
     cytoplasm: np.ndarray
     """How much of each pixel is a real droplet."""
 
@@ -72,11 +72,13 @@ def real_necks(data: Path, listed: pd.DataFrame) -> Iterator[Neck]:
 
 def drawn_necks() -> Iterator[Neck]:
     kinds = [kind for kind in FORMS if kind != "excess_cytoplasm"]
+    kinds += 5 * ["thick_midpiece"]
     # The benchmark and the tests draw with smaller seeds.
     for seed in range(1000, 1000 + _N_DRAWN):
-        smear = smear_with(kinds[seed % len(kinds)], seed)
+        kind = kinds[seed % len(kinds)]
+        smear = smear_with(kind, seed)
         for field, sperm, _ in _found(smear.image, smear.um_per_px):
-            yield cut_neck(field, sperm, is_hard=False)
+            yield cut_neck(field, sperm, is_hard=kind == "thick_midpiece")
 
 
 def _found(

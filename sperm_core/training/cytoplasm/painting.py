@@ -52,7 +52,7 @@ def faint_halo(path: np.ndarray, rng: Rng) -> np.ndarray:
 
 def thick_midpiece(path: np.ndarray, rng: Rng) -> np.ndarray:
     """Paint a sheath of even width, which is no cytoplasm."""
-    sheath = _line(path[: rng.integers(12, len(path))], rng.uniform(0.7, 1.1))
+    sheath = _line(path[: rng.integers(17, len(path))], rng.uniform(0.8, 1.35))
     return _softened(sheath * log_uniform(rng, 0.1, 0.7), rng)
 
 

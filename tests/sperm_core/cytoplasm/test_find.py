@@ -45,7 +45,7 @@ def test_a_droplet_has_its_drawn_area_in_any_picture(um_per_px, heading, blur_um
     if blur_um:
         image = cv2.GaussianBlur(image, (0, 0), blur_um / um_per_px)
     (sperm,) = found(image, smear.sperm, um_per_px)
-    assert sperm.cytoplasm_area_um2 == pytest.approx(DROPLET_UM2, rel=0.2)
+    assert sperm.cytoplasm_area_um2 == pytest.approx(DROPLET_UM2, rel=0.15)
 
 
 def test_the_mirror_image_has_the_same_area():
