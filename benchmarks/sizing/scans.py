@@ -161,6 +161,21 @@ def graded_squares(n_sperm):
     return squares
 
 
+def census(folder, squares):
+    """Give the engine's figure for a scan of equal bands, from the inner squares of a small one.
+
+    A tail that a square's edge cuts is judged by where it falls on the network's grid. With 19 by 5
+    squares that place differs from tile to tile, as it does in the large scan.
+    """
+    bands = np.minimum(np.arange(19) // 3, 5)
+    small = write_repeated(folder / "small.tif", squares, np.tile(bands, (5, 1)))
+    sperm = run(small, folder / "small", "--sperm", "all")[0].sperm
+    column, row = (heads_of(sperm) // SIDE).T
+    is_counted = (column > 0) & (column < 18) & (row > 0) & (row < 4) & sperm.fully_assessed
+    by_band = sperm.is_normal[is_counted].groupby(column[is_counted] // 3).mean()
+    print(f"Census: {100 * by_band.mean():.1f}% of {is_counted.sum()}")
+
+
 def sampling(folder):
     """Sample a scan of 5 gigapixels whose share of normal sperm rises from left to right."""
     squares = graded_squares(20)
@@ -176,12 +191,7 @@ def sampling(folder):
     ]
     print(f"{choice.size * SIDE**2 / 1e9:.1f} gigapixels: {seconds:.0f} s, {peak:.2f} GB")
     print(results.slides[shown].to_string())
-    # All bands are equally large, so one square of each, among its like, is a census of the scan.
-    small = write_repeated(folder / "b.tif", squares, np.tile(np.arange(18) // 3, (3, 1)))
-    census, *_ = run(small, folder / "census", "--sperm", "all")
-    column, row = (heads_of(census.sperm) // SIDE).T
-    counted = census.sperm[(column % 3 == 1) & (row == 1) & census.sperm.fully_assessed]
-    print(f"Census: {100 * counted.is_normal.mean():.1f}% of {len(counted)}")
+    census(folder, squares)
     seconds, n_assessed = [], []
     for n_fields in (1, 40):
         (fields := folder / f"fields{n_fields}").mkdir()
