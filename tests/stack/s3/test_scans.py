@@ -12,6 +12,9 @@ from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
 from tests.sperm_core.scans.vendor_files import write_czi, write_mrxs, write_ndpi
 from tests.support import UM_PER_PX, last_run, rows
 
+IN_THIS_PROCESS = "--direct", "--workers", "1"
+"""Other processes would not see what a test patches."""
+
 HOLD_OPEN = """
 import sys
 from tasks.inputs.scan_files import scan_at
@@ -46,11 +49,11 @@ def test_a_tiff_scan_is_read_by_range(upload, s3_url, cli, store, tmp_path, monk
     scans = upload(tmp_path / "scans", f"{s3_url}/scans")
     monkeypatch.setattr(S3Path, "download", None)
     monkeypatch.setattr(copies, "_fetch", None)
-    assert cli("run", scans, "--out", store, "--direct").exit_status == 0
+    assert cli("run", scans, "--out", store, *IN_THIS_PROCESS).exit_status == 0
     assert len(rows(store, "sperm")) == len(SPERM)
     assert cli("report", store).exit_status == 0
     monkeypatch.setattr("sperm_core.scans.tiff.TiffScan.read", None)
-    assert cli("run", scans, "--out", store, "--direct").exit_status == 0
+    assert cli("run", scans, "--out", store, *IN_THIS_PROCESS).exit_status == 0
 
 
 def test_other_formats_are_fetched_once_and_again_only_if_they_change(
@@ -64,7 +67,7 @@ def test_other_formats_are_fetched_once_and_again_only_if_they_change(
     write_mrxs(folder / "p2.mrxs", image, UM_PER_PX)
     write_ndpi(folder / "p3.ndpi", image, UM_PER_PX)
     write_ndpi(folder / "p5.ndpi", image, 0.23)
-    command = "run", upload(folder, f"{s3_url}/scans"), "--out", store, "--direct"
+    command = "run", upload(folder, f"{s3_url}/scans"), "--out", store, *IN_THIS_PROCESS
     assert cli(*command).exit_status == 3
     slides = [(row["slide_id"], row["n_assessed"]) for row in rows(store, "slides")]
     assert slides == [("p1", 3), ("p2", 3), ("p3", 3)]

@@ -144,7 +144,7 @@ def test_geojson_names_each_pages_plane(tmp_path, run, store, export, options, a
 @pytest.mark.parametrize(("reason", "name"), [(None, "Undecided"), ("free_head", "Not graded")])
 def test_geojson_tells_undecided_from_not_graded(first_run, reason, name):
     row = rows(first_run / "store", "sperm")[0] | {"is_normal": None, "ungraded_reason": reason}
-    whole, *_ = _features(small_smear(1).sperm[0], row)
+    whole, *_ = _features(small_smear(1).sperm[0], row, "1")
     assert whole["properties"]["classification"]["name"] == name
 
 
