@@ -8,7 +8,7 @@ import numpy as np
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.geometry.curves import xy
 from sperm_core.measure.curves import even_steps
-from sperm_core.measure.flagellum.bends import is_in_view
+from sperm_core.measure.flagellum.chords import is_in_view
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sperm_core.base.sperm import Part
-from sperm_core.measure.flagellum.bends import max_angle_deg
+from sperm_core.measure.flagellum.chords import max_angle_deg
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 from sperm_core.measure.settings import MeasureSettings

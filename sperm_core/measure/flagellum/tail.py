@@ -6,7 +6,7 @@ import numpy as np
 
 from sperm_core.base.sperm import Part
 from sperm_core.measure.curves import even_steps, smooth
-from sperm_core.measure.flagellum.bends import is_in_view, max_angle_deg
+from sperm_core.measure.flagellum.chords import is_in_view, max_angle_deg
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.settings import MeasureSettings
 
