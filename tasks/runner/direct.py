@@ -23,11 +23,10 @@ from tasks.stages.work import Job, Result
 from tasks.storage.threads import in_threads
 from tasks.store.artifacts import Failure
 
-LEAST_FIELDS_FOR_PROCESSES = 64
-"""Each takes a second to start."""
+LEAST_FIELDS_FOR_PROCESSES = 24
+"""Each takes a second to start. Threads wait for each other a quarter of the time."""
+_SLOWER_START_ON_A_GPU = 5
 _FIELDS_PER_SCAN = 200
-_LEAST_PROCESSES = 3
-"""Two threads keep two cores busy."""
 _MOST_PROCESSES = 16
 """By default. This process writes all that they compute, and would not keep up with more."""
 _WORKERS_PER_FEEDER, _MOST_FEEDERS = 3, 4
@@ -53,12 +52,12 @@ def count_processes(job: Job, todo: Sequence[SlideSource], asked: int | None) ->
     n_fitting = int(psutil.virtual_memory().total / 2 / needs.worker_bytes)
     n_workers = asked or min(n_cores(), n_fitting, _MOST_PROCESSES)
     n_fields = sum(_FIELDS_PER_SCAN if source.is_scan else len(source.fields) for source in todo)
-    # Two tiles at once would take one process past 1.5 GB.
-    least = 2 if any(source.is_scan for source in todo) else _LEAST_PROCESSES
-    if n_fields < LEAST_FIELDS_FOR_PROCESSES or n_workers < least:
+    if n_fields < LEAST_FIELDS_FOR_PROCESSES or n_workers == 1:
         return 0, 0
     if choose_device(job.device) == "cpu":
         return (0, 0) if needs.gains_from_threads else (n_workers, 0)
+    if n_fields < _SLOWER_START_ON_A_GPU * LEAST_FIELDS_FOR_PROCESSES:
+        return 0, 0
     if not asked:
         n_workers = n_workers * _WORKERS_PER_FEEDER // (_WORKERS_PER_FEEDER + 1)
     most_feeders = _MOST_FEEDERS if job.engine.takes_batches else 1

@@ -19,8 +19,7 @@ from tests.support import all_rows, last_run
 @pytest.fixture
 def on_processes(run, first_run, monkeypatch):
     """Run on two workers. `before_call` gets the child and the stages of each batch of fields."""
-    monkeypatch.setattr(direct, "LEAST_FIELDS_FOR_PROCESSES", 1)
-    monkeypatch.setattr(direct, "_LEAST_PROCESSES", 1)
+    monkeypatch.setattr(direct, "LEAST_FIELDS_FOR_PROCESSES", 0)
     call = Child.call
 
     def start(before_call, expect=0):
@@ -72,7 +71,9 @@ def test_ctrl_c_ends_the_run_and_its_workers(on_processes, store):
         ("attention", "cuda", 500, 16, 128, (12, 1)),
         ("parts", "cpu", 500, 16, 16, (7, 0)),
         ("parts", "cpu", 500, 64, 256, (16, 0)),
-        ("parts", "cpu", 500, 2, 16, (0, 0)),
+        ("parts", "cpu", 36, 2, 16, (2, 0)),
+        ("parts", "cpu", 12, 2, 16, (0, 0)),
+        ("parts", "cpu", 500, 1, 16, (0, 0)),
         ("parts", "cuda", 36, 16, 128, (0, 0)),
         ("attention", "cpu", 500, 16, 128, (0, 0)),
     ],
@@ -88,8 +89,6 @@ def test_processes_suit_the_machine(
     assert direct.count_processes(job, [slide], None) == expected
 
 
-def test_two_workers_on_a_scan_are_processes(monkeypatch):
-    monkeypatch.setattr(direct, "LEAST_FIELDS_FOR_PROCESSES", 64)
-    monkeypatch.setattr(direct, "_LEAST_PROCESSES", 3)
+def test_two_workers_on_a_scan_are_processes():
     job = SimpleNamespace(engine=ENGINES["parts"], settings=Settings(), device="cpu")
     assert direct.count_processes(job, [SimpleNamespace(is_scan=True)], 2) == (2, 0)
