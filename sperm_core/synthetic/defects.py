@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sperm_core.synthetic.geometry import random_geometry
-from sperm_core.synthetic.smear import Smear, draw_smear
+from sperm_core.synthetic.smear import Smear, draw_smear, scattered
 
 Rng = np.random.Generator
 _MARGIN_UM = 8.0
@@ -29,6 +29,19 @@ def _cytoplasm(rng: Rng) -> dict[str, Any]:
     diameter = rng.uniform(2.6, 3.6)
     at_um = rng.uniform(diameter / 2 - 0.3, 3.0)
     return {"cytoplasm_diameter_um": diameter, "cytoplasm_at_um": at_um}
+
+
+def _coiled_at_neck(rng: Rng) -> dict[str, Any]:
+    """Describe a thick ring beside the head, in which the tail goes round several times."""
+    curvature = _either_way(rng, 0.35, 0.9)
+    ovals = 1 + rng.uniform(0, 0.6) * np.cos(2 * curvature * _KNOTS_UM + rng.uniform(0, 7))
+    return {
+        "neck_bend": -np.sign(curvature) * rng.uniform(-0.8, 1.5),
+        "midpiece_length_um": rng.uniform(0.3, 2),
+        "tail_length_um": rng.uniform(20, _TAIL_UM),
+        "tail_width_um": rng.uniform(0.5, 0.9),
+        "tail_curvature_per_um": tuple(curvature * ovals),
+    }
 
 
 def _break(rng: Rng) -> dict[str, Any]:
@@ -63,3 +76,22 @@ def smear_with(defect: str | None, seed: int, um_per_px: float = 0.08) -> Smear:
     width, height = ((np.ptp(points, axis=0) + 2 * _MARGIN_UM) / um_per_px).astype(int).tolist()
     placed = replace(form, head_x_um=x_um, head_y_um=y_um)
     return draw_smear([placed], (height, width), um_per_px, seed=seed)
+
+
+def smear_of_defects(seed: int, n_sperm: int = 7, um_per_px: float = 0.053) -> Smear:
+    """Draw a field in which each sperm has a defect of `FORMS`, in a stain of any strength."""
+    rng = np.random.default_rng([seed, 2])
+    shape = round(54 / um_per_px), round(68 / um_per_px)
+    forms = []
+    for usual in scattered(rng, n_sperm, shape, um_per_px):
+        form = replace(usual, **list(FORMS.values())[rng.integers(len(FORMS))](rng))
+        waves = np.interp(_KNOTS_UM, np.linspace(0, _TAIL_UM, 7), rng.normal(0, 0.05, 7))
+        if len(form.tail_curvature_per_um) == len(waves):
+            form = replace(form, tail_curvature_per_um=tuple(form.tail_curvature_per_um + waves))
+        if rng.random() < 0.08:
+            # Real twin tails mostly run side by side.
+            form = replace(form, second_tail_turn=_either_way(rng, 0.04, 0.2))
+        elif rng.random() < 0.18:
+            form = replace(usual, **_coiled_at_neck(rng))
+        forms.append(form)
+    return draw_smear(forms, shape, um_per_px, 6, seed, tail_stain=np.exp(rng.uniform(-1.2, 1.3)))

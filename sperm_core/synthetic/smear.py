@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.base.sperm import Part, Shape, Sperm
 from sperm_core.geometry.resample import resize
 from sperm_core.synthetic.geometry import SpermGeometry, random_geometry
 
@@ -43,8 +43,15 @@ def random_smear(
     shape: Shape = (1024, 1280),
     um_per_px: float = 0.053,
 ) -> Smear:
-    """Sperm at random places and angles, so that tails cross and some leave the field."""
-    rng = np.random.default_rng(seed)
+    """Draw sperm at random places and angles, so that tails cross and some leave the field."""
+    geometry = scattered(np.random.default_rng(seed), n_sperm, shape, um_per_px)
+    return draw_smear(geometry, shape, um_per_px, n_clumps, seed)
+
+
+def scattered(
+    rng: np.random.Generator, n_sperm: int, shape: Shape, um_per_px: float
+) -> list[SpermGeometry]:
+    """Make up sperm whose heads lie apart from each other, inside a field."""
     margin = _HEAD_SPACING_UM / 2
     size_um = np.array(shape[::-1]) * um_per_px
     heads: list[np.ndarray] = []
@@ -53,8 +60,7 @@ def random_smear(
             heads.append(place)
     if len(heads) < n_sperm:
         raise ValueError(f"{n_sperm} sperm do not fit in a field of this size.")
-    geometry = [random_geometry(rng, *head) for head in heads[:n_sperm]]
-    return draw_smear(geometry, shape, um_per_px, n_clumps, seed)
+    return [random_geometry(rng, *head) for head in heads[:n_sperm]]
 
 
 def draw_smear(
@@ -63,13 +69,16 @@ def draw_smear(
     um_per_px: float = 0.053,
     n_clumps: int = 0,
     seed: int = 0,
+    tail_stain: float = 1.0,
 ) -> Smear:
-    """A micrograph of these sperm, among clumps of dye."""
+    """Draw a micrograph of these sperm, among clumps of dye. `tail_stain` scales all but heads."""
     rng = np.random.default_rng([seed, 1])
     sperm = [drawing.rasterise(shape, um_per_px) for drawing in geometry]
     density = np.zeros((*shape, 3), np.float32)
+    stain = _STAIN.copy()
+    stain[Part.MIDPIECE :] *= tail_stain
     for cell in sperm:
-        density[cell.box] += _STAIN[cell.parts] * rng.uniform(0.7, 1.3)
+        density[cell.box] += stain[cell.parts] * rng.uniform(0.7, 1.3)
     for _ in range(n_clumps):
         _add_dye_clump(density, um_per_px, rng)
     density *= 1 + 0.08 * _mottle(shape, 0.5 / um_per_px, rng)

@@ -44,6 +44,28 @@ def darken_heads(density: np.ndarray, target: np.ndarray, rng: np.random.Generat
     target[..., (Part.VACUOLE, Part.ACROSOME)] = 0
 
 
+def add_droplet(density: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> None:
+    """Lay residual cytoplasm on a midpiece. It is no head, and the midpiece runs on through it."""
+    midpiece = np.argwhere(target[..., Part.MIDPIECE] > 0.9)
+    if not len(midpiece):
+        return
+    pixel = rng.choice(midpiece)
+    centre, radii = pixel[::-1] + rng.normal(0, 2, 2), rng.uniform(8, 17) * rng.uniform(0.8, 1.3, 2)
+    shape = density.shape[:2]
+    patch = cv2.ellipse(
+        np.zeros(shape, np.float32), (centre, 2 * radii, rng.uniform(0, 180)), 1, -1
+    )
+    lumps = cv2.resize(rng.uniform(0.5, 1.3, np.floor_divide(shape, 6)), shape[::-1])
+    patch = cv2.GaussianBlur(patch * lumps, (0, 0), rng.uniform(1, 2.5))
+    colour = density[*pixel].clip(0.02, 0.3) * rng.uniform(0.5, 2.5)
+    nucleus = density[target[..., Part.NUCLEUS] > 0.9]
+    if len(nucleus) and rng.random() < 0.35:
+        # Some stains make it nearly as dark as the head.
+        colour = nucleus.mean(axis=0) * rng.uniform(0.15, 0.7)
+    head = target[..., 1 : Part.MIDPIECE].sum(axis=2)
+    density += (patch * (1 - head))[..., None] * colour
+
+
 def free_heads(
     density: np.ndarray, target: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +80,7 @@ def free_heads(
     density = density + np.minimum(rubbed, 1)[..., None] * (noise - density)
     target[..., Part.MIDPIECE : Part.TAIL + 1] = target[..., HEAD_CORE + 1 :] = 0
 
-    side, squeeze = len(density), rng.uniform(0.75, 1)
+    side, squeeze = len(density), rng.uniform(0.65, 1)
     shape = round(side * squeeze), round(side / squeeze**0.3)
     density, target = (
         np.pad(cv2.resize(array, shape[::-1])[:, :side], ((0, side - shape[0]), (0, 0), (0, 0)))

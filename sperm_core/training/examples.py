@@ -8,13 +8,15 @@ from scipy.spatial import KDTree
 from skimage.graph import MCP_Geometric
 from skimage.morphology import skeletonize
 
-from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Shape, Sperm, flatten
+from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Part, Shape, Sperm, flatten
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 
 MODEL_UM_PER_PX = 0.106
 _TANGENT_REACH_PX = 6.0
 _CORE_DEPTH = 0.45
+_FOLD_PX = 35
+_BLOT_DENSITY, _BLOT_PX = 0.5, 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,12 @@ class Flagellum:
     """Unit complex numbers, from head to tip."""
     tip: complex | None
     """None if the tail leaves the field."""
+
+    def folds(self) -> np.ndarray:
+        """Give the points near which it also runs the other way: in coils, loops and hairpins."""
+        points, directions = self.points[::4], self.directions[::4]
+        is_opposed = (directions / directions[:, None]).real < -0.5
+        return points[(is_opposed & (abs(points - points[:, None]) < _FOLD_PX)).any(axis=1)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +47,12 @@ class Example:
     flagella: list[Flagellum]
     heads: np.ndarray
     """Their centres, as x + iy."""
+    midpieces: list[tuple[complex, complex]]
+    """Where each starts and ends."""
+    folds: np.ndarray
+    """Points in coils, loops and hairpins."""
+    blots: np.ndarray
+    """The centres of what is as large and dark as a head, but has no label."""
 
     def density(self, rows: slice, columns: slice) -> np.ndarray:
         glass = resize(self.glass, self.image.shape[:2])
@@ -62,7 +76,7 @@ def coverage_of(sperm: list[Sperm], field_shape: Shape, um_per_px: float) -> np.
 def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Example:
     field_shape = image.shape[:2]
     shape = scaled_shape(field_shape, um_per_px, MODEL_UM_PER_PX)
-    heads, flagella = [], []
+    heads, flagella, midpieces = [], [], []
     for cell in sperm:
         head = cell.mask(*HEAD)
         if not head.any():
@@ -71,14 +85,34 @@ def make_example(image: np.ndarray, sperm: list[Sperm], um_per_px: float) -> Exa
         heads.append(centre * shape[0] / field_shape[0] @ [1j, 1])
         flagellum = np.zeros(field_shape, np.uint8)
         flagellum[cell.box] = cell.mask(*FLAGELLUM) * 255
-        flagella.append(_trace(resize(flagellum, shape) > 100, heads[-1]))
+        if traced := _trace(resize(flagellum, shape) > 100, heads[-1]):
+            flagella.append(traced)
+        pixels = np.argwhere(cell.mask(Part.MIDPIECE)) + np.array([cell.top, cell.left])
+        if len(pixels):
+            points = pixels * shape[0] / field_shape[0] @ [1j, 1]
+            from_head = abs(points - heads[-1])
+            midpieces.append((points[from_head.argmin()], points[from_head.argmax()]))
+    small, glass = resize(image, shape), estimate_glass(image, um_per_px)
+    coverage = coverage_of(sperm, field_shape, um_per_px)
     return Example(
-        resize(image, shape),
-        estimate_glass(image, um_per_px),
-        coverage_of(sperm, field_shape, um_per_px),
-        [flagellum for flagellum in flagella if flagellum],
+        small,
+        glass,
+        coverage,
+        flagella,
         np.array(heads, complex),
+        midpieces,
+        np.concatenate([np.empty(0, complex), *(flagellum.folds() for flagellum in flagella)]),
+        _blots(optical_density(small, glass), coverage),
     )
+
+
+def _blots(density: np.ndarray, coverage: np.ndarray) -> np.ndarray:
+    is_free = cv2.dilate(coverage[..., : len(HEAD)].max(axis=2), np.ones((5, 5))) == 0
+    is_dark = (density.mean(axis=2) > _BLOT_DENSITY) & is_free
+    _, _, stats, centres = cv2.connectedComponentsWithStats(is_dark.view(np.uint8))
+    # At the border, it is more likely a head that nobody labelled.
+    is_inside = (stats[:, :2] > 0) & (stats[:, :2] + stats[:, 2:4] < is_dark.shape[::-1])
+    return centres[is_inside.all(axis=1) & (stats[:, cv2.CC_STAT_AREA] >= _BLOT_PX)] @ [1, 1j]
 
 
 def _trace(mask: np.ndarray, head: complex) -> Flagellum | None:

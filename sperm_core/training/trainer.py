@@ -1,6 +1,7 @@
 """The training loop of both networks: seeded, and resumable to the same weights on a CPU."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 from sperm_core.engines.device import choose_device, n_cores
 from sperm_core.synthetic import random_smear
 from sperm_core.synthetic.clutter import Clutter, draw_clutter
+from sperm_core.synthetic.defects import smear_of_defects
 from sperm_core.training.attention.recipe import AttentionRecipe
 from sperm_core.training.checkpoint import resume, save_checkpoint, save_weights
 from sperm_core.training.dataset import content_digest, is_held_out, labelled_fields, read_field
@@ -24,12 +26,14 @@ from sperm_core.training.optimiser import Optimiser
 from sperm_core.training.parts.recipe import PartsRecipe
 
 Recipe = PartsRecipe | HeadsRecipe | AttentionRecipe
+_Batch = list[torch.Tensor]
 
 _CHECKPOINT_S = 30.0
 _WARM_UP_STEPS = 100
 _COOL_DOWN_SHARE = 0.5
 _FINE_TUNING_RATE = 0.15
-_REAL_PER_DRAWN = 8
+_REAL_PER_DRAWN = 5
+_USES_ON_A_GPU, _BATCHES_KEPT = 3, 100
 _CLUTTER: tuple[Clutter, ...] = ("dust", "noise", "text", "dust", "bars", "text")
 _CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
@@ -71,13 +75,20 @@ def train(
     sources = [*files.items(), *range(len(files) // _REAL_PER_DRAWN)]
     examples = list(_each(partial(_example, recipe, um_per_px), sources, on_gpu))
     todo = range(done + 1, steps + 1)
-    batches = _each(partial(_batch, recipe, examples, seed), todo, on_gpu)
+    is_reused = on_gpu and isinstance(recipe, PartsRecipe)
+    fresh = todo[::_USES_ON_A_GPU] if is_reused else todo
+    batches: Iterator[_Batch] = (
+        [tensor.to(where, non_blocking=True) for tensor in batch]
+        for batch in _each(partial(_batch, recipe, examples, seed), fresh, on_gpu)
+    )
+    if is_reused:
+        batches = _reused(batches, recipe, seed)
     peak_rate, saved = _FINE_TUNING_RATE if start else 1, time.monotonic()
-    for step, batch in zip(todo, batches, strict=True):
+    for step, batch in zip(todo, batches, strict=False):
         # The detector samples its boxes at random.
         torch.manual_seed(seed + step)
         with torch.autocast(where.type, torch.bfloat16, enabled=on_gpu or _CPU_HAS_BFLOAT16):
-            loss = recipe.loss(network, [tensor.to(where, non_blocking=True) for tensor in batch])
+            loss = recipe.loss(network, batch)
         loss.backward()
         cooling = (steps - step + 1) / (_COOL_DOWN_SHARE * steps)
         optimiser.step(step, rate=peak_rate * min(step / _WARM_UP_STEPS, 1, cooling))
@@ -90,20 +101,32 @@ def train(
 
 
 def _example(recipe: Recipe, um_per_px: float, source: tuple[Path, list[Path]] | int) -> Any:
-    """A labelled field or, for a number, a drawn one that teaches what is not a sperm."""
+    """Give a labelled field or, for a number, a drawn one with rare forms or with no sperm."""
     if not isinstance(source, int):
         return recipe.example(*read_field(*source), um_per_px)
-    if source % 2:
-        clutter = draw_clutter(_CLUTTER[source // 2 % len(_CLUTTER)], 10_000 + source)
+    seed, (number, kind) = 10_000 + source, divmod(source, 3)
+    if kind == 1:
+        clutter = draw_clutter(_CLUTTER[number % len(_CLUTTER)], seed)
         return recipe.example(clutter, [], MODEL_UM_PER_PX)
-    smear = random_smear(10_000 + source, n_sperm=8, n_clumps=10)
+    smear = smear_of_defects(seed) if source % 6 else random_smear(seed, n_sperm=8, n_clumps=10)
     return recipe.example(smear.image, smear.sperm, smear.um_per_px)
 
 
-def _batch(recipe: Recipe, examples: list[Any], seed: int, step: int) -> list[torch.Tensor]:
+def _batch(recipe: Recipe, examples: list[Any], seed: int, step: int) -> _Batch:
     """Seeded by the step, so that resuming is exact."""
     arrays = recipe.draw_batch(examples, np.random.default_rng([seed, step]))
     return [torch.from_numpy(array) for array in arrays]
+
+
+def _reused(batches: Iterator[_Batch], recipe: Any, seed: int) -> Iterator[_Batch]:
+    """Follow each batch with earlier ones, turned. A GPU learns faster than 16 cores can draw."""
+    rng = np.random.default_rng(seed)
+    kept: deque[_Batch] = deque(maxlen=_BATCHES_KEPT)
+    for batch in batches:
+        yield batch
+        kept.append(batch)
+        for _ in range(_USES_ON_A_GPU - 1):
+            yield recipe.turned(kept[rng.integers(len(kept))], int(rng.integers(1, 8)))
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any], on_gpu: bool) -> Iterator[Any]:

@@ -45,6 +45,7 @@ TERMS = (
     ("bent_midpiece", "midpiece_max_angle_deg", 1),
     ("irregular_midpiece", "midpiece_relative_length", 1),
     ("irregular_midpiece", "midpiece_missing", 1),
+    ("excess_cytoplasm", "cytoplasm_fraction", 1),
 )
 _KNOTS = (0.35, 0.65, 0.85, 0.97)
 """As shares of the normal sperm that lie on the usual side."""
@@ -53,6 +54,7 @@ _FIXED_KNOTS = {
     ("acrosome_fraction", -1): (0.47, 0.4),
     ("acrosome_fraction", 1): (0.65,),
     ("midpiece_missing", 1): (0.0,),
+    ("cytoplasm_fraction", 1): (0.33,),
 }
 """Where the manual's range is a better guide than the lenient lab's normal sperm."""
 _LEAST_KNOTS = {

@@ -20,7 +20,7 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
     "formats/images.py": "ingest",
     "scans/seams.py": "untangle",
     "preprocess/preprocess.py": "preprocess",
-    "engines/parts/network.py": "segment",
+    "engines/parts/networks/field.py": "segment",
     "engines/parts/joins/search.py": "untangle",
     "engines/attention/network.py": None,
     "engines/registry.py": None,
@@ -96,7 +96,7 @@ def test_what_is_remembered_of_a_module_may_be_damaged(tmp_path, monkeypatch, da
 
 def test_weights_count_and_words_do_not(edit, rerun):
     edit("engines/parts/model.py", lambda code: code.replace(b"Check the path.", b"Look again."))
-    edit("engines/parts/network.py", lambda code: b'"""Reworded."""\n# So.\n' + code)
+    edit("engines/parts/networks/field.py", lambda code: b'"""Reworded."""\n# So.\n' + code)
     assert rerun() == []
     edit("engines/parts/weights/untangle.safetensors", lambda weights: weights + b" ")
     assert rerun()[0] == "untangle"

@@ -15,8 +15,9 @@ from torchvision.models import get_model
 from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
 
 from sperm_core.engines.parts.maps import N_CHANNELS
-from sperm_core.engines.parts.network import WIDTHS as TRUNK_WIDTHS
-from sperm_core.engines.parts.network import PartsNetwork, compressed, to_maps
+from sperm_core.engines.parts.networks.fine import WIDTHS as TRUNK_WIDTHS
+from sperm_core.engines.parts.networks.fine import FineNetwork
+from sperm_core.engines.parts.networks.layers import compressed, to_maps
 
 P2_STRIDE = 2
 STRIDE = 32
@@ -70,11 +71,11 @@ class Pyramid(nn.Module):
 
 
 class _SmallBackbone(nn.Module):
-    """The `parts` network, which stays as it is, and more context at the coarsest level."""
+    """A trained `FineNetwork`, which stays as it is, and more context at the coarsest level."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.trunk = PartsNetwork()
+        self.trunk = FineNetwork()
         context = WIDTHS["small"].stages[-1]
         self.context = nn.Sequential(
             Conv2dNormActivation(TRUNK_WIDTHS[-2] + N_CHANNELS, context, stride=2),
@@ -83,7 +84,7 @@ class _SmallBackbone(nn.Module):
 
     def forward(self, density: Tensor) -> list[Tensor]:
         with torch.no_grad():
-            logits, decoded = self.trunk.eval().decode(density)
+            logits, decoded = self.trunk.eval()(density)
             pixels = functional.avg_pool2d(logits, 2).permute(0, 2, 3, 1)
             maps, levels = (
                 3 * to_maps(pixels.flatten(0, 2)).view(pixels.shape).permute(0, 3, 1, 2),

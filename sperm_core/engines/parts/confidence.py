@@ -5,7 +5,7 @@ from scipy.special import expit
 
 from sperm_core.base.sperm import LEARNED_PARTS, Part, Sperm
 from sperm_core.engines.parts.joins.costs import Weights
-from sperm_core.engines.parts.maps import HEAD_CORE, LEVELS, PartMaps
+from sperm_core.engines.parts.maps import CENTRELINE, HEAD_CORE, LEVELS, PartMaps, channels_at
 from sperm_core.geometry.tubes import Tube
 from sperm_core.untangle.heads import Head
 
@@ -25,6 +25,9 @@ def mask_features(
     height, width = maps.channels.shape[1:]
     has_vacuole = area_um2[Part.VACUOLE] > 0
     vacuole = seen[Part.VACUOLE].max()
+    is_vacuole = in_head.argmax(axis=0) == 0
+    shared = seen[Part.VACUOLE, is_vacuole].sum()
+    expected_vacuole_iou = shared / (seen[Part.VACUOLE].sum() + is_vacuole.sum() - shared + 1)
     return np.array(
         [
             in_head.sum(axis=0).mean(),
@@ -43,6 +46,8 @@ def mask_features(
             tube is not None,
             tube.support if tube else 0,
             certainty,
+            expected_vacuole_iou,
+            channels_at(maps, tube.points, CENTRELINE).sum(axis=0).mean() if tube else 0,
         ],
         np.float32,
     )

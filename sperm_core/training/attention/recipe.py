@@ -5,18 +5,18 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from safetensors.torch import load_file
 from torch import Tensor
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Sperm
+from sperm_core.engines.attention import SHIPPED_WEIGHTS
 from sperm_core.engines.attention.backbones import P2_STRIDE
 from sperm_core.engines.attention.model import load_model
 from sperm_core.engines.attention.network import AttentionNetwork
-from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.training.attention.loss import attention_loss
 from sperm_core.training.attention.scenes import Scene, box_of, make_scene, random_view
 
+_TRUNK = "pyramid.body.trunk"
 _MASKS_PER_VIEW = 3
 _WINDOW_PX = 128
 _BOX_ERROR = 0.06
@@ -34,9 +34,10 @@ class AttentionRecipe:
         network = load_model(start, "cpu").network if start else AttentionNetwork(self.backbone)
         network.requires_grad_()
         if network.backbone == "small":
-            trunk = network.get_submodule("pyramid.body.trunk").requires_grad_(False)
+            trunk = network.get_submodule(_TRUNK).requires_grad_(False)
             if not start:
-                trunk.load_state_dict(load_file(SHIPPED_WEIGHTS))
+                shipped = load_model(SHIPPED_WEIGHTS, "cpu").network
+                trunk.load_state_dict(shipped.get_submodule(_TRUNK).state_dict())
         return network
 
     def describe(self, network: AttentionNetwork) -> dict[str, str]:

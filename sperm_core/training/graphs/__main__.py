@@ -7,12 +7,18 @@ import argparse
 from pathlib import Path
 
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_GRAPH, HEAD_GRAPH, INT8_GRAPH
-from sperm_core.engines.parts.runtimes.pytorch import FieldMapper, fold_batch_norms, load_networks
+from sperm_core.engines.parts.networks.field import FieldNetwork
+from sperm_core.engines.parts.networks.fine import FineNetwork
+from sperm_core.engines.parts.runtimes.onnx_runtime import (
+    FIELD_GRAPH,
+    FINE_GRAPH,
+    HEAD_GRAPH,
+    INT8_GRAPH,
+)
+from sperm_core.engines.parts.runtimes.pytorch import fold_batch_norms, load_networks
 from sperm_core.training.graphs.export import field_graph, head_graph, without_weights
 from sperm_core.training.graphs.integers import calibration_densities, quantised
 from sperm_core.training.graphs.rounding import round_weights
-from sperm_core.training.graphs.sparse import SparseFieldMapper
 
 
 def main() -> None:
@@ -22,13 +28,15 @@ def main() -> None:
     given = parser.parse_args()
     networks = load_networks(SHIPPED_WEIGHTS)
     graphs = {
-        FIELD_GRAPH: without_weights(field_graph(FieldMapper(networks))),
+        FIELD_GRAPH: without_weights(field_graph(networks.field)),
+        FINE_GRAPH: without_weights(field_graph(FineNetwork())),
         HEAD_GRAPH: without_weights(head_graph(networks.head)),
     }
-    sparse = SparseFieldMapper(fold_batch_norms(networks))
+    fold_batch_norms(networks)
+    assert isinstance(networks.field, FieldNetwork)
     densities = list(calibration_densities(given.data, given.um_per_px))
-    round_weights(sparse, densities)
-    graphs[INT8_GRAPH] = quantised(field_graph(sparse), densities)
+    round_weights(networks.field, densities)
+    graphs[INT8_GRAPH] = quantised(field_graph(networks.field), densities)
     for file, graph in graphs.items():
         file.write_bytes(graph.SerializeToString())
 

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from sperm_core.engines.parts.heads.crops import CROP_SHAPE
+from sperm_core.engines.parts.networks.field import FieldNetwork
+from sperm_core.engines.parts.networks.fine import FineNetwork
 from sperm_core.engines.parts.runtimes.onnx_runtime import INPUT
+from sperm_core.engines.parts.runtimes.pytorch import FieldMapper
 
 _OPSET = 17
 
 
-def field_graph(mapper: nn.Module) -> onnx.ModelProto:
-    return _traced(mapper, torch.zeros(32, 32, 3), {0: "height", 1: "width"})
+def field_graph(network: FieldNetwork | FineNetwork) -> onnx.ModelProto:
+    return _traced(FieldMapper(network), torch.zeros(32, 32, 3), {0: "height", 1: "width"})
 
 
 def head_graph(network: nn.Module) -> onnx.ModelProto:

@@ -11,11 +11,10 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from sperm_core.engines.parts.runtimes.onnx_runtime import INPUT
 from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
 from sperm_core.training.examples import make_example
-from sperm_core.training.graphs.sparse import INTEGER_NODES
 from sperm_core.training.parts.crops import random_crop
 
 _N_FIELDS, _N_BATCHES, _BATCH, _CROP_PX = 16, 24, 8, 128
-_OPERATORS = ["Conv", "Relu", "Add", "Resize", "MaxPool", "Gather", "Transpose", "Reshape"]
+_OPERATORS = ["Conv", "Relu", "Add", "Resize", "Gather", "Transpose", "Reshape"]
 
 
 def calibration_densities(data: Path, um_per_px: float) -> Iterator[np.ndarray]:
@@ -29,14 +28,13 @@ def calibration_densities(data: Path, um_per_px: float) -> Iterator[np.ndarray]:
 
 
 def quantised(graph: onnx.ModelProto, densities: Iterable[np.ndarray]) -> onnx.ModelProto:
-    nodes = [node.name for node in graph.graph.node if node.name.startswith(INTEGER_NODES)]
     with tempfile.TemporaryDirectory() as folder:
         quantize_static(
             graph,
             file := Path(folder, "graph.onnx"),
             _Reader(densities),
             op_types_to_quantize=_OPERATORS,
-            nodes_to_quantize=nodes,
+            nodes_to_quantize=_integer_nodes(graph),
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
             per_channel=True,
@@ -46,6 +44,16 @@ def quantised(graph: onnx.ModelProto, densities: Iterable[np.ndarray]) -> onnx.M
             extra_options={"CalibMovingAverage": True},
         )
         return onnx.load(file)
+
+
+def _integer_nodes(graph: onnx.ModelProto) -> list[str]:
+    """List the convolutions and the steps that follow them. The logits need floats."""
+    nodes, integers = [], set[str]()
+    for node in graph.graph.node:
+        if node.op_type == "Conv" or (node.op_type in _OPERATORS and node.input[0] in integers):
+            nodes.append(node.name)
+            integers.update(node.output)
+    return nodes
 
 
 class _Reader(CalibrationDataReader):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sperm_core.training.graphs.sparse import SparseFieldMapper
+from sperm_core.engines.parts.networks.field import FieldNetwork
 
 _LARGEST = 64
 """Of an integer weight, in ONNX Runtime's reduced range."""
@@ -17,20 +17,19 @@ _DAMPING = 0.01
 
 
 @torch.no_grad()
-def round_weights(mapper: SparseFieldMapper, densities: Sequence[np.ndarray]) -> None:
-    """Move the weights of the integer layers onto their grids, so that quantising loses nothing."""
+def round_weights(network: FieldNetwork, densities: Sequence[np.ndarray]) -> None:
+    """Move the weights of the convolutions onto their grids, so that quantising loses nothing."""
     moments: dict[nn.Conv2d, Tensor] = defaultdict(lambda: torch.zeros(()))
 
-    def note(layer: nn.Conv2d, inputs: tuple[Tensor]) -> None:
-        patches = functional.unfold(inputs[0], layer.kernel_size).transpose(1, 2).flatten(0, 1)
+    def note(layer: nn.Conv2d, seen: tuple[Tensor]) -> None:
+        patches = functional.unfold(seen[0], layer.kernel_size).transpose(1, 2).flatten(0, 1)
         patches = patches[:: 1 + len(patches) // _PATCHES_PER_STRIP]
         moments[layer] = moments[layer] + (patches.T @ patches).double()
 
-    layers = {layer for layer in mapper.modules() if isinstance(layer, nn.Conv2d)}
-    layers -= {mapper.fine_head, mapper.coarse_head}
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     hooks = [layer.register_forward_pre_hook(note) for layer in layers]
     for density in densities:
-        mapper(torch.from_numpy(density))
+        network.stained_logits(torch.from_numpy(density))
     for hook in hooks:
         hook.remove()
     for layer, moment in moments.items():

@@ -12,9 +12,9 @@ from sperm_core.base.segmentation import StainedField
 from sperm_core.base.sperm import HEAD, LEARNED_PARTS, Sperm
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.crops import Pose, find_pose
-from sperm_core.engines.parts.heads.network import HeadNetwork
 from sperm_core.engines.parts.heads.second_look import poses_of
 from sperm_core.engines.parts.model import cached_model
+from sperm_core.engines.parts.networks.head import HeadNetwork
 from sperm_core.engines.parts.runtimes.pytorch import load_networks
 from sperm_core.engines.parts.segment import first_look
 from sperm_core.formats.images import decode_image

@@ -16,35 +16,82 @@ from sperm_core.engines.parts.maps import (
     N_ORIENTATIONS,
     TIP,
 )
-from sperm_core.training.appearance import darken_heads, free_heads, rephotograph, restain
+from sperm_core.geometry.curves import unit
+from sperm_core.training.appearance import (
+    add_droplet,
+    darken_heads,
+    free_heads,
+    rephotograph,
+    restain,
+)
 from sperm_core.training.examples import Example
+from sperm_core.training.parts.stretch import Stretch
 
 _RIDGE_SIGMA_PX = 1.3
 _TIP_SIGMA_PX = 3.0
-_PASTE_CHANCE, _DARK_HEAD_CHANCE, _FREE_HEAD_CHANCE = 0.3, 0.08, 0.06
+_PASTE_CHANCE, _DARK_HEAD_CHANCE, _FREE_HEAD_CHANCE = 0.3, 0.16, 0.06
+_DROPLET_CHANCE, _HEAD_PAIR_CHANCE = 0.06, 0.06
+_HEAD_PAIR_PX = (18, 34)
+"""Between the centres of two heads that touch, or lie partly on each other."""
 
 
 def random_crop(
     examples: list[Example], rng: np.random.Generator, side_px: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Optical density and target maps, both channels last."""
-    density, target = _cut(examples[rng.integers(len(examples))], rng, side_px, head_chance=0.4)
+    """Draw optical density and target maps, both channels last."""
+    is_pair = rng.random() < _HEAD_PAIR_CHANCE
+    place = complex(*rng.uniform(-0.3, 0.3, 2)) * side_px
+    subject = _subject(examples, rng, head_chance=1 if is_pair else 0.3)
+    density, target = _cut(*subject, place, rng, side_px)
     is_free = rng.random() < _FREE_HEAD_CHANCE
     if rng.random() < (0.5 if is_free else _DARK_HEAD_CHANCE):
         darken_heads(density, target, rng)
     if is_free:
         density, target = free_heads(density, target, rng)
-    if rng.random() < _PASTE_CHANCE:
+    elif rng.random() < _DROPLET_CHANCE:
+        add_droplet(density, target, rng)
+    if is_pair or rng.random() < _PASTE_CHANCE:
         # Densities add, so laying one crop's sperm over another makes true crossings.
-        more_density, more = _cut(
-            examples[rng.integers(len(examples))], rng, side_px, head_chance=0.2
-        )
-        if (_cover(target, HEAD) * _cover(more, HEAD)).sum() < 60:
+        apart_px = rng.uniform(*_HEAD_PAIR_PX) if is_pair else rng.uniform(0, 0.4 * side_px)
+        place = (place if is_pair else 0) + apart_px * np.exp(2j * np.pi * rng.random())
+        subject = _subject(examples, rng, head_chance=1 if is_pair else 0.2)
+        more_density, more = _cut(*subject, place, rng, side_px)
+        cores = cv2.dilate(target[..., HEAD_CORE].copy(), np.ones((4, 4))) * more[..., HEAD_CORE]
+        if cores.sum() < 1:
             outline = cv2.dilate(_cover(more, LEARNED_PARTS), np.ones((7, 7)))
             density += more_density * cv2.blur(outline, (5, 5))[..., None]
             _overlay(target, more)
     target[..., 0] = np.clip(1 - _cover(target, LEARNED_PARTS), 0, 1)
     return rephotograph(restain(density, _cover(target, HEAD), rng), rng), target
+
+
+def _subject(
+    examples: list[Example], rng: np.random.Generator, head_chance: float
+) -> tuple[Example, complex, Stretch]:
+    """Choose what a crop shows. Mostly that is sperm, which cover 3% of a field, or else dirt."""
+    example = examples[rng.integers(len(examples))]
+    if rng.random() < head_chance and len(example.heads):
+        return example, rng.choice(example.heads), Stretch()
+    draw = rng.random()
+    if draw < 0.2 and (folded := [other for other in examples if len(other.folds)]):
+        example = folded[rng.integers(len(folded))]
+        return example, rng.choice(example.folds), Stretch()
+    if draw < 0.35 and example.midpieces:
+        neck, end = example.midpieces[rng.integers(len(example.midpieces))]
+        stretch = Stretch.random(neck, end, rng)
+        return example, stretch.apply(np.array([neck, end])).mean(), stretch
+    if draw < 0.75 and example.flagella:
+        flagellum = example.flagella[rng.integers(len(example.flagella))]
+        if flagellum.tip is not None and rng.random() < 0.4:
+            return example, flagellum.tip, Stretch()
+        return example, rng.choice(flagellum.points), Stretch()
+    if draw < 0.78 and (dirty := [other for other in examples if len(other.blots)]):
+        example = dirty[rng.integers(len(dirty))]
+        return example, rng.choice(example.blots), Stretch()
+    y, x = rng.integers(example.image.shape[:2], size=(300, 2)).T
+    darkness = -example.image[y, x].sum(axis=1, dtype=int)
+    darkest = np.argmax(np.where(example.coverage[y, x].any(axis=1), -np.inf, darkness))
+    return example, complex(x[darkest], y[darkest]), Stretch()
 
 
 def _cover(target: np.ndarray, parts: Iterable[Part]) -> np.ndarray:
@@ -68,15 +115,22 @@ def _overlay(target: np.ndarray, more: np.ndarray) -> None:
 
 
 def _cut(
-    example: Example, rng: np.random.Generator, side_px: int, head_chance: float
+    example: Example,
+    centre: complex,
+    stretch: Stretch,
+    place: complex,
+    rng: np.random.Generator,
+    side_px: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A turned, mirrored and rescaled square of one example."""
-    centre = _choose_centre(example, rng, side_px, head_chance)
+    """Cut a turned, mirrored and rescaled square, with `centre` at `place` from its middle."""
     turn = np.exp(rng.normal(0, 0.1) + 1j * rng.uniform(0, 2 * np.pi))
-    middle = complex(side_px - 1, side_px - 1) / 2
+    middle = complex(side_px - 1, side_px - 1) / 2 + place
     mirror = np.conj if rng.random() < 0.5 else np.asarray
 
-    source = centre + mirror((_pixels(side_px) - middle) / turn)
+    def in_crop(points: np.ndarray) -> np.ndarray:
+        return mirror(stretch.apply(points) - centre) * turn + middle
+
+    source = stretch.undo(centre + mirror((_pixels(side_px) - middle) / turn))
     top, left = max(0, int(source.imag.min()) - 2), max(0, int(source.real.min()) - 2)
     window = slice(top, int(source.imag.max()) + 3), slice(left, int(source.real.max()) + 3)
     x, y = (source.real - left).astype(np.float32), (source.imag - top).astype(np.float32)
@@ -89,11 +143,11 @@ def _cut(
 
     sperm_pixels = np.argwhere(cv2.dilate(_cover(target, LEARNED_PARTS), np.ones((3, 3))) > 0)
     for flagellum in example.flagella:
-        points = mirror(flagellum.points - centre) * turn + middle
-        directions = mirror(flagellum.directions) * turn / abs(turn)
+        points = in_crop(flagellum.points)
+        directions = unit(in_crop(flagellum.points + flagellum.directions) - points)
         _draw_centreline(target, sperm_pixels, points, directions)
         if flagellum.tip is not None:
-            tip = mirror(flagellum.tip - centre) * turn + middle
+            tip = in_crop(np.array(flagellum.tip))
             x, y = (
                 np.exp(-0.5 * ((np.arange(side_px) - at) / _TIP_SIGMA_PX) ** 2)
                 for at in (tip.real, tip.imag)
@@ -103,29 +157,10 @@ def _cut(
     return density, target
 
 
-def _choose_centre(
-    example: Example, rng: np.random.Generator, side_px: int, head_chance: float
-) -> complex:
-    """Mostly near sperm, which cover 3% of a field; sometimes on dirt or bare glass."""
-    height, width = example.image.shape[:2]
-    draw = rng.random()
-    if draw < head_chance and len(example.heads):
-        centre = rng.choice(example.heads)
-    elif draw < 0.85 and example.flagella:
-        centre = rng.choice(np.concatenate([flagellum.points for flagellum in example.flagella]))
-    else:
-        y, x = rng.integers((height, width), size=(300, 2)).T
-        darkness = -example.image[y, x].sum(axis=1, dtype=int)
-        darkest = np.argmax(np.where(example.coverage[y, x].any(axis=1), -np.inf, darkness))
-        centre = complex(x[darkest], y[darkest])
-    centre += complex(*rng.uniform(-0.3, 0.3, 2)) * side_px
-    return complex(np.clip(centre.real, 0, width - 1), np.clip(centre.imag, 0, height - 1))
-
-
 def _draw_centreline(
     target: np.ndarray, pixels: np.ndarray, points: np.ndarray, directions: np.ndarray
 ) -> None:
-    reach = 3 * _RIDGE_SIGMA_PX
+    reach = 3.3 * _RIDGE_SIGMA_PX
     xy = np.column_stack([points.real, points.imag])
     if not ((xy > -reach) & (xy < len(target) + reach)).all(axis=1).any():
         return
@@ -134,7 +169,8 @@ def _draw_centreline(
     rows, columns = pixels[close].T
     direction = directions[nearest[close]]
     offset = (columns + 1j * rows - points[nearest[close]]) / direction
-    beyond_end = np.maximum(abs(offset.real) - 1, 0)
+    # The points of a stretched midpiece lie up to 5 px apart.
+    beyond_end = np.maximum(abs(offset.real) - 2, 0)
     ridge = np.exp(-0.5 * (offset.imag**2 + beyond_end**2) / _RIDGE_SIGMA_PX**2)
 
     steps = np.angle(direction)[:, None] / np.pi * N_ORIENTATIONS - np.arange(N_ORIENTATIONS)

@@ -1,13 +1,17 @@
 """How wrong a batch of maps is."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sperm_core.base.sperm import LEARNED_PARTS, Part
 from sperm_core.engines.parts.maps import CENTRELINE, FLOW, HEAD_CORE, PARTS, TIP
+from sperm_core.engines.parts.networks.field import CELL_PX
 
 _UNLABELLED_TAIL_WEIGHT = 0.25
+_STAINED = 0.05
 
 
 def maps_loss(logits: Tensor, target: Tensor, far_from_sperm: Tensor) -> Tensor:
@@ -22,10 +26,12 @@ def maps_loss(logits: Tensor, target: Tensor, far_from_sperm: Tensor) -> Tensor:
     # Glass teaches little per pixel: take one such pixel in seven, at seven times the weight.
     kept = torch.nonzero(~far | (torch.arange(len(far), device=far.device) % 7 == 0))[:, 0]
     n_pixels = len(far)
-    logits, target, far = logits.index_select(0, kept), target[kept], far[kept]
+    logits, target, far = logits.index_select(0, kept).float(), target[kept].float(), far[kept]
     weight = torch.where(far, 7.0, 1.0)
 
-    log_parts = logits[:, PARTS].log_softmax(dim=1)
+    # One split is far quicker to differentiate than three slices.
+    part_logits, tracing_logits, flow = logits.split([HEAD_CORE, FLOW.start - HEAD_CORE, 2], dim=1)
+    log_parts = part_logits.log_softmax(dim=1)
     parts, true_parts = log_parts.exp(), target[:, PARTS]
     lenience = torch.where(far, _UNLABELLED_TAIL_WEIGHT, 1.0)
     not_a_head = torch.logaddexp(log_parts[:, 0], log_parts[:, Part.TAIL])
@@ -37,12 +43,21 @@ def maps_loss(logits: Tensor, target: Tensor, far_from_sperm: Tensor) -> Tensor:
     dice = (2 * overlap + 30) / ((counted * parts + true_parts).sum(dim=0) + 30)
 
     tracing = functional.binary_cross_entropy_with_logits(
-        logits[:, HEAD_CORE : FLOW.start], target[:, HEAD_CORE : FLOW.start], reduction="none"
+        tracing_logits, target[:, HEAD_CORE : FLOW.start], reduction="none"
     )
     core, tip = tracing[:, 0], tracing[:, TIP - HEAD_CORE]
     ridge = tracing[:, CENTRELINE.start - HEAD_CORE :].sum(dim=1)
     on_flagellum = true_parts[:, Part.MIDPIECE] + true_parts[:, Part.TAIL]
-    flow = (logits[:, FLOW] - target[:, FLOW]).square().sum(dim=1) * on_flagellum
+    astray = (flow - target[:, FLOW]).square().sum(dim=1) * on_flagellum
 
-    per_pixel = entropy + 0.5 * core + lenience * (ridge + 2 * tip) + 0.4 * flow
+    per_pixel = entropy + 0.5 * core + lenience * (ridge + 2 * tip) + 0.4 * astray
     return 5 * (weight * per_pixel).sum() / n_pixels + (1 - dice[1:]).mean()
+
+
+def skipping_loss(is_stained: Tensor, logits: Tensor) -> Tensor:
+    """Teach the network to foretell in which cells its own maps show anything."""
+    pixels = logits.permute(0, 2, 3, 1)
+    lead = (pixels[..., 1 : PARTS.stop].amax(dim=3) - pixels[..., 0]).float()
+    wanted = (functional.max_pool2d(lead[:, None], CELL_PX) > math.log(_STAINED)).float()
+    # To skip a tail is far worse than to work on glass.
+    return 0.1 * functional.binary_cross_entropy_with_logits(is_stained, wanted, 1 + 4 * wanted)

@@ -8,12 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from sperm_core.base.sperm import Sperm
+from sperm_core.engines.parts.networks.field import FieldNetwork
 from sperm_core.engines.parts.runtimes.pytorch import Networks, load_networks
 from sperm_core.training.examples import Example, make_example
 from sperm_core.training.heads.pairs import Patch
 from sperm_core.training.heads.recipe import HeadsRecipe
 from sperm_core.training.parts.crops import random_crop
-from sperm_core.training.parts.loss import maps_loss
+from sperm_core.training.parts.loss import maps_loss, skipping_loss
+from sperm_core.training.parts.turning import turned_crops
 
 _Example = tuple[Example, list[Patch]]
 
@@ -39,12 +41,26 @@ class PartsRecipe:
         crops = [random_crop(fields, rng, self.crop_px) for _ in range(self.batch)]
         densities, targets = zip(*crops, strict=True)
         far = [cv2.erode(target[..., 0].copy(), np.ones((9, 9))) > 0.99 for target in targets]
-        return [*map(np.stack, (densities, targets, far)), *self._heads.draw_batch(heads, rng)]
+        # Half precision halves what the processes that feed a GPU must send.
+        batch = [
+            np.stack(densities, dtype=np.half),
+            np.stack(targets, dtype=np.half),
+            np.stack(far),
+        ]
+        return [*batch, *self._heads.draw_batch(heads, rng)]
 
     def loss(self, network: Networks, batch: list[Tensor]) -> Tensor:
         density, target, far, *heads = batch
-        logits = network(density.permute(0, 3, 1, 2)).float()
-        return maps_loss(logits, target, far) + self._heads.loss(network, heads)
+        logits, is_stained = network.field(density.float().permute(0, 3, 1, 2))
+        loss = maps_loss(logits, target, far)
+        if isinstance(network.field, FieldNetwork):
+            loss = loss + skipping_loss(is_stained.float(), logits.detach())
+        return loss + self._heads.loss(network, heads)
+
+    def turned(self, batch: list[Tensor], way: int) -> list[Tensor]:
+        """Give a batch again, turned or mirrored in one of eight ways."""
+        density, target, far, *heads = batch
+        return [*turned_crops(density, target, far, way), *heads]
 
     @property
     def _heads(self) -> HeadsRecipe:

@@ -19,6 +19,7 @@ from sperm_core.engines.parts.segment import predict_maps
 from sperm_core.engines.parts.untangle import WEIGHTS_FILE
 from sperm_core.preprocess.illumination import estimate_glass
 from sperm_core.synthetic import random_smear
+from sperm_core.synthetic.defects import smear_of_defects
 from sperm_core.training.dataset import is_held_out, labelled_fields, read_field
 from sperm_core.training.untangle.confidence import fit_confidence, outcomes
 from sperm_core.training.untangle.costs import fit_costs
@@ -41,6 +42,10 @@ def fit_weights(data: Path, um_per_px: float, model: Model) -> dict[str, np.ndar
         for number in range(len(files) // _REAL_PER_SYNTHETIC):
             smear = random_smear(20_000 + number, n_sperm=5 + number % 8, um_per_px=um_per_px)
             yield smear.image, smear.sperm
+            smear = smear_of_defects(20_000 + number, um_per_px=um_per_px)
+            # The route that covers most of two tails goes out along one and comes back.
+            drawn = zip(smear.sperm, smear.geometry, strict=True)
+            yield smear.image, [cell for cell, form in drawn if not form.second_tail_turn]
 
     lessons, judged = [], []
     for number, (image, sperm) in enumerate(fields()):
@@ -63,9 +68,7 @@ def main() -> None:
     parser.add_argument("--parts-weights", type=Path, default=SHIPPED_WEIGHTS)
     parser.add_argument("--out", type=Path, default=WEIGHTS_FILE)
     given = parser.parse_args()
-    weights = fit_weights(
-        given.data, given.um_per_px, cached_model(given.parts_weights, "auto", int8=False)
-    )
+    weights = fit_weights(given.data, given.um_per_px, cached_model(given.parts_weights, "auto"))
     save_file(weights, given.out)
 
 

@@ -72,7 +72,17 @@ def test_every_abnormal_sperm_names_a_defect_with_two_different_numbers():
 
 def test_each_term_names_a_defect_of_head_or_neck():
     named = {term.defect for term in shipped_score().terms}
-    assert named <= {*DEFECTS["head"], *DEFECTS["midpiece"]}
+    assert named <= {*DEFECTS["head"], *DEFECTS["midpiece"], *DEFECTS["cytoplasm"]}
+
+
+def test_cytoplasm_lowers_the_score_only_where_it_is_excess():
+    sperm = measured()
+    none, small, excess = (
+        grade(replace(sperm, cytoplasm_area_um2=share * sperm.head_area_um2))
+        for share in (0, 0.3, 0.7)
+    )
+    assert excess.normality < 0.5 < small.normality == none.normality
+    assert excess.defects == ("excess_cytoplasm",)
 
 
 @pytest.mark.parametrize("stated", [0.9, 1.1])

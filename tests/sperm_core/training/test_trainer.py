@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 import sperm_core
 from sperm_core.base.errors import InputError
@@ -15,6 +16,7 @@ from sperm_core.training import trainer
 from sperm_core.training.examples import make_example
 from sperm_core.training.parts import crops
 from sperm_core.training.parts.recipe import PartsRecipe
+from sperm_core.training.parts.turning import turned_crops
 from spermflow.cli.main import execute
 from tests.support import SHAPE, UM_PER_PX, small_smear
 
@@ -40,18 +42,20 @@ def test_a_resumed_run_gives_the_weights_of_an_undisturbed_one(labelled):
         for out in ("whole", "resumed", "other seed")
     )
     assert all(whole[name].equal(resumed[name]) for name in whole)
-    assert not whole["stem.0.weight"].equal(other["stem.0.weight"])
+    assert not whole["field.stem.0.weight"].equal(other["field.stem.0.weight"])
     with pytest.raises(InputError, match="differs in its seed"):
         list(train("whole", 1))
 
 
 def test_targets_turn_and_mirror_with_the_crop(monkeypatch):
     monkeypatch.setattr(crops, "_PASTE_CHANCE", 0)
+    monkeypatch.setattr(crops, "_HEAD_PAIR_CHANCE", 0)
     smear = draw_smear([SpermGeometry(10, 10, 0.4, tail_length_um=8)], SHAPE, UM_PER_PX)
     examples = [make_example(smear.image, smear.sperm, UM_PER_PX)]
     rng, n_checked = np.random.default_rng(0), 0
-    for _ in range(30):
-        _, target = crops.random_crop(examples, rng, 128)
+    for way in list(range(8)) * 14:
+        density, target = (torch.tensor(of)[None] for of in crops.random_crop(examples, rng, 128))
+        target = turned_crops(density, target, density[..., 0], way)[1][0].numpy()
         midpiece, tail = (target[..., part] > 0.5 for part in (Part.MIDPIECE, Part.TAIL))
         if min(midpiece.sum(), tail.sum()) > 150:
             angle = np.angle((np.argwhere(tail).mean(0) - np.argwhere(midpiece).mean(0)) @ [1j, 1])
@@ -60,7 +64,7 @@ def test_targets_turn_and_mirror_with_the_crop(monkeypatch):
             strongest = target[tail][:, CENTRELINE].sum(axis=0).argmax()
             assert abs(np.cos(angle - strongest * np.pi / 6)) > 0.94
             n_checked += 1
-    assert n_checked >= 5
+    assert n_checked >= 12
 
 
 def test_the_shipped_model_is_fine_tuned_on_labelme_files(labelled):

@@ -33,7 +33,7 @@ def lab(tmp_path_factory, markup):
             5 + 22 * (number % 4),
             4 + 5.5 * (number // 4),
             0.02,
-            head_length_um=4.6 if number % 8 == 0 else 5.3 + 0.03 * number,
+            head_length_um=4.6 if number % 8 == 0 else 5.5 + 0.03 * number,
             head_width_um=2.9 if number % 8 == 0 else 2.5,
             tail_length_um=21,
         )

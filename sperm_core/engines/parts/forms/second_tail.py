@@ -18,6 +18,7 @@ _MOST_GAP_UM = 1.6
 _MOST_ANGLE = np.radians(60)
 _LEAST_FLOW = 0.3
 _CROSSING_UM = 2.5
+_LOST_UM = 5.0
 _STEPS_AHEAD = round(2 / BRANCH_STEP_UM)
 _RADIUS_UM = 0.22
 
@@ -47,7 +48,13 @@ def second_tails(
             if len(points) < 2 * last or abs(points[:last] - line[0]).min() > _MOST_GAP_UM:
                 continue
             is_along = abs(np.angle(heading / (stem[-1] - stem[0]))) <= _MOST_ANGLE
-            if is_along and not _comes_from_elsewhere(line, heading, free):
+            # A tail whose trace was lost here goes on as this line.
+            is_anothers = any(
+                abs(other[[0, -1]] - line[0]).min() < _LOST_UM
+                for other in traced.values()
+                if other is not points
+            )
+            if is_along and not is_anothers and not _comes_from_elsewhere(line, heading, free):
                 fork = stem[abs(stem - (line[0] - heading)).argmin()]
                 ahead = line[((line - fork) / heading).real.clip(max=1).argmax() :]
                 axis = evenly_spaced(np.append(fork, ahead), STEP_UM)

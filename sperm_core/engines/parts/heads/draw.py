@@ -8,7 +8,7 @@ from sperm_core.engines.parts.maps import LEVELS
 from sperm_core.geometry.canvas import Canvas
 
 _HEAD_LEVEL = 0.5
-_VACUOLE_LEVEL = 0.4
+_VACUOLE_LEVEL = 0.45
 _SURE_VACUOLE_LEVEL = 0.75
 _MIN_VACUOLE_UM2 = 0.07
 _MIN_PART_UM2 = 0.5

@@ -13,9 +13,9 @@ from sperm_core.untangle.heads import Head
 _MIN_CORE_UM2 = 0.6
 
 
-def find_heads(maps: PartMaps, min_area_um2: float) -> list[Head]:
-    """Find the heads in the maps, from top to bottom."""
-    is_head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16) > LEVELS // 2
+def find_heads(maps: PartMaps, min_area_um2: float, level: float = 0.5) -> list[Head]:
+    """Find the heads in the maps, from top to bottom. A head is likelier than `level`."""
+    is_head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16) > int(level * LEVELS)
     outlines, nesting = cv2.findContours(
         is_head.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE
     )

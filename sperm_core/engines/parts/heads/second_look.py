@@ -26,6 +26,8 @@ HeadLogits = Callable[[np.ndarray], Sequence[np.ndarray]]
 """From crops x 1 x height x width, the logits of each pixel's part and of each being a sperm."""
 
 _MIN_HEAD_UM2 = 1.5
+_LEAST_HEAD = 0.2
+"""The field network is unsure of heads that are dark throughout. The head network decides."""
 _HEADS_AT_ONCE = 8
 _NOT_A_SPERM = -1.0
 """A logit. It leans towards keeping, because the heads that look like dirt are abnormal ones."""
@@ -41,12 +43,15 @@ _WINDOW = np.clip((np.minimum.outer(_rows, _columns) - 1) / _FADE_PX, 0, 1).asty
 
 def poses_of(maps: PartMaps) -> tuple[list[Head], list[Pose]]:
     """Find the heads in the field network's maps, and how each lies."""
-    heads = find_heads(maps, _MIN_HEAD_UM2)
-    corners = [np.array([head.box[0].start, head.box[1].start]) for head in heads]
-    return heads, [
-        find_pose(maps.channels, np.argwhere(head.mask) + corner)
-        for head, corner in zip(heads, corners, strict=True)
-    ]
+    heads = find_heads(maps, _MIN_HEAD_UM2, _LEAST_HEAD)
+    return heads, [find_pose(maps.channels, _surest_pixels(maps, head)) for head in heads]
+
+
+def _surest_pixels(maps: PartMaps, head: Head) -> np.ndarray:
+    """Leave out the doubtful fringe, unless that is most of the head."""
+    is_sure = head.mask & (maps.channels[1 : Part.MIDPIECE, *head.box].sum(axis=0) > LEVELS // 2)
+    mask = is_sure if 2 * is_sure.sum() > head.mask.sum() else head.mask
+    return np.argwhere(mask) + np.array([head.box[0].start, head.box[1].start])
 
 
 def look_again(maps: PartMaps, density: np.ndarray, network: HeadLogits) -> None:

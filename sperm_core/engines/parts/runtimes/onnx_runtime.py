@@ -1,7 +1,7 @@
 """The networks in ONNX Runtime, which needs no PyTorch.
 
 The float graphs hold no weights. They take those of any weights file when they are loaded.
-The int8 graph is the shipped field network alone. `sperm_core.training.graphs` makes all three.
+The int8 graph is the shipped field network alone. `sperm_core.training.graphs` makes them all.
 """
 
 import os
@@ -19,6 +19,7 @@ from sperm_core.engines.parts.runtimes.model import Model, Network
 from sperm_core.engines.parts.runtimes.weights import NetworkWeights, read_weights
 
 FIELD_GRAPH = SHIPPED_WEIGHTS.with_name("field.onnx")
+FINE_GRAPH = SHIPPED_WEIGHTS.with_name("fine.onnx")
 HEAD_GRAPH = SHIPPED_WEIGHTS.with_name("head.onnx")
 INT8_GRAPH = SHIPPED_WEIGHTS.with_name("field-int8.onnx")
 INPUT = "density"
@@ -29,9 +30,10 @@ def onnx_model(weights: NetworkWeights, int8: bool) -> Model:
     """Load both networks. `int8` counts only if the field network is the shipped one."""
     field, head = graph_weights(weights)
     shipped, _ = graph_weights(read_weights(SHIPPED_WEIGHTS))
-    int8 = int8 and all(np.array_equal(field[name], shipped[name]) for name in shipped)
+    int8 = int8 and all(np.array_equal(field.get(name, ()), shipped[name]) for name in shipped)
+    float_graph = FINE_GRAPH if weights.is_fine else FIELD_GRAPH
     return Model(
-        field=load_graph(INT8_GRAPH, {}) if int8 else load_graph(FIELD_GRAPH, field),
+        field=load_graph(INT8_GRAPH, {}) if int8 else load_graph(float_graph, field),
         heads=load_graph(HEAD_GRAPH, head),
         um_per_px=weights.um_per_px,
         precision="int8" if int8 else "float32",
@@ -47,7 +49,7 @@ def graph_weights(weights: NetworkWeights) -> tuple[dict[str, np.ndarray], dict[
         if name.startswith("head."):
             head[name.removeprefix("head.")] = tensor.astype(np.float32)
         else:
-            field[f"network.{name}"] = tensor.astype(np.float32)
+            field[name] = tensor.astype(np.float32)
     return field, head
 
 

@@ -1,53 +1,46 @@
 """The networks in PyTorch: for training, for a GPU, and as the source of the ONNX graphs."""
 
-import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from threading import Lock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from sperm_core.engines.parts.heads.network import HeadNetwork
-from sperm_core.engines.parts.maps import LEAST_STAINED, LEVELS, PARTS
-from sperm_core.engines.parts.network import PartsNetwork, to_maps
+from sperm_core.engines.parts.networks.field import FieldNetwork
+from sperm_core.engines.parts.networks.fine import FineNetwork
+from sperm_core.engines.parts.networks.head import HeadNetwork
+from sperm_core.engines.parts.networks.layers import to_maps
 from sperm_core.engines.parts.runtimes.model import Model
 from sperm_core.engines.parts.runtimes.weights import NetworkWeights, read_weights
 
-_LEAST_LEAD = math.log((LEAST_STAINED - 1) / LEVELS / (PARTS.stop - 1))
-"""Where no part's logit is this far above that of background, all together stay too unlikely."""
-_ONE_AT_A_TIME = Lock()
+_DEVICE_THREAD = ThreadPoolExecutor(1)
+"""It makes every call. The device then holds one tile at a time, and PyTorch plans each
+convolution once: it keeps cuDNN's plans for each thread apart."""
 
 
-class Networks(PartsNetwork):
-    """The field network, with the head network beside it so that one file can hold both."""
+class Networks(nn.Module):
+    """Both networks, so that one file can hold them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_fine: bool = False) -> None:
         super().__init__()
+        self.field = FineNetwork() if is_fine else FieldNetwork()
         self.head = HeadNetwork()
 
 
 class FieldMapper(nn.Module):
     """The field network as `Model.field` takes and gives its arrays."""
 
-    def __init__(self, network: PartsNetwork) -> None:
+    def __init__(self, field: FieldNetwork | FineNetwork) -> None:
         super().__init__()
-        self.network = network
+        self.field = field
 
     def forward(self, density: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.network(density[None].permute(0, 3, 1, 2))[0].flatten(1).T
-        pixels = torch.nonzero(may_be_stained(logits))[:, 0]
-        return pixels, to_maps(logits.index_select(0, pixels).float())
-
-
-def may_be_stained(logits: Tensor) -> Tensor:
-    """Mark the rows of pixels x `N_CHANNELS` that are not surely glass."""
-    lead = logits[:, 1 : PARTS.stop].amax(dim=1) - logits[:, 0]
-    # An overflow must not pass for glass.
-    return ~((lead <= _LEAST_LEAD) & (lead > -math.inf))
+        pixels, logits = self.field.stained_logits(density)
+        return pixels, to_maps(logits.float())
 
 
 def load_networks(path: Path) -> Networks:
@@ -60,7 +53,7 @@ def pytorch_model(weights: NetworkWeights, device: str, precision: torch.dtype) 
     networks = fold_batch_norms(_networks(weights))
     networks.to(device, precision, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Model(
-        field=partial(_call, FieldMapper(networks), device, precision),
+        field=partial(_call, FieldMapper(networks.field), device, precision),
         heads=partial(_call, networks.head, device, precision),
         um_per_px=weights.um_per_px,
         precision=str(precision).removeprefix("torch."),
@@ -78,7 +71,7 @@ def fold_batch_norms(networks: Networks) -> Networks:
 
 
 def _networks(weights: NetworkWeights) -> Networks:
-    networks = Networks()
+    networks = Networks(weights.is_fine)
     networks.load_state_dict({name: torch.tensor(array) for name, array in weights.tensors.items()})
     return networks.eval().requires_grad_(False)
 
@@ -86,7 +79,9 @@ def _networks(weights: NetworkWeights) -> Networks:
 def _call(
     network: nn.Module, device: str, precision: torch.dtype, array: np.ndarray
 ) -> list[np.ndarray]:
-    # In turn, so that the device holds one tile however many threads feed it.
-    with _ONE_AT_A_TIME, torch.inference_mode():
+    @torch.inference_mode()
+    def run() -> list[np.ndarray]:
         outputs = network(torch.from_numpy(array).to(device).to(precision))
         return [(out.float() if out.is_floating_point() else out).cpu().numpy() for out in outputs]
+
+    return _DEVICE_THREAD.submit(run).result()

@@ -11,12 +11,14 @@ import torch
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import StainedField
+from sperm_core.engines import attention
+from sperm_core.engines.attention.model import load_model as attention_model
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.maps import FLOW, in_percent
 from sperm_core.engines.parts.model import cached_model
-from sperm_core.engines.parts.network import to_maps
+from sperm_core.engines.parts.networks.layers import to_maps
 from sperm_core.engines.parts.runtimes.onnx_runtime import INT8_GRAPH
 from sperm_core.engines.parts.runtimes.pytorch import load_networks, pytorch_model
 from sperm_core.engines.parts.runtimes.weights import read_weights
@@ -52,11 +54,15 @@ def test_tiled_equals_whole(model):
     assert share_that_differs(*channels(model, wide, 320), *channels(model, wide)) < 1e-5
 
 
-@pytest.fixture(scope="module")
-def fine_tuned(tmp_path_factory):
-    """Every tensor of both networks differs from the shipped one."""
+@pytest.fixture(scope="module", params=["today's network", "that of release 0.1.0"])
+def fine_tuned(request, tmp_path_factory):
+    """Every tensor differs from the shipped one."""
     torch.manual_seed(0)
     networks, file = load_networks(SHIPPED_WEIGHTS), tmp_path_factory.mktemp("model") / "weights"
+    if "0.1.0" in request.param:
+        # That release saved this network alone, under these names.
+        attending = attention_model(attention.SHIPPED_WEIGHTS, "cpu").network
+        networks = attending.get_submodule("pyramid.body.trunk")
     for tensor in networks.state_dict().values():
         if tensor.is_floating_point():
             tensor *= 1 + 0.03 * torch.randn_like(tensor)
@@ -72,9 +78,13 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
         model = pytorch_model(read_weights(fine_tuned), "cpu", torch.float)
     networks, stained = load_networks(fine_tuned), field(0)
     density = torch.from_numpy(optical_density(stained.image, stained.glass)).permute(2, 0, 1)
-    plain = in_percent(to_maps(networks(density[None]))[0].numpy())
-    assert plain.any()
-    assert np.mean(plain != first_look(model, stained)[0].channels) < 1e-4
+    plain = in_percent(to_maps(networks.field(density[None])[0])[0].numpy())
+    ours = first_look(model, stained)[0].channels
+    is_skipped = ours[0] == 0
+    assert np.count_nonzero(ours[0]) > 500
+    assert np.mean((plain != ours)[:, ~is_skipped]) < 1e-3
+    # Only the faintest haze is taken for glass.
+    assert plain[0, is_skipped].max() < 20
 
     crops = density[:, None, :64, :112].contiguous()
     for ours, trained in zip(model.heads(crops.numpy()), networks.head(crops), strict=True):
@@ -94,7 +104,7 @@ def test_the_int8_graph_is_the_shipped_network_under_any_stain(model, stain):
     sperm = np.maximum(ours[0], theirs[0]) > 20
     assert sperm.sum() > 1000
     assert abs(ours - theirs)[: FLOW.start, sperm].mean(axis=1).max() < 2
-    # No block with any sperm in it was taken for glass.
+    # No cell with any sperm in it was taken for glass.
     assert ours[0][theirs[0] > 30].all()
 
 
@@ -102,7 +112,7 @@ def test_no_int8_weight_can_saturate_a_cpu_without_vnni():
     """Such a CPU adds two products of a weight and a value up to 255 in 16 signed bits."""
     tensors = map(onnx.numpy_helper.to_array, onnx.load(INT8_GRAPH).graph.initializer)
     weights = [tensor.astype(int) for tensor in tensors if tensor.dtype == np.int8]
-    assert sum(tensor.size for tensor in weights) > 800_000
+    assert sum(tensor.size for tensor in weights) > 750_000
     assert 2 * 255 * max(abs(tensor).max() for tensor in weights) < 2**15
 
 
@@ -123,17 +133,17 @@ def test_half_precision_moves_the_maps_by_little():
     assert share_that_differs(*channels(half, [field(0)]), *channels(full, [field(0)])) < 2e-3
 
 
-@pytest.mark.parametrize("part", [0, 3])
-def test_a_network_that_overflows_is_an_error_not_an_empty_field(part):
+@pytest.mark.parametrize(("layer", "channel"), [("logits", 0), ("logits", 3), ("up.0.1", 0)])
+def test_a_network_that_overflows_is_an_error_not_an_empty_field(layer, channel):
     weights = read_weights(SHIPPED_WEIGHTS)
-    weights.tensors["fine_head.bias"][part] = 1e6
+    weights.tensors[f"field.{layer}.bias"][channel] = 1e6
     with pytest.raises(InputError, match="overflows"):
         channels(pytorch_model(weights, "cpu", torch.half), [field(0)])
 
 
 def test_weights_of_another_shape_are_refused(tmp_path):
     networks = load_networks(SHIPPED_WEIGHTS)
-    networks.fine_head = torch.nn.Conv2d(16, 3, 1)
+    networks.field.logits = torch.nn.Linear(16, 3)
     save_weights(networks, {"um_per_px": 0.106}, tmp_path / "weights")
     with pytest.raises(InputError, match="not a weights file"):
         cached_model(tmp_path / "weights", "cpu")
