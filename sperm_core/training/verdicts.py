@@ -58,7 +58,7 @@ _FIXED_KNOTS = {
 }
 """Where the manual's range is a better guide than the lenient lab's normal sperm."""
 _LEAST_KNOTS = {
-    "head_rear_width": 0.93,
+    "head_rear_width": 0.94,
     "head_base_width": 0.473,
     "midpiece_relative_width": 0.23,
     "midpiece_relative_length": 1.4,
