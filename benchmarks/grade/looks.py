@@ -29,6 +29,7 @@ def _phone(light: np.ndarray) -> np.ndarray:
 LOOKS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], float]] = {
     "plain": (np.asarray, UM_PER_PX),
     "upside-down": (np.flipud, UM_PER_PX),
+    "shifted": (lambda light: np.pad(light, [(5, 0), (5, 0), (0, 0)], "edge")[:-5, :-5], UM_PER_PX),
     "monochrome": (lambda light: cv2.cvtColor(light, cv2.COLOR_RGB2GRAY), UM_PER_PX),
     "washed-out": (lambda light: 255 * (light / 255) ** 0.6, UM_PER_PX),
     "defocused": (lambda light: cv2.filter2D(light, -1, disk(5) / disk(5).sum()), UM_PER_PX),

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.segmentation import PRECISION, StainedField
+from sperm_core.base.segmentation import PRECISION, Core, StainedField
 from sperm_core.engines.feeding import N_THREADS
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.second_look import look_again
 from sperm_core.engines.parts.maps import N_CHANNELS, PartMaps, in_percent
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.runtimes.model import STRIDE, Model
+from sperm_core.engines.parts.turning import Turn, standard_turn
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import optical_density
@@ -68,9 +69,15 @@ def first_look(
     field_shape = field.image.shape[:2]
     height, width = scaled_shape(field_shape, field.um_per_px, model.um_per_px)
     density = optical_density(resize(field.image, (height, width)), field.glass)
+    # A scan's tiles all stay as they lie, or moving their grid would turn some sperm.
+    turn = standard_turn(density) if field.core == Core() else Turn()
+    turned = turn.of(density)
     channels = np.zeros((N_CHANNELS, height, width), np.int8)
-    for rows, columns in product(_spans(height, tile_px), _spans(width, tile_px)):
-        _map_tile(model, density, rows, columns, channels)
+    for rows, columns in product(*(_spans(side, tile_px) for side in turned.shape[:2])):
+        y, x, percent = _map_tile(model, turned, rows, columns)
+        pixels = turn.flat_indices_before(y, x, (height, width))
+        for channel, sign, values in zip(*turn.channels(), percent, strict=True):
+            channels[channel].ravel()[pixels] = sign * values
     details = {PRECISION: model.precision}
     return PartMaps(channels, field_shape, field.um_per_px, details, core=field.core), density
 
@@ -85,9 +92,9 @@ def _spans(length: int, tile_px: int) -> list[range]:
 
 
 def _map_tile(
-    model: Model, density: np.ndarray, rows: range, columns: range, channels: np.ndarray
-) -> None:
-    """Fill in these rows and columns of the zeroed `channels`."""
+    model: Model, density: np.ndarray, rows: range, columns: range
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give y and x of the tile's pixels that may be stained, and their maps, channel by channel."""
     top, left = max(0, rows.start - _MARGIN_PX), max(0, columns.start - _MARGIN_PX)
     seen = density[top : rows.stop + _MARGIN_PX, left : columns.stop + _MARGIN_PX]
     below, beside = -seen.shape[0] % STRIDE, -seen.shape[1] % STRIDE
@@ -100,6 +107,4 @@ def _map_tile(
     y, x = y + top, x + left
     is_own = (y >= rows.start) & (y < rows.stop) & (x >= columns.start) & (x < columns.stop)
     percent = in_percent(maps.T).astype(np.int8, order="C").compress(is_own, axis=1)
-    pixels = (y * density.shape[1] + x)[is_own]
-    for channel, values in zip(channels, percent, strict=True):
-        channel.ravel()[pixels] = values
+    return y[is_own], x[is_own], percent

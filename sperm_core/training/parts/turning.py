@@ -3,20 +3,15 @@
 import torch
 from torch import Tensor
 
-from sperm_core.engines.parts.maps import CENTRELINE, FLOW, N_CHANNELS, N_ORIENTATIONS
+from sperm_core.engines.parts.turning import Turn
 
 
 def turned_crops(density: Tensor, target: Tensor, far: Tensor, way: int) -> list[Tensor]:
     """Mirror x, mirror y, and swap the two, as the three bits of `way` say."""
-    arrays, angles = [density, target, far], torch.arange(N_ORIENTATIONS)
-    order, signs = torch.arange(N_CHANNELS), torch.ones(N_CHANNELS)
-    for bit, axis in ((1, 2), (2, 1)):
-        if way & bit:
-            arrays = [array.flip(axis) for array in arrays]
-            order[CENTRELINE] = order[CENTRELINE][-angles % N_ORIENTATIONS]
-            signs[FLOW.stop - axis] = -1
-    if way & 4:
+    turn = Turn(bool(way & 1), bool(way & 2), bool(way & 4))
+    axes = [axis for axis, mirrors in ((2, turn.mirrors_x), (1, turn.mirrors_y)) if mirrors]
+    arrays = [array.flip(axes) for array in (density, target, far)]
+    if turn.swaps:
         arrays = [array.transpose(1, 2).contiguous() for array in arrays]
-        order[CENTRELINE] = order[CENTRELINE][(N_ORIENTATIONS // 2 - angles) % N_ORIENTATIONS]
-        order[FLOW], signs[FLOW] = order[FLOW].flip(0), signs[FLOW].flip(0)
+    order, signs = map(torch.from_numpy, turn.channels())
     return [arrays[0], arrays[1][..., order] * signs.to(target), arrays[2]]

@@ -23,6 +23,7 @@ from sperm_core.engines.parts.runtimes.onnx_runtime import INT8_GRAPH
 from sperm_core.engines.parts.runtimes.pytorch import load_networks, pytorch_model
 from sperm_core.engines.parts.runtimes.weights import read_weights
 from sperm_core.engines.parts.segment import first_look, predict_fields, segment
+from sperm_core.engines.parts.turning import standard_turn
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.synthetic import random_smear
@@ -77,6 +78,8 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
     else:
         model = pytorch_model(read_weights(fine_tuned), "cpu", torch.float)
     networks, stained = load_networks(fine_tuned), field(0)
+    turn = standard_turn(optical_density(stained.image, stained.glass))
+    stained = StainedField(turn.of(stained.image), turn.of(stained.glass), stained.um_per_px)
     density = torch.from_numpy(optical_density(stained.image, stained.glass)).permute(2, 0, 1)
     plain = in_percent(to_maps(networks.field(density[None])[0])[0].numpy())
     ours = first_look(model, stained)[0].channels
