@@ -64,6 +64,8 @@ _LEAST_KNOTS = {
     "midpiece_relative_length": 1.4,
 }
 """Real normal heads are slightly egg-shaped, but the manual's exact oval has to pass as well."""
+_FIXED_SPREADS = {"midpiece_missing": 1 / MOST_SPREADS, "cytoplasm_fraction": 0.01}
+"""Normal sperm do not vary in these. Experts fail any excess of cytoplasm, so its term is a step."""
 _STRICT_IMPORTANCE = 3
 """HuSHeM is small, but three specialists agreed on each head."""
 _STRICT_NORMAL_PASSED = 0.83
@@ -77,7 +79,7 @@ def fit_normality(judged: Judged) -> Score:
     normal = [cell for cell, keep in zip(sperm, is_normal, strict=True) if keep]
     blank = Score(terms=tuple(_blank_term(*term, normal) for term in TERMS), allowance=0)
     importance = np.where(is_strict, _STRICT_IMPORTANCE, 1)
-    score = fit_score(blank, sperm, is_normal, is_strict.astype(int), importance)
+    score = fit_score(blank, sperm, is_normal, is_strict.astype(int), importance, stiffness=1)
     if not is_strict.any():
         return score
     lost = score.penalties(sperm).sum(axis=1)[is_strict & is_normal]
@@ -97,7 +99,7 @@ def _blank_term(defect: str, quantity: str, side: int, normal: Sequence[Measurem
         quantity=quantity,
         side=1 if side > 0 else -1,
         knots=knots.round(4).tolist(),
-        spread=round(float(high - low) / 2, 4) or 1 / MOST_SPREADS,
+        spread=_FIXED_SPREADS.get(quantity, round(float(high - low) / 2, 4)),
         weights=(0,) * len(knots),
         usual_excess=(0,) * len(knots),
     )
