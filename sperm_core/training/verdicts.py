@@ -65,7 +65,7 @@ _LEAST_KNOTS = {
 }
 """Real normal heads are slightly egg-shaped, but the manual's exact oval has to pass as well."""
 _FIXED_SPREADS = {"midpiece_missing": 1 / MOST_SPREADS, "cytoplasm_fraction": 0.01}
-"""Normal sperm do not vary in these. Experts fail any excess of cytoplasm, so its term is a step."""
+"""Normal sperm do not vary in these. Experts fail any excess of cytoplasm: its term is a step."""
 _STRICT_IMPORTANCE = 3
 """HuSHeM is small, but three specialists agreed on each head."""
 _STRICT_NORMAL_PASSED = 0.83

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 
 import pytest
 
@@ -72,7 +73,9 @@ def test_a_calibration_does_not_rest_on_a_term_that_grading_skips(
 ):
     file, sheet = tmp_path / "lab.json", lab / "sheet.csv"
     run(sheet, "--set", "grade.head_max_ellipticity=3", "--replace")
-    read(lambda row: row["head_ellipticity"] < 2.38, "--blind")
+    # The reader goes by the terms that remain, and by the one that is skipped.
+    least = statistics.median(row["normality"] for row in rows(store, "sperm"))
+    read(lambda row: row["normality"] > least and is_short(row), "--blind")
     promised = json.loads(cli("calibrate", store, "--to", file, "--json").out)["n_normal"]
     run(sheet, "--set", f"grade.calibration={file}", "--replace")
     assert rows(store, "slides")[0]["n_normal"] == pytest.approx(promised, abs=1)
