@@ -44,9 +44,11 @@ def estimate_glass(
 
 def _lamp(coarse: np.ndarray, lit: np.ndarray, window_px: float) -> np.ndarray:
     """Fit a polynomial to the lit glass. In a small picture sperm would bend it, so it is flat."""
-    rows, columns = np.nonzero(lit if lit.any() else ~lit)
-    step = 1 + len(rows) // _MOST_SAMPLES
-    rows, columns = rows[::step], columns[::step]
+    # Counted from both edges, so that a turned or mirrored field gives the same samples.
+    step = 1 + int((lit.sum() / _MOST_SAMPLES) ** 0.5)
+    from_edge = (np.minimum(np.arange(side), np.arange(side)[::-1]) for side in lit.shape)
+    sampled = lit & np.logical_and.outer(*(distance % step == 0 for distance in from_edge))
+    rows, columns = np.nonzero(sampled if sampled.any() else ~sampled)
     colours = coarse[rows, columns]
     if min(np.ptp(rows), np.ptp(columns)) < 1.5 * window_px:
         return np.broadcast_to(np.maximum(np.median(colours, axis=0), 1), coarse.shape)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from sperm_core.preprocess.focus import edge_blur_um
-from sperm_core.preprocess.illumination import optical_density
+from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.preprocess.settings import PreprocessSettings
 from tests.support import UM_PER_PX, small_smear
@@ -46,3 +46,11 @@ def test_one_black_thing_does_not_decide_the_focus(field_um, dirt_um, flags):
     )
     image = (image * (1 - dirt)).astype(np.uint8)
     assert preprocess(image, UM_PER_PX, PreprocessSettings()).flags == flags
+
+
+def test_the_glass_turns_with_the_field():
+    rows, columns = np.indices((512, 640))
+    noise = np.random.default_rng(0).normal(0, 30, (64, 80, 3)).repeat(8, 0).repeat(8, 1)
+    image = ((150 + 0.03 * rows + 0.05 * columns)[..., None] + noise).clip(0, 255).astype(np.uint8)
+    turned = estimate_glass(np.ascontiguousarray(np.rot90(image)), 0.106)
+    np.testing.assert_allclose(turned, np.rot90(estimate_glass(image, 0.106)), atol=0.01)
