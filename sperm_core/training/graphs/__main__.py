@@ -11,14 +11,18 @@ from sperm_core.engines.parts.networks.field import FieldNetwork
 from sperm_core.engines.parts.networks.fine import FineNetwork
 from sperm_core.engines.parts.runtimes.onnx_runtime import (
     FIELD_GRAPH,
+    FIELD_INT8_GRAPH,
     FINE_GRAPH,
     HEAD_GRAPH,
-    INT8_GRAPH,
+    HEAD_INT8_GRAPH,
 )
 from sperm_core.engines.parts.runtimes.pytorch import fold_batch_norms, load_networks
 from sperm_core.training.graphs.export import field_graph, head_graph, without_weights
-from sperm_core.training.graphs.integers import calibration_densities, quantised
+from sperm_core.training.graphs.integers import field_samples, head_samples, quantised
 from sperm_core.training.graphs.rounding import round_weights
+
+_FINEST_LAYERS = ("stem", "narrow.0", "up.0", "parts")
+"""The head network keeps these in floats: the score reads an outline to a fraction of a pixel."""
 
 
 def main() -> None:
@@ -34,9 +38,12 @@ def main() -> None:
     }
     fold_batch_norms(networks)
     assert isinstance(networks.field, FieldNetwork)
-    densities = list(calibration_densities(given.data, given.um_per_px))
-    round_weights(networks.field, densities)
-    graphs[INT8_GRAPH] = quantised(field_graph(networks.field), densities)
+    field, strips = networks.field, field_samples(given.data, given.um_per_px)
+    round_weights(field, field.stained_logits, strips)
+    graphs[FIELD_INT8_GRAPH] = quantised(field_graph(field), strips)
+    head, crops = networks.head, head_samples(given.data, given.um_per_px)
+    round_weights(head, head, crops, _FINEST_LAYERS)
+    graphs[HEAD_INT8_GRAPH] = quantised(head_graph(head), crops, _FINEST_LAYERS)
     for file, graph in graphs.items():
         file.write_bytes(graph.SerializeToString())
 

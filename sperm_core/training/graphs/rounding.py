@@ -1,14 +1,12 @@
 """Rounding weights so that their errors cancel on real input (GPTQ, Frantar et al. 2023)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-from sperm_core.engines.parts.networks.field import FieldNetwork
 
 _LARGEST = 64
 """Of an integer weight, in ONNX Runtime's reduced range."""
@@ -17,7 +15,12 @@ _DAMPING = 0.01
 
 
 @torch.no_grad()
-def round_weights(network: FieldNetwork, densities: Sequence[np.ndarray]) -> None:
+def round_weights(
+    network: nn.Module,
+    run: Callable[[Tensor], object],
+    densities: Sequence[np.ndarray],
+    in_floats: tuple[str, ...] = (),
+) -> None:
     """Move the weights of the convolutions onto their grids, so that quantising loses nothing."""
     moments: dict[nn.Conv2d, Tensor] = defaultdict(lambda: torch.zeros(()))
 
@@ -26,10 +29,14 @@ def round_weights(network: FieldNetwork, densities: Sequence[np.ndarray]) -> Non
         patches = patches[:: 1 + len(patches) // _PATCHES_PER_STRIP]
         moments[layer] = moments[layer] + (patches.T @ patches).double()
 
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    layers = [
+        layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Conv2d) and not name.startswith(in_floats)
+    ]
     hooks = [layer.register_forward_pre_hook(note) for layer in layers]
     for density in densities:
-        network.stained_logits(torch.from_numpy(density))
+        run(torch.from_numpy(density))
     for hook in hooks:
         hook.remove()
     for layer, moment in moments.items():

@@ -1,7 +1,7 @@
 """The networks in ONNX Runtime, which needs no PyTorch.
 
 The float graphs hold no weights. They take those of any weights file when they are loaded.
-The int8 graph is the shipped field network alone. `sperm_core.training.graphs` makes them all.
+The int8 graphs are the shipped networks alone. `sperm_core.training.graphs` makes them all.
 """
 
 import os
@@ -21,20 +21,21 @@ from sperm_core.engines.parts.runtimes.weights import NetworkWeights, read_weigh
 FIELD_GRAPH = SHIPPED_WEIGHTS.with_name("field.onnx")
 FINE_GRAPH = SHIPPED_WEIGHTS.with_name("fine.onnx")
 HEAD_GRAPH = SHIPPED_WEIGHTS.with_name("head.onnx")
-INT8_GRAPH = SHIPPED_WEIGHTS.with_name("field-int8.onnx")
+FIELD_INT8_GRAPH = SHIPPED_WEIGHTS.with_name("field-int8.onnx")
+HEAD_INT8_GRAPH = SHIPPED_WEIGHTS.with_name("head-int8.onnx")
 INPUT = "density"
 _ERRORS_ONLY = 3
 
 
 def onnx_model(weights: NetworkWeights, int8: bool) -> Model:
-    """Load both networks. `int8` counts only if the field network is the shipped one."""
+    """Load both networks. `int8` counts only if they are the shipped ones."""
     field, head = graph_weights(weights)
-    shipped, _ = graph_weights(read_weights(SHIPPED_WEIGHTS))
-    int8 = int8 and all(np.array_equal(field.get(name, ()), shipped[name]) for name in shipped)
+    given, shipped = weights.tensors, read_weights(SHIPPED_WEIGHTS).tensors
+    int8 = int8 and all(np.array_equal(given.get(name, ()), shipped[name]) for name in shipped)
     float_graph = FINE_GRAPH if weights.is_fine else FIELD_GRAPH
     return Model(
-        field=load_graph(INT8_GRAPH, {}) if int8 else load_graph(float_graph, field),
-        heads=load_graph(HEAD_GRAPH, head),
+        field=load_graph(FIELD_INT8_GRAPH, {}) if int8 else load_graph(float_graph, field),
+        heads=load_graph(HEAD_INT8_GRAPH, {}) if int8 else load_graph(HEAD_GRAPH, head),
         um_per_px=weights.um_per_px,
         precision="int8" if int8 else "float32",
     )

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from scipy.special import softmax
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import StainedField
@@ -16,10 +17,12 @@ from sperm_core.engines.attention.model import load_model as attention_model
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.feeding import segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
+from sperm_core.engines.parts.heads.crops import cut_crop, relative_density
+from sperm_core.engines.parts.heads.second_look import poses_of
 from sperm_core.engines.parts.maps import FLOW, in_percent
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.networks.layers import to_maps
-from sperm_core.engines.parts.runtimes.onnx_runtime import INT8_GRAPH
+from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_INT8_GRAPH, HEAD_INT8_GRAPH
 from sperm_core.engines.parts.runtimes.pytorch import load_networks, pytorch_model
 from sperm_core.engines.parts.runtimes.weights import read_weights
 from sperm_core.engines.parts.segment import first_look, predict_fields, segment
@@ -111,15 +114,28 @@ def test_the_int8_graph_is_the_shipped_network_under_any_stain(model, stain):
     assert ours[0][theirs[0] > 30].all()
 
 
-def test_no_int8_weight_can_saturate_a_cpu_without_vnni():
+def test_the_int8_head_graph_is_the_shipped_network(model):
+    maps, density = first_look(model, field(0, (256, 384)))
+    crops = np.stack([relative_density(cut_crop(density, pose)) for pose in poses_of(maps)[1]])
+    full = pytorch_model(read_weights(SHIPPED_WEIGHTS), "cpu", torch.float)
+    ours, theirs = (softmax(each.heads(crops[:, None])[0], axis=1) for each in (model, full))
+    sperm = theirs[:, 0] < 0.8
+    assert sperm.sum() > 1000
+    assert 0 < abs(ours - theirs).max(axis=1)[sperm].mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("graph", "least"), [(FIELD_INT8_GRAPH, 750_000), (HEAD_INT8_GRAPH, 300_000)]
+)
+def test_no_int8_weight_can_saturate_a_cpu_without_vnni(graph, least):
     """Such a CPU adds two products of a weight and a value up to 255 in 16 signed bits."""
-    tensors = map(onnx.numpy_helper.to_array, onnx.load(INT8_GRAPH).graph.initializer)
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(graph).graph.initializer)
     weights = [tensor.astype(int) for tensor in tensors if tensor.dtype == np.int8]
-    assert sum(tensor.size for tensor in weights) > 750_000
+    assert sum(tensor.size for tensor in weights) > least
     assert 2 * 255 * max(abs(tensor).max() for tensor in weights) < 2**15
 
 
-def test_only_the_shipped_field_network_is_int8_and_only_if_wanted(fine_tuned):
+def test_only_the_shipped_networks_are_int8_and_only_if_wanted(fine_tuned):
     assert cached_model(fine_tuned, "cpu").precision == "float32"
     (maps,) = segment([field(0)], SegmentSettings(int8=False), "cpu")
     assert maps.details == {"precision": "float32"}
