@@ -35,7 +35,7 @@ _OF_A_STORE = (
 )
 _LIBRARIES = {
     "and the libraries of the command line and the store": _OF_A_STORE,
-    "and those that read images": f"{_OF_A_STORE}; import cv2, PIL.Image, shapely, tifffile",
+    "and those that read images": f"{_OF_A_STORE}; import cv2, PIL.Image, tifffile",
 }
 """What a run with nothing to do imports, without any code of ours."""
 _FORMATS = ("csv", "xlsx", "coco", "geojson", "labelme", "crops")

@@ -2,8 +2,6 @@
 
 import cv2
 import numpy as np
-import shapely
-from shapely.geometry import Polygon
 
 from sperm_core.base.lit_area import LitOutline
 from sperm_core.base.sperm import Shape
@@ -34,6 +32,8 @@ def find_lit_area(image: np.ndarray, um_per_px: float) -> LitOutline:
 
 def unlit_pixels(lit: str, field_shape: Shape, shape: Shape) -> np.ndarray:
     """Mark what lies outside the lit area, on a picture of the field that has this `shape`."""
+    import shapely
+
     scale = np.divide(shape, field_shape)[::-1]
     rings = shapely.get_rings(shapely.get_parts(shapely.from_wkt(lit)))
     corners = [(shapely.get_coordinates(ring) + 0.5) * scale - 0.5 for ring in rings]
@@ -87,13 +87,15 @@ def _rim_px(brightness: np.ndarray, distance: np.ndarray) -> int:
 
 
 def _outline(lit: np.ndarray, field_shape: Shape) -> str:
+    import shapely
+
     # Where the light reaches the image's edge, the outline passes outside it.
     padded = np.pad(lit, 2, mode="edge").view(np.uint8)
     contours, _ = cv2.findContours(padded, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     scale = np.divide(field_shape, lit.shape)[::-1]
-    area = Polygon()
+    area = shapely.Polygon()
     for contour in contours:
         if len(contour) > 2:
-            ring = Polygon((contour[:, 0] - 1.5) * scale - 0.5).simplify(scale[0])
+            ring = shapely.Polygon((contour[:, 0] - 1.5) * scale - 0.5).simplify(scale[0])
             area = area.symmetric_difference(ring.buffer(0))
     return shapely.to_wkt(area, rounding_precision=1)
