@@ -14,8 +14,8 @@ class SegmentSettings(Section):
     tile_px: int = Field(1024, ge=128, le=4096, multiple_of=16)
     """The side of the tiles, at the model's pixel size, that bound memory on large images."""
     int8: bool = True
-    """`parts` only. On a CPU, the shipped field network computes in 8-bit integers and skips bare
-    glass. False runs it in float32, as fine-tuned weights always do, which takes twice as long."""
+    """`parts` only. On a CPU, the shipped networks compute in 8-bit integers. False runs them in
+    float32, as fine-tuned weights always do, which takes twice as long."""
     refine: bool = True
     """`attention` only. False gives the preliminary masks, which are cut off at their boxes."""
     sam: Literal["vit-b", "vit-l", "vit-h"] = "vit-b"
