@@ -9,7 +9,7 @@ from sperm_core.geometry.resample import resize
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from tests.support import UM_PER_PX
 
-CORE_UM, MARGIN_UM = 40, 38
+CORE_UM, MARGIN_UM = 40, 35
 SHAPE = (750, 1120)
 """Three by two tiles, of which the right two are bare glass."""
 SPERM = [

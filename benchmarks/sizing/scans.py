@@ -94,7 +94,11 @@ def heads_of(sperm):
 
 
 def mosaic(folder):
-    """Lay the 64 fields of `val` side by side, and again with the grid of tiles moved."""
+    """Lay the 64 fields of `val` side by side, and again with the grid of tiles moved.
+
+    A border of 1,024 px moves the grid alone. One of 1,001 also moves the sperm among the pixels
+    that the network works in.
+    """
     files = sorted((DATA / "parsing/val/images").iterdir())
     masks = group_masks((DATA / "parsing/val/parsing").iterdir())
     image, truth = np.zeros((8 * 1024, 8 * 1280, 3), np.uint8), []
@@ -106,8 +110,8 @@ def mosaic(folder):
                 y, x = head.mean(axis=0) + np.array([cell.top, cell.left])
                 if min(x, y, 1280 - x, 1024 - y) * 0.053 > 5:
                     truth.append((left + x, top + y))
-    verdicts = []
-    for shift in (0, 1001):
+    verdicts = {}
+    for shift in (0, 1024, 1001):
         moved = np.pad(image, [(shift, 0), (shift, 0), (0, 0)])
         scan = write_image(folder / f"{shift}.tif", moved, 0.053)
         results, seconds, peak = run(scan, folder / f"store{shift}", "--sperm", "all")
@@ -117,9 +121,10 @@ def mosaic(folder):
         print(f"Of {len(truth)} heads, found 0, 1, 2 times: {counts}.", end=" ")
         print(f"{len(results.fields)} tiles, {seconds:.0f} s, {peak:.2f} GB")
         calls = sperm.is_normal.map(str).to_numpy()
-        verdicts.append([tuple(calls[found]) for found in near])
-    changed = [pair for pair in zip(*verdicts, strict=True) if pair[0] != pair[1]]
-    print(f"Verdicts that moving the grid changed: {len(changed)} of {len(truth)}: {changed}")
+        verdicts[shift] = [tuple(calls[found]) for found in near]
+        if shift:
+            changed = [(a, b) for a, b in zip(verdicts[0], verdicts[shift], strict=True) if a != b]
+            print(f"Verdicts that {shift} px changed: {len(changed)} of {len(truth)}: {changed}")
 
 
 def seams(folder):

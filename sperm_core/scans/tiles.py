@@ -16,6 +16,8 @@ _MARGIN_UM = 56.0
 """From the middle of a head to the tip of a long, straight tail."""
 _CORE_UM, _LEAST_CORE_UM = 230.0, 50.0
 _MOST_SIDE_PX = 6000
+_LATTICE_PX = 32
+"""Tiles' images begin and end on it. A sperm then meets the network's cells alike in any tile."""
 _STEPS = np.array([math.sqrt(2) - 1, math.sqrt(3) - 1])
 
 
@@ -65,10 +67,15 @@ class Grid:
             (place * length // count, (place + 1) * length // count)
             for place, length, count in zip((column, row), self._size, self._counts, strict=True)
         )
-        x, y = max(0, left - self._margin), max(0, top - self._margin)
-        width = min(right + self._margin, self._size[0]) - x
-        height = min(bottom + self._margin, self._size[1]) - y
+        x, width = self._with_margins(left, right, self._size[0])
+        y, height = self._with_margins(top, bottom, self._size[1])
         return Tile(number, Box(left, top, right - left, bottom - top), Box(x, y, width, height))
+
+    def _with_margins(self, start: int, stop: int, length: int) -> tuple[int, int]:
+        """Give where one side of a tile's image starts, and its length."""
+        start = max(0, (start - self._margin) // _LATTICE_PX * _LATTICE_PX)
+        stop = min(length, math.ceil((stop + self._margin) / _LATTICE_PX) * _LATTICE_PX)
+        return start, stop - start
 
     @cached_property
     def _order(self) -> np.ndarray:

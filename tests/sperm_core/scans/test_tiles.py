@@ -28,6 +28,15 @@ def test_the_first_tiles_are_spread_evenly(n_tiles):
     assert np.abs(counts - n_tiles / 9).max() < 3
 
 
+def test_all_tiles_meet_the_networks_cells_alike():
+    grid = Grid((20_011, 30_007), 0.053)
+    for number in range(1, len(grid) + 1):
+        tile = grid.tile(number)
+        for start, core_start in zip(tile.box[:2], tile.core[:2], strict=True):
+            assert start % 32 == 0
+            assert start == 0 or (core_start - start) * 0.053 > 55.9
+
+
 def test_a_scan_larger_than_any_glass_is_refused():
     with pytest.raises(InputError, match="limit is 200,000"):
         Grid((10**6, 10**6), 0.11)
