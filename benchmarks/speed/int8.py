@@ -1,4 +1,4 @@
-"""What int8, and skipping bare glass, change against the field network in float32.
+"""What int8 changes against the networks in float32.
 
 python -m benchmarks.speed.int8
 """

@@ -15,7 +15,7 @@ class SegmentSettings(Section):
     """The side of the tiles, at the model's pixel size, that bound memory on large images."""
     int8: bool = True
     """`parts` only. On a CPU, the shipped networks compute in 8-bit integers. False runs them in
-    float32, as fine-tuned weights always do, which takes twice as long."""
+    float32, as fine-tuned weights always do, and a run takes 1.5 times as long."""
     refine: bool = True
     """`attention` only. False gives the preliminary masks, which are cut off at their boxes."""
     sam: Literal["vit-b", "vit-l", "vit-h"] = "vit-b"

@@ -17,7 +17,8 @@ _MARGIN_UM = 56.0
 _CORE_UM, _LEAST_CORE_UM = 230.0, 50.0
 _MOST_SIDE_PX = 6000
 _LATTICE_PX = 32
-"""Tiles' images begin and end on it. A sperm then meets the network's cells alike in any tile."""
+"""Tiles' images begin and end on it. At the network's pixel size, or half of it, a sperm then
+meets the network's cells alike in any tile."""
 _STEPS = np.array([math.sqrt(2) - 1, math.sqrt(3) - 1])
 
 
