@@ -150,7 +150,7 @@ SLIDE_FLAGS = {
     "too_few_sperm": Term(
         "Too few sperm",
         "Fewer than {min_sperm} sperm were assessed, so the figures are less certain.",
-        "Add more fields to the slide, and run again.",
+        "Add more fields to the slide, and run again. For a scan, analyse a larger area.",
     ),
     "many_free_heads": Term(
         "Many free heads",

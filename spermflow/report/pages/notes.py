@@ -135,6 +135,8 @@ def notes_on(slide: Slide) -> list[Note]:
 def _shortfall(slide: Slide) -> str:
     row = slide.row
     n_more = slide.thresholds["min_sperm"] - row["n_assessed"]
+    if row["percent_scan_looked_at"] is not None:
+        return f"It needs {n_more} more."
     n_fields = math.ceil(n_more * (row["n_fields"] - row["n_fields_failed"]) / row["n_assessed"])
     return f"It needs {n_more} more, or about {counted(n_fields, 'more field')} like these."
 
