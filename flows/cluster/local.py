@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flows.servers.processes import Workspace, owned, start_module
-from sperm_core.engines.driver import count_gpus
+from sperm_core.engines.driver import usable_gpus
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.engines.spec import Needs
@@ -108,9 +108,7 @@ def _default_workers(needs: Needs, n_cores: int, memory_bytes: float, n_gpus: in
 
 
 def _visible_gpus() -> list[str]:
-    n_gpus = count_gpus()
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return chosen.split(",")[:n_gpus] if chosen else [str(number) for number in range(n_gpus)]
+    return [gpu.uuid for gpu in usable_gpus()]
 
 
 def _fork_workers(environment: dict[str, str]) -> None:

@@ -1,38 +1,107 @@
-"""Whether this machine has an NVIDIA GPU that the installed PyTorch can use."""
+"""Which NVIDIA GPUs the installed PyTorch can use, found without importing it or starting CUDA.
+
+PyTorch takes seconds to import, and a process that has started CUDA cannot fork workers.
+"""
 
 import ctypes
+import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from sperm_core.engines.extra import HOW_TO_INSTALL, has_pytorch
 
+Version = tuple[int, int]
 
-def count_gpus() -> int:
-    """Count those that PyTorch can use. Without a driver, spend no seconds on importing it."""
-    if not _cuda_of_driver() or not _cuda_of_torch():
-        return 0
-    import torch
+_CAPABILITIES = {(13, 0): ((7, 5), 99), (12, 8): ((7, 0), 99), (1, 0): ((5, 0), 9)}
+"""From each version of CUDA on, PyTorch's wheels have code for GPUs from this compute capability
+up to that generation."""
 
-    # A GPU whose driver is too old for this PyTorch is counted all the same.
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    name: str
+    capability: Version
+    free_bytes: int
+
+
+def usable_gpus() -> list[Gpu]:
+    """List the visible GPUs that PyTorch seems able to use. Only `choose_device` tries one."""
+    return _survey()[0]
+
+
+def gpu_memory() -> list[int]:
+    """Give the free bytes of each of `usable_gpus`."""
+    return [gpu.free_bytes for gpu in usable_gpus()]
 
 
 def why_gpu_is_unused() -> str | None:
-    """Give cause and remedy if there is a driver, but no PyTorch that can use it."""
-    driver, needed = _cuda_of_driver(), _cuda_of_torch()
-    if not driver or 0 < needed <= driver:
-        return None
+    """Give cause and remedy if there is a GPU, but no PyTorch that can use it."""
+    return _survey()[1]
+
+
+def _survey() -> tuple[list[Gpu], str | None]:
+    driver, built = _cuda_of_driver(), _cuda_of_torch()
+    if not driver:
+        return [], None
     if not has_pytorch():
-        return f"The GPU is not used, since that needs the `torch` extra. {HOW_TO_INSTALL}"
-    if not needed:
-        return "The GPU is not used: this PyTorch is for CPUs. Install one that is built for CUDA."
-    return (
-        f"The GPU is not used: its driver supports CUDA {driver}, and this PyTorch needs CUDA "
-        f"{needed}. Update the NVIDIA driver, or install a PyTorch built for CUDA {driver}."
-    )
+        return [], f"The GPU is not used, since that needs the `torch` extra. {HOW_TO_INSTALL}"
+    if not built:
+        cause = "this PyTorch is for CPUs. Install one that is built for CUDA."
+    elif built[0] > driver:
+        cause = (
+            f"its driver supports CUDA {driver}, and this PyTorch needs CUDA {built[0]}. "
+            f"Update the NVIDIA driver, or install a PyTorch built for CUDA {driver}."
+        )
+    else:
+        from pynvml import NVMLError
+
+        try:
+            gpus = _visible_gpus()
+        except NVMLError as error:
+            return [], f"The GPU is not used: its driver says '{error}'. Check `nvidia-smi`."
+        oldest, newest = next(known for since, known in _CAPABILITIES.items() if built >= since)
+        usable = [gpu for gpu in gpus if oldest <= gpu.capability < (newest + 1, 0)]
+        if usable or not gpus:
+            return usable, None
+        age, suited = ("old", "12.6") if gpus[0].capability < oldest else ("new", "13")
+        cause = (
+            f"the {gpus[0].name} is too {age} for this PyTorch. "
+            f"Install a PyTorch built for CUDA {suited}."
+        )
+    return [], f"The GPU is not used: {cause}"
+
+
+def _visible_gpus() -> list[Gpu]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        gpus = [
+            Gpu(
+                pynvml.nvmlDeviceGetUUID(handle),
+                pynvml.nvmlDeviceGetName(handle),
+                pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+                pynvml.nvmlDeviceGetMemoryInfo(handle).free,
+            )
+            for handle in handles
+        ]
+    finally:
+        pynvml.nvmlShutdown()
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    return [
+        gpu
+        for name in map(str.strip, chosen.split(","))
+        for number, gpu in enumerate(gpus)
+        if name == str(number) or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+    ]
 
 
 @cache
@@ -45,10 +114,10 @@ def _cuda_of_driver() -> int:
 
 
 @cache
-def _cuda_of_torch() -> int:
+def _cuda_of_torch() -> Version | None:
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        return 0
+        return None
     text = Path(spec.origin).with_name("version.py").read_text()
-    found = re.search(r"^cuda\b.*= ['\"](\d+)\.", text, re.MULTILINE)
-    return int(found[1]) if found else 0
+    found = re.search(r"^cuda\b.*= ['\"](\d+)\.(\d+)", text, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None

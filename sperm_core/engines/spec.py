@@ -33,6 +33,8 @@ class Needs:
     """Of a worker. The times are far above those of a slow core: they only tell a hang."""
 
     worker_bytes: float
+    gpu_bytes: float
+    """What one worker takes of a GPU's memory, with its CUDA context."""
     call_s: float
     field_s: float
     gains_from_threads: bool

@@ -22,7 +22,7 @@ ATTENTION = Engine(
     package="sperm_core.engines.attention",
     segmenter=_segmenter,
     untangler=_untangler,
-    needs=lambda _: Needs(2e9, call_s=180, field_s=240, gains_from_threads=True),
+    needs=lambda _: Needs(2e9, 3e9, call_s=180, field_s=240, gains_from_threads=True),
     shipped_weights=SHIPPED_WEIGHTS,
     own_settings=("segment.tile_px", "segment.refine"),
 )

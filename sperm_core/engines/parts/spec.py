@@ -20,7 +20,7 @@ PARTS = Engine(
     package="sperm_core.engines.parts",
     segmenter=_segmenter,
     untangler=_untangler,
-    needs=lambda _: Needs(1.1e9, call_s=120, field_s=30, gains_from_threads=False),
+    needs=lambda _: Needs(1.1e9, 1.5e9, call_s=120, field_s=30, gains_from_threads=False),
     shipped_weights=SHIPPED_WEIGHTS,
     own_settings=("segment.tile_px", "segment.int8", "untangle.splice_distance_um"),
     methods=("joins", *CLUSTERINGS),

@@ -22,7 +22,8 @@ def _untangler() -> Untangler:
 def _needs(settings: SegmentSettings) -> Needs:
     # A checkpoint of the user's may be of any size.
     is_large = settings.weights or settings.sam != "vit-b"
-    return Needs(5e9 if is_large else 2e9, call_s=600, field_s=1800, gains_from_threads=True)
+    worker_bytes, gpu_bytes = (5e9, 9e9) if is_large else (2e9, 5e9)
+    return Needs(worker_bytes, gpu_bytes, call_s=600, field_s=1800, gains_from_threads=True)
 
 
 SPEHEATAL = Engine(
