@@ -1,6 +1,7 @@
 """Which sperm are graded. That depends on their place and their parts, never on their form."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sperm_core.base.flags import Flag
 from sperm_core.base.sperm import Shape
@@ -12,10 +13,18 @@ _FORMLESS: dict[str, tuple[set[str], set[str]]] = {
     "tail": ({Flag.NO_TAIL, Flag.DEGENERATE_TAIL}, {Flag.TAIL_LEAVES_FIELD, Flag.TAIL_TIP_UNSEEN}),
 }
 """For each part, the flags that say it has no form, and those that say it was out of sight."""
-_MOST_FORMLESS_SHARE = 0.25
+_MOST_OMITTED = 0.25
 _MOST_SPERM = 15
 _PER_UM2 = 3680
 """The area of a field of 1280 x 1024 px under a 100x objective."""
+
+
+class Origin(NamedTuple):
+    """Where a sperm's mask is from."""
+
+    field: int = 0
+    is_labelled: bool = False
+    """A person drew or edited it."""
 
 
 def reason_not_to_grade(sperm: Measurements) -> Ungraded | None:
@@ -45,23 +54,21 @@ def parts_assessed(sperm: Measurements) -> set[str]:
     return {part for part, is_seen in seen.items() if is_seen}
 
 
-def formless_parts(slide: Sequence[Measurements]) -> list[set[str]]:
+def formless_parts(slide: Sequence[Measurements], origins: Sequence[Origin]) -> list[set[str]]:
     """List for each sperm the parts that should be in view, but are missing or a mere stump.
 
-    That is a defect, and to leave such sperm out would raise the normal forms. But where many
-    sperm lack a part, whoever drew the masks left it out, and it stays not assessed.
+    That is a defect, and to leave such sperm out would raise the normal forms. But a person may
+    have drawn no such part in whole fields. If those hold many sperm, it stays not assessed there.
     """
-    graded = [reason_not_to_grade(sperm) is None for sperm in slide]
+    graded = [number for number, sperm in enumerate(slide) if reason_not_to_grade(sperm) is None]
     formless: list[set[str]] = [set() for _ in slide]
     for part, (lacking, excused) in _FORMLESS.items():
-        found = [
-            parts
-            for sperm, parts, is_graded in zip(slide, formless, graded, strict=True)
-            if is_graded and lacking & {*sperm.flags} and not excused & {*sperm.flags}
-        ]
-        if len(found) <= _MOST_FORMLESS_SHARE * sum(graded):
-            for parts in found:
-                parts.add(part)
+        drawn_in = {origins[n].field for n in graded if lacking.isdisjoint(slide[n].flags)}
+        found = {n for n in graded if lacking & {*slide[n].flags}}
+        omitted = {n for n in found if origins[n].is_labelled and origins[n].field not in drawn_in}
+        for number in found - omitted if len(omitted) > _MOST_OMITTED * len(graded) else found:
+            if excused.isdisjoint(slide[number].flags):
+                formless[number].add(part)
     return formless
 
 

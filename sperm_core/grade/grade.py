@@ -15,7 +15,7 @@ from sperm_core.grade.defects import (
     distinct,
     without_form,
 )
-from sperm_core.grade.eligibility import formless_parts, parts_assessed, reason_not_to_grade
+from sperm_core.grade.eligibility import Origin, formless_parts, parts_assessed, reason_not_to_grade
 from sperm_core.grade.results import Grade, SlideSummary, Ungraded
 from sperm_core.grade.scale import scale_is_implausible
 from sperm_core.grade.score import Score, shipped_score
@@ -29,14 +29,20 @@ def grade_slide(
     settings: GradeSettings,
     score: Score | None = None,
     rules_off: Collection[str] = (),
+    origins: Sequence[Origin] = (),
 ) -> tuple[list[Grade], SlideSummary]:
-    """Grade each sperm, in the same order, and sum them up. A calibration gives the last two."""
+    """Grade each sperm, in the same order, and sum them up.
+
+    A calibration gives `score` and `rules_off`. Without `origins`, the engine found all sperm in
+    one field.
+    """
+    origins = origins or [Origin()] * len(sperm)
     trusted = [cell for cell in sperm if Flag.POOR_IMAGE not in cell.flags]
     is_misscaled = scale_is_implausible(trusted, settings)
     score = score or shipped_score()
     penalties = score.penalties(sperm, without=defects_the_user_limits(settings))
     grades = []
-    for cell, lost, formless in zip(sperm, penalties, formless_parts(sperm), strict=True):
+    for cell, lost, formless in zip(sperm, penalties, formless_parts(sperm, origins), strict=True):
         if Flag.POOR_IMAGE in cell.flags:
             grades.append(_ungraded(Ungraded.POOR_IMAGE))
         elif is_misscaled:
@@ -47,12 +53,15 @@ def grade_slide(
 
 
 def grade_calibrated(
-    sperm: Sequence[Measurements], settings: GradeSettings, calibration: Calibration | None
+    sperm: Sequence[Measurements],
+    settings: GradeSettings,
+    calibration: Calibration | None,
+    origins: Sequence[Origin] = (),
 ) -> tuple[list[Grade], SlideSummary]:
     """Grade by a lab's own standard or, without one, by the default."""
     if calibration is None:
-        return grade_slide(sperm, settings)
-    return grade_slide(sperm, settings, calibration.score, calibration.rules_off)
+        return grade_slide(sperm, settings, origins=origins)
+    return grade_slide(sperm, settings, calibration.score, calibration.rules_off, origins)
 
 
 def summarise_slide(
@@ -60,12 +69,14 @@ def summarise_slide(
     grades: Sequence[Grade],
     settings: GradeSettings,
     poor_field_share: float = 0,
+    tiles: Sequence[str] = (),
 ) -> SlideSummary:
+    """Sum up grades. For a scan, `tiles` names the tile of each sperm."""
     n_whole_tails = sum(
         grade.graded and cell.tail_length_um is not None
         for cell, grade in zip(sperm, grades, strict=True)
     )
-    summary = summarise(grades, n_whole_tails, settings, poor_field_share)
+    summary = summarise(grades, n_whole_tails, settings, poor_field_share, tiles)
     assessed = [pair for pair in zip(sperm, grades, strict=True) if pair[1].fully_assessed]
     seen_um = [cell.tail_visible_length_um for cell, _ in assessed if cell.tail_visible_length_um]
     if not seen_um:

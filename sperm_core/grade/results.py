@@ -83,6 +83,11 @@ class SlideSummary:
         "Lower end of its exact (Clopper-Pearson) 95% interval.", _NONE_ASSESSED
     )
     percent_normal_high: float | None = column("Upper end of that interval.", _NONE_ASSESSED)
+    n_effective: float | None = column(
+        "For a scan, whose tiles may differ: how many independent sperm `n_assessed` is worth. The "
+        "interval and the test of replicates use this number.",
+        "the slide has no figure, or is not a scan of several tiles",
+    )
     percent_head_defects: float | None = column(
         "Share of fully assessed sperm with a head defect.", _NONE_ASSESSED
     )
@@ -112,12 +117,13 @@ class SlideSummary:
         _NONE_ABNORMAL,
     )
     sdi: float | None = column(
-        "Sperm deformity index: each head defect, and at most one each for midpiece and tail, "
-        "per fully assessed sperm.",
+        "Sperm deformity index: each head defect, and at most one each for midpiece, tail and "
+        "cytoplasm, per fully assessed sperm.",
         _NONE_ASSESSED,
     )
     mai: float | None = column(
-        "Multiple anomalies index: defects per abnormal sperm.", _NONE_ABNORMAL
+        "Multiple anomalies index: defects of head, midpiece and tail per abnormal sperm.",
+        _NONE_ABNORMAL,
     )
     free_heads_per_100: float | None = column(
         "Free heads per 100 graded sperm.", "no sperm was graded"

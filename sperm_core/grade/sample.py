@@ -30,6 +30,7 @@ class Replicate(NamedTuple):
     is_duplicate: bool
     analysis_id: str
     is_reviewed: bool = False
+    n_effective: float | None = None
 
 
 _NO_FIGURE = "`n_assessed` is 0, or the slides are from different analyses"
@@ -67,8 +68,10 @@ def pool(slides: Sequence[Replicate]) -> SampleSummary:
     percent = low = high = agree = None
     if counted and not is_mixed:
         percent = 100 * n_normal / n_assessed
-        low, high = exact_interval_percent(n_normal, n_assessed)
-        agree = replicates_agree([(slide.n_normal, slide.n_assessed) for slide in counted])
+        worth = [(slide, slide.n_effective or slide.n_assessed) for slide in counted]
+        n_effective = n_assessed**2 / sum(slide.n_assessed**2 / n for slide, n in worth)
+        low, high = exact_interval_percent(n_normal, n_assessed, n_effective)
+        agree = replicates_agree([(n * slide.n_normal / slide.n_assessed, n) for slide, n in worth])
     doubts = {
         SampleFlag.REPLICATES_DISAGREE: agree is False,
         SampleFlag.SLIDES_LEFT_OUT: 0 < len(counted) < len(slides),
@@ -99,7 +102,7 @@ def _distinct(slides: Sequence[Replicate]) -> list[Replicate]:
     return [slide for slide in slides if not slide.is_duplicate] or sorted(slides)[:1]
 
 
-def replicates_agree(counts: Sequence[tuple[int, int]]) -> bool | None:
+def replicates_agree(counts: Sequence[tuple[float, float]]) -> bool | None:
     """Test whether counts of (normal, assessed) can be draws from one sample: Pearson's χ² at 5%.
 
     For two replicates this is the WHO's rule: their difference is within 1.96 standard errors.

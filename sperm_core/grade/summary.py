@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from scipy.special import betaincinv
+from scipy.special import betaincinv, stdtrit
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.defects import DEFECTS, OF_PART, UNSPECIFIED_DEFECT
@@ -17,6 +17,7 @@ def summarise(
     n_whole_tails: int,
     settings: GradeSettings,
     poor_field_share: float = 0,
+    tiles: Sequence[str] = (),
 ) -> SlideSummary:
     """Sum up a slide. Percentages and indices count the fully assessed sperm only.
 
@@ -46,18 +47,41 @@ def summarise(
         ungraded_counts=dict(sorted(reasons.items())),
         free_heads_per_100=100 * n_free_heads / n_graded if n_graded else None,
         flags=raised(doubts),
-        **(_rates(assessed, n_normal) if assessed and not is_mostly_poor else {}),
+        **(
+            _rates(assessed, n_normal, _n_effective(grades, tiles))
+            if assessed and not is_mostly_poor
+            else {}
+        ),
     )
 
 
-def exact_interval_percent(hits: int, total: int) -> tuple[float, float]:
+def _n_effective(grades: Sequence[Grade], tiles: Sequence[str]) -> float | None:
+    """Say how many independent sperm the tiles are worth, after Korn and Graubard (1998)."""
+    counted = [pair for pair in zip(tiles, grades, strict=bool(tiles)) if pair[1].fully_assessed]
+    sizes = Counter(tile for tile, _ in counted)
+    normal = Counter(tile for tile, grade in counted if not grade.defects)
+    if len(sizes) < 2:
+        return None
+    total, share = len(counted), normal.total() / len(counted)
+    scatter = sum((normal[tile] - share * size) ** 2 for tile, size in sizes.items())
+    # Few tiles say little of how much tiles differ, so Student's t stands in for 1.96.
+    scatter *= len(sizes) / (len(sizes) - 1) * (stdtrit(len(sizes) - 1, 0.975) / 1.96) ** 2
+    worth = share * (1 - share) * total**2 / scatter if scatter else total
+    return float(min(max(worth, len(sizes)), total))
+
+
+def exact_interval_percent(
+    hits: float, total: float, n_effective: float | None = None
+) -> tuple[float, float]:
     """Give the 95% interval of a binomial proportion, after Clopper and Pearson (1934)."""
+    if n_effective:
+        hits, total = hits / total * n_effective, n_effective
     low = betaincinv(hits, total - hits + 1, 0.025) if hits else 0
     high = betaincinv(hits + 1, total - hits, 0.975) if hits < total else 1
     return 100 * float(low), 100 * float(high)
 
 
-def _rates(assessed: list[Grade], n_normal: int) -> dict[str, Any]:
+def _rates(assessed: list[Grade], n_normal: int, n_effective: float | None) -> dict[str, Any]:
     total, n_abnormal = len(assessed), len(assessed) - n_normal
     named = Counter(defect for grade in assessed for defect in grade.defects)
     # A sperm that a person only called abnormal says nothing of how many defects one has.
@@ -67,16 +91,20 @@ def _rates(assessed: list[Grade], n_normal: int) -> dict[str, Any]:
         part: sum(any(defect in names for defect in grade.defects) for grade in assessed)
         for part, names in OF_PART.items()
     }
-    n_head_defects = sum(named[name] for name in OF_PART["head"])
-    low, high = exact_interval_percent(n_normal, total)
+    of_part = {part: sum(named[name] for name in names) for part, names in OF_PART.items()}
+    n_parts = sum(by_part.values())
+    low, high = exact_interval_percent(n_normal, total, n_effective)
     return {
         "percent_normal": 100 * n_normal / total,
         "percent_normal_low": low,
         "percent_normal_high": high,
+        "n_effective": n_effective,
         **{f"percent_{part}_defects": 100 * count / total for part, count in by_part.items()},
         "defect_counts": {name: named[name] for names in DEFECTS.values() for name in names}
         | named,
-        "tzi": sum(by_part.values()) / n_described if n_described else None,
-        "sdi": (n_head_defects + n_unspecified + by_part["midpiece"] + by_part["tail"]) / total,
-        "mai": (named.total() - n_unspecified) / n_described if n_described else None,
+        "tzi": n_parts / n_described if n_described else None,
+        "sdi": (n_parts - by_part["head"] + of_part["head"] + n_unspecified) / total,
+        "mai": (sum(of_part.values()) - of_part["cytoplasm"]) / n_described
+        if n_described
+        else None,
     }

@@ -33,6 +33,10 @@ class Measurements:
         "W: short axis of that ellipse, less the same margin.", _NO_HEAD
     )
     head_ellipticity: float | None = column("L / W.", _NO_HEAD)
+    head_axis_deg: float | None = column(
+        "Direction of the long axis, from -90 to 90: 0 is along x, and clockwise is positive.",
+        _NO_HEAD,
+    )
     head_area_um2: float | None = column("A: area inside the head's outline.", _NO_HEAD)
     head_perimeter_um: float | None = column(
         "P: length of the outline, smoothed over 0.1 µm.", _NO_HEAD

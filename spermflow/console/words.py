@@ -51,10 +51,12 @@ FIGURES = {
     "sdi": Term(
         "SDI",
         "Sperm deformity index: defects per assessed sperm. Each head defect counts, and at most "
-        "one each of midpiece and tail.",
+        "one each of midpiece, tail and cytoplasm.",
     ),
     "mai": Term(
-        "MAI", "Multiple anomalies index: how many defects an abnormal sperm has, on average."
+        "MAI",
+        "Multiple anomalies index: how many defects of head, midpiece and tail an abnormal sperm "
+        "has, on average.",
     ),
     "free_heads_per_100": Term(
         "Free heads", "Heads with no midpiece or tail, per 100 graded sperm. They are not graded."

@@ -64,6 +64,7 @@ def as_replicate(slide: Row) -> Replicate:
         is_duplicate=SlideFlag.DUPLICATE_SLIDE in slide["flags"],
         analysis_id=slide["analysis_id"],
         is_reviewed=bool(slide.get("reviewed_by")),
+        n_effective=slide.get("n_effective"),
     )
 
 

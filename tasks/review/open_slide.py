@@ -115,7 +115,9 @@ class OpenSlide:
             n_assessed=n_assessed,
             n_normal=n_normal,
             percent_normal=100 * n_normal / n_assessed if has_figure else None,
-            interval=exact_interval_percent(n_normal, n_assessed) if has_figure else None,
+            interval=exact_interval_percent(n_normal, n_assessed, self.summary["n_effective"])
+            if has_figure
+            else None,
             n_seen=int(is_seen.sum()),
             may_stop=bool(in_order and may_stop and not any(map(is_unchecked_normal, in_order))),
         )

@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from sperm_core.base.sperm import LABELS
+from sperm_core.grade.eligibility import Origin
 from sperm_core.grade.results import Grade
 from sperm_core.measure.measurements import CENTRELINE_COLUMNS, Measurements
 from tasks.stages.dedupe import Place, read_best_views
@@ -20,12 +22,14 @@ def run(slide: Slide, artifacts: Artifacts) -> Files:
 
     store = slide.job.store
     duplicates = read_best_views(store, artifacts)
-    places, sperm = [], []
+    places, sperm, origins = [], [], []
     for row in read_measured(store, artifacts):
         if place_of(row) not in duplicates:
             places.append(place_of(row))
             sperm.append(as_record(Measurements, row | dict.fromkeys(CENTRELINE_COLUMNS)))
-    grades, _ = grade_calibrated(sperm, slide.grade_settings, slide.job.analysis.calibration)
+            origins.append(Origin(row["index"], row["mask_source"] == LABELS))
+    calibration = slide.job.analysis.calibration
+    grades, _ = grade_calibrated(sperm, slide.grade_settings, calibration, origins)
     rows = (
         {"index": index, "sperm_id": sperm_id, **vars(grade)}
         for (index, sperm_id), grade in zip(places, grades, strict=True)

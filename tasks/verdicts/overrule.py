@@ -35,7 +35,7 @@ _FLAGS_OF_COUNTS = (
 _NOT_IN_FORMAT_1 = ("irregular_midpiece", "hairpin_tail", "excess_cytoplasm")
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
 _JUDGED_COLUMNS = [*_GRADE_COLUMNS, *SpermVerdict.__annotations__, "result_id"]
-_SUMMED_UP = ["tail_length_um", "tail_visible_length_um", "flags"]
+_SUMMED_UP = ["tail_length_um", "tail_visible_length_um", "flags", "field_id"]
 """The measurements that a summary needs. All of them would take long for a whole smear."""
 
 Tables = dict[str, list[Row]]
@@ -135,7 +135,9 @@ def summary_of(sperm: pa.Table, field_rows: Iterable[Row], settings: GradeSettin
     analysed = [row for row in field_rows if row["status"] != "failed"]
     n_poor = sum(not set(ImageFlag).isdisjoint(row["flags"]) for row in analysed)
     poor_share = n_poor / len(analysed) if n_poor else 0
-    return dict(vars(summarise_slide(measured, grades, settings, poor_share)))
+    is_scan = any(row.get("left_px") is not None for row in analysed)
+    tiles = [cell.field_id for cell in measured] if is_scan else []
+    return dict(vars(summarise_slide(measured, grades, settings, poor_share, tiles)))
 
 
 def _summary_of_format_1(sperm: pa.Table, settings: GradeSettings) -> Row:

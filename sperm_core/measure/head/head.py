@@ -141,6 +141,7 @@ def head_columns(
         "head_length_um": length,
         "head_width_um": width,
         "head_ellipticity": length / width,
+        "head_axis_deg": float(np.angle(head.axis, deg=True)),
         "head_area_um2": area,
         "head_perimeter_um": perimeter,
         "head_elongation": (length - width) / (length + width),

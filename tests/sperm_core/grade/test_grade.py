@@ -5,6 +5,7 @@ from pydantic import ValidationError
 from pytest import approx
 
 from sperm_core.grade.defects import DEFECTS
+from sperm_core.grade.eligibility import Origin
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade
 from sperm_core.grade.settings import GradeSettings
@@ -187,7 +188,9 @@ def test_partly_assessed_sperm_do_not_bias_the_normal_forms():
     half_normal = [NORMAL, replace(NORMAL, **BAD_HEAD)] * 5
     no_tail = {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}
     tailless = [replace(one, **no_tail) for one in half_normal]
-    grades, found = grade_slide(tailless + half_normal, by_limits())
+    grades, found = grade_slide(
+        tailless + half_normal, by_limits(), origins=[Origin(0, True)] * 10 + [Origin(1)] * 10
+    )
     assert [(one.graded, one.is_normal) for one in grades[:2]] == [(True, None), (True, False)]
     assert grades[1].defects == ("tapered_head",)
     assert grades[0].not_assessed == ("tail",)
