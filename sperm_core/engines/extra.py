@@ -1,11 +1,11 @@
-"""The `torch` extra: what a GPU, training, and the papers' engines and clusterings need."""
+"""The `torch` extra: what a GPU, training, and the papers' engines need."""
 
 from importlib.util import find_spec
 
 from sperm_core.base.errors import InputError
 
 HOW_TO_INSTALL = 'Install it with `pip install ".[torch]"` in spermflow\'s folder.'
-_MODULES = ("torch", "torchvision", "segment_anything", "huggingface_hub", "sklearn")
+_MODULES = ("torch", "torchvision", "segment_anything", "huggingface_hub")
 
 
 def has_pytorch() -> bool:

@@ -4,10 +4,9 @@ from typing import Literal
 
 from sperm_core.base.errors import InputError
 from sperm_core.engines.attention.spec import ATTENTION
-from sperm_core.engines.extra import require_extra
 from sperm_core.engines.parts.spec import PARTS
 from sperm_core.engines.settings import SegmentSettings
-from sperm_core.engines.spec import CLUSTERINGS, Engine
+from sperm_core.engines.spec import Engine
 from sperm_core.engines.speheatal.spec import SPEHEATAL
 from sperm_core.untangle.settings import UntangleSettings
 
@@ -27,8 +26,6 @@ def engine_named(name: str, segment: SegmentSettings, untangle: UntangleSettings
         raise InputError(
             f"The {name} engine has no untangle.method={method}. Set it to {' or '.join(methods)}."
         )
-    if method in CLUSTERINGS:
-        require_extra(f"untangle.method={method}")
     sections = {"segment": segment, "untangle": untangle}
     for owner, other in ENGINES.items():
         for key in other.own_settings:

@@ -107,9 +107,13 @@ def test_a_gpu_without_pytorch_is_unused_and_the_command_is_named(monkeypatch, l
         ENGINES["attention"].segmenter,
         ENGINES["speheatal"].segmenter,
         lambda: choose_device("cuda"),
-        lambda: engine_named("parts", SegmentSettings(), UntangleSettings(method="con2dis")),
     ],
 )
 def test_what_needs_pytorch_names_the_command(light_install, ask):
     with pytest.raises(InputError, match=r'pip install "\.\[torch\]"'):
         ask()
+
+
+def test_con2dis_needs_no_pytorch(light_install):
+    chosen = engine_named("parts", SegmentSettings(), UntangleSettings(method="con2dis"))
+    assert chosen is ENGINES["parts"]
