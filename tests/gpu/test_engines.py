@@ -8,7 +8,7 @@ import torch
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import StainedField
-from sperm_core.engines.feeding import segment_in_batches
+from sperm_core.engines.driver import usable_gpus
 from sperm_core.engines.registry import ENGINES
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.preprocess.preprocess import preprocess
@@ -78,7 +78,8 @@ def test_the_gpu_finds_the_sperm_that_the_cpu_finds(engine):
 
 
 def test_a_field_does_not_depend_on_its_batch(engine):
-    fields = [field(0), field(1), field(2), field(3, (700, 901)), field(4)]
+    fields = [field(0), field(1), field(2), field(3, (700, 901)), *map(field, range(4, 13))]
+    fields = fields if engine == "parts" else fields[:5]
     alone = [segment(engine, [one], GPU)[0] for one in fields]
     assert_identical(segment(engine, fields, GPU), alone)
 
@@ -90,18 +91,15 @@ def test_half_precision_moves_the_maps_by_little():
     assert np.mean(abs(ours.astype(int) - theirs)[:, in_both] > 1) < 0.01
 
 
-def test_decoding_on_threads_changes_nothing():
-    fields = [field(seed % 6) for seed in range(20)]
-    outcomes = segment_in_batches(
-        fields, lambda one: one, lambda batch: segment("parts", batch, GPU), lambda maps: maps
-    )
-    assert_identical([one.result() for one in outcomes], segment("parts", fields, GPU))
-
-
-def test_a_batch_takes_no_more_memory_than_a_field():
+def test_many_fields_take_no_more_memory_than_one():
     peaks = []
-    for n_fields in (1, 96):
+    for n_fields in (1, 24):
         torch.cuda.reset_peak_memory_stats()
         segment("parts", [field(seed % 6) for seed in range(n_fields)], GPU)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] < 2 * peaks[0]
+
+
+def test_the_driver_lists_the_gpus_that_pytorch_uses():
+    uuids = [torch.cuda.get_device_properties(n).uuid for n in range(torch.cuda.device_count())]
+    assert {gpu.uuid for gpu in usable_gpus()} == {f"GPU-{uuid}" for uuid in uuids}

@@ -14,9 +14,9 @@ from torch.nn import functional
 from torchvision.models import get_model
 from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
 
+from sperm_core.engines.attention.trunk import WIDTHS as TRUNK_WIDTHS
+from sperm_core.engines.attention.trunk import Trunk
 from sperm_core.engines.parts.maps import N_CHANNELS
-from sperm_core.engines.parts.networks.fine import WIDTHS as TRUNK_WIDTHS
-from sperm_core.engines.parts.networks.fine import FineNetwork
 from sperm_core.engines.parts.networks.layers import compressed, to_maps
 
 P2_STRIDE = 2
@@ -71,11 +71,11 @@ class Pyramid(nn.Module):
 
 
 class _SmallBackbone(nn.Module):
-    """A trained `FineNetwork`, which stays as it is, and more context at the coarsest level."""
+    """A trained `Trunk`, which stays as it is, and more context at the coarsest level."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.trunk = FineNetwork()
+        self.trunk = Trunk()
         context = WIDTHS["small"].stages[-1]
         self.context = nn.Sequential(
             Conv2dNormActivation(TRUNK_WIDTHS[-2] + N_CHANNELS, context, stride=2),

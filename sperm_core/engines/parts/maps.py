@@ -18,6 +18,8 @@ CENTRELINE = slice(8, 8 + N_ORIENTATIONS)
 FLOW = slice(CENTRELINE.stop, CENTRELINE.stop + 2)
 N_CHANNELS = FLOW.stop
 
+CELL_PX = 2
+"""The field network works on square cells with this side."""
 LEVELS = 100
 """Maps are kept in whole percent, which is finer than the network is sure of."""
 LEAST_STAINED = 4
@@ -52,14 +54,6 @@ class PartMaps(Segmentation):
 
     def _fraction(self, which: int | slice) -> np.ndarray:
         return self.channels[which] / np.float32(LEVELS)
-
-
-def in_percent(maps: np.ndarray) -> np.ndarray:
-    """Round maps, whose first channel is background, as `PartMaps` holds it."""
-    percent = (maps * LEVELS).round()
-    percent[0] = LEVELS - percent[0]
-    # Most of a field is glass, and zeros cost nothing to store.
-    return percent * (percent[0] >= LEAST_STAINED)
 
 
 def flagellum_map(maps: PartMaps) -> np.ndarray:

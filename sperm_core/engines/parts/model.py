@@ -2,20 +2,18 @@
 
 from functools import lru_cache
 from pathlib import Path
-from threading import Lock
 
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.parts.runtimes.model import Model
 from sperm_core.engines.parts.runtimes.weights import read_weights
 from sperm_core.engines.versions import file_version
 
-_LOADING = Lock()
+_GPU_BATCH = 8
 
 
 def cached_model(path: Path, device: str, int8: bool = True) -> Model:
     """Load it once per process, and again when the file changes."""
-    with _LOADING:
-        return _load_version(path, choose_device(device), int8, file_version(path))
+    return _load_version(path, choose_device(device), int8, file_version(path))
 
 
 @lru_cache(maxsize=2)
@@ -29,4 +27,4 @@ def _load_version(path: Path, device: str, int8: bool, _version: object) -> Mode
 
     from sperm_core.engines.parts.runtimes.pytorch import pytorch_model
 
-    return pytorch_model(weights, device, torch.half)
+    return pytorch_model(weights, device, torch.half, _GPU_BATCH)

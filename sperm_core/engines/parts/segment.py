@@ -1,20 +1,18 @@
 """Running the networks over fields of any size and pixel size, on a CPU or a GPU."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import pairwise, product
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise, product
 from pathlib import Path
 
 import numpy as np
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import PRECISION, Core, StainedField
-from sperm_core.engines.feeding import N_THREADS
+from sperm_core.base.sperm import Shape
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.heads.second_look import look_again
-from sperm_core.engines.parts.maps import N_CHANNELS, PartMaps, in_percent
+from sperm_core.engines.parts.heads.second_look import Look, look_again
+from sperm_core.engines.parts.maps import CELL_PX, LEAST_STAINED, LEVELS, N_CHANNELS, PartMaps
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.runtimes.model import STRIDE, Model
 from sperm_core.engines.parts.turning import Turn, standard_turn
@@ -24,6 +22,7 @@ from sperm_core.preprocess.illumination import optical_density
 
 _MARGIN_PX = 7 * STRIDE
 """What lies further away has next to no effect, so tiles give the maps of the whole."""
+_USUAL_FIELD_PX = 512 * 640
 
 
 def check(settings: SegmentSettings, device: str) -> None:
@@ -43,43 +42,55 @@ def _model(settings: SegmentSettings, device: str) -> Model:
 def predict_fields(
     model: Model, fields: Sequence[StainedField], tile_px: int = 1024
 ) -> list[PartMaps]:
-    """Map several fields side by side, since a GPU waits for the work around its networks.
-
-    The networks never take a batch of fields. cuDNN picks its kernels by the size of a batch, and
-    they round differently: a field's measurements would depend on the fields beside it.
-    """
-    predict = partial(predict_maps, model, tile_px=tile_px)
-    if len(fields) == 1:
-        return [predict(fields[0])]
-    with ThreadPoolExecutor(N_THREADS) as threads:
-        return list(threads.map(predict, fields))
-
-
-def predict_maps(model: Model, field: StainedField, tile_px: int = 1024) -> PartMaps:
-    """Map one field. `tile_px` is a multiple of the network's stride."""
-    maps, density = first_look(model, field, tile_px)
-    look_again(maps, density, model.heads)
+    """Map the fields, in batches of one shape. `tile_px` is a multiple of the network's stride."""
+    maps = []
+    for (shape, _), group in groupby(fields, lambda one: (_shape(model, one), _may_turn(one))):
+        alike, size = list(group), _batch_size(model, shape)
+        for first in range(0, len(alike), size):
+            maps += look_again(model, _first_looks(model, alike[first : first + size], tile_px))
     return maps
 
 
-def first_look(
-    model: Model, field: StainedField, tile_px: int = 1024
-) -> tuple[PartMaps, np.ndarray]:
-    """Give the field network's own maps, and the optical density that it saw."""
-    field_shape = field.image.shape[:2]
-    height, width = scaled_shape(field_shape, field.um_per_px, model.um_per_px)
-    density = optical_density(resize(field.image, (height, width)), field.glass)
-    # A scan's tiles all stay as they lie, or moving their grid would turn some sperm.
-    turn = standard_turn(density) if field.core == Core() else Turn()
-    turned = turn.of(density)
-    channels = np.zeros((N_CHANNELS, height, width), np.int8)
-    for rows, columns in product(*(_spans(side, tile_px) for side in turned.shape[:2])):
-        y, x, percent = _map_tile(model, turned, rows, columns)
-        pixels = turn.flat_indices_before(y, x, (height, width))
-        for channel, sign, values in zip(*turn.channels(), percent, strict=True):
-            channels[channel].ravel()[pixels] = sign * values
-    details = {PRECISION: model.precision}
-    return PartMaps(channels, field_shape, field.um_per_px, details, core=field.core), density
+def predict_maps(model: Model, field: StainedField) -> PartMaps:
+    return predict_fields(model, [field])[0]
+
+
+def first_look(model: Model, field: StainedField, tile_px: int = 1024) -> Look:
+    return _first_looks(model, [field], tile_px)[0]
+
+
+def _shape(model: Model, field: StainedField) -> Shape:
+    return scaled_shape(field.image.shape[:2], field.um_per_px, model.um_per_px)
+
+
+def _may_turn(field: StainedField) -> bool:
+    """A scan's tiles all stay as they lie, or moving their grid would turn some sperm."""
+    return field.core == Core()
+
+
+def _batch_size(model: Model, shape: Shape) -> int:
+    """Take fewer fields if they are large, so that the memory stays the same."""
+    return max(1, model.batch * _USUAL_FIELD_PX // max(math.prod(shape), _USUAL_FIELD_PX))
+
+
+def _first_looks(model: Model, fields: Sequence[StainedField], tile_px: int) -> list[Look]:
+    """Run the field network over one batch, tile by tile."""
+    shape, details = _shape(model, fields[0]), {PRECISION: model.precision}
+    looks, turns, turned = [], [], []
+    for field in fields:
+        density = optical_density(resize(field.image, shape), field.glass)
+        channels = np.zeros((N_CHANNELS, *shape), np.int8)
+        maps = PartMaps(channels, field.image.shape[:2], field.um_per_px, details, core=field.core)
+        looks.append(Look(maps, density))
+        turns.append(standard_turn(density) if _may_turn(field) else Turn())
+        turned.append(turns[-1].of(density))
+    for rows, columns in product(*(_spans(side, tile_px) for side in turned[0].shape[:2])):
+        tiles = _map_tiles(model, turned, _batch_size(model, shape), rows, columns)
+        for look, turn, (y, x, percent) in zip(looks, turns, tiles, strict=True):
+            pixels = turn.flat_indices_before(y, x, shape)
+            for channel, sign, values in zip(*turn.channels(), percent, strict=True):
+                look.maps.channels[channel].ravel()[pixels] = sign * values
+    return looks
 
 
 def _spans(length: int, tile_px: int) -> list[range]:
@@ -91,20 +102,32 @@ def _spans(length: int, tile_px: int) -> list[range]:
     return [range(*ends) for ends in pairwise(cuts)]
 
 
-def _map_tile(
-    model: Model, density: np.ndarray, rows: range, columns: range
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give y and x of the tile's pixels that may be stained, and their maps, channel by channel."""
+def _map_tiles(
+    model: Model, densities: list[np.ndarray], batch_size: int, rows: range, columns: range
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Give y and x of the stained pixels in this tile of each field, and their channels."""
     top, left = max(0, rows.start - _MARGIN_PX), max(0, columns.start - _MARGIN_PX)
-    seen = density[top : rows.stop + _MARGIN_PX, left : columns.stop + _MARGIN_PX]
-    below, beside = -seen.shape[0] % STRIDE, -seen.shape[1] % STRIDE
-    if below or beside:
-        seen = np.pad(seen, ((0, below), (0, beside), (0, 0)))
-    pixels, maps = model.field(seen)
-    if not np.isfinite(maps).all():
+    seen = np.s_[top : rows.stop + _MARGIN_PX, left : columns.stop + _MARGIN_PX]
+    height, width, _ = densities[0][seen].shape
+    # Bare glass fills the batch: a GPU rounds differently for each size of batch.
+    padded = height + -height % STRIDE, width + -width % STRIDE
+    batch = np.zeros((batch_size, *padded, 3), np.float32)
+    for place, density in enumerate(densities):
+        batch[place, :height, :width] = density[seen]
+    cells, percent, total = model.field(batch)
+    if not np.isfinite(total):
         raise InputError("The network's output overflows. Use --device cpu, or other weights.")
-    y, x = np.divmod(pixels, seen.shape[1])
-    y, x = y + top, x + left
+
+    grid = batch_size, padded[0] // CELL_PX, padded[1] // CELL_PX
+    places, cell_y, cell_x = np.unravel_index(cells, grid)
+    down, across = np.divmod(np.arange(CELL_PX**2), CELL_PX)
+    y = np.add.outer(top + down, CELL_PX * cell_y).T.ravel()
+    x = np.add.outer(left + across, CELL_PX * cell_x).T.ravel()
+    percent[0] = LEVELS - percent[0]
     is_own = (y >= rows.start) & (y < rows.stop) & (x >= columns.start) & (x < columns.stop)
-    percent = in_percent(maps.T).astype(np.int8, order="C").compress(is_own, axis=1)
-    return y[is_own], x[is_own], percent
+    # Most of a field is glass, and zeros cost nothing to store.
+    kept = np.flatnonzero(is_own & (percent[0] >= LEAST_STAINED))
+    ends = kept.searchsorted(CELL_PX**2 * places.searchsorted(range(len(densities) + 1)))
+    for start, stop in pairwise(ends):
+        own = kept[start:stop]
+        yield y[own], x[own], percent.take(own, axis=1)

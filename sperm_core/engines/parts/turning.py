@@ -24,10 +24,9 @@ class Turn:
     swaps: bool = False
 
     def of(self, picture: np.ndarray) -> np.ndarray:
-        if self.mirrors_x:
-            picture = cv2.flip(picture, 1)
-        if self.mirrors_y:
-            picture = cv2.flip(picture, 0)
+        if self.mirrors_x or self.mirrors_y:
+            # OpenCV's code is 1 for x, 0 for y and -1 for both.
+            picture = cv2.flip(picture, -int(self.mirrors_x) if self.mirrors_y else 1)
         return cv2.transpose(picture) if self.swaps else picture
 
     def flat_indices_before(self, y: np.ndarray, x: np.ndarray, shape: Shape) -> np.ndarray:

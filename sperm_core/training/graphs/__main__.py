@@ -7,12 +7,9 @@ import argparse
 from pathlib import Path
 
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
-from sperm_core.engines.parts.networks.field import FieldNetwork
-from sperm_core.engines.parts.networks.fine import FineNetwork
 from sperm_core.engines.parts.runtimes.onnx_runtime import (
     FIELD_GRAPH,
     FIELD_INT8_GRAPH,
-    FINE_GRAPH,
     HEAD_GRAPH,
     HEAD_INT8_GRAPH,
 )
@@ -33,11 +30,9 @@ def main() -> None:
     networks = load_networks(SHIPPED_WEIGHTS)
     graphs = {
         FIELD_GRAPH: without_weights(field_graph(networks.field)),
-        FINE_GRAPH: without_weights(field_graph(FineNetwork())),
         HEAD_GRAPH: without_weights(head_graph(networks.head)),
     }
     fold_batch_norms(networks)
-    assert isinstance(networks.field, FieldNetwork)
     field, strips = networks.field, field_samples(given.data, given.um_per_px)
     round_weights(field, field.stained_logits, strips)
     graphs[FIELD_INT8_GRAPH] = quantised(field_graph(field), strips)

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from sperm_core.engines.parts.heads.crops import CROP_SHAPE
 from sperm_core.engines.parts.networks.field import FieldNetwork
-from sperm_core.engines.parts.networks.fine import FineNetwork
+from sperm_core.engines.parts.networks.head import HeadNetwork
 from sperm_core.engines.parts.runtimes.onnx_runtime import INPUT
-from sperm_core.engines.parts.runtimes.pytorch import FieldMapper
+from sperm_core.engines.parts.runtimes.pytorch import FieldMapper, HeadMapper
 
 _OPSET = 17
 
 
-def field_graph(network: FieldNetwork | FineNetwork) -> onnx.ModelProto:
-    return _traced(FieldMapper(network), torch.zeros(32, 32, 3), {0: "height", 1: "width"})
+def field_graph(network: FieldNetwork) -> onnx.ModelProto:
+    return _traced(FieldMapper(network), torch.zeros(1, 32, 32, 3), {1: "height", 2: "width"})
 
 
-def head_graph(network: nn.Module) -> onnx.ModelProto:
-    return _traced(network, torch.zeros(2, 1, *CROP_SHAPE), {0: "crops"})
+def head_graph(network: HeadNetwork) -> onnx.ModelProto:
+    return _traced(HeadMapper(network), torch.zeros(2, 1, *CROP_SHAPE), {0: "crops"})
 
 
 def without_weights(graph: onnx.ModelProto) -> onnx.ModelProto:

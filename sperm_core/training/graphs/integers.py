@@ -24,7 +24,7 @@ def field_samples(data: Path, um_per_px: float) -> list[np.ndarray]:
     examples = [make_example(*field, um_per_px) for field in _some_fields(data)]
     rng = np.random.default_rng(0)
     return [
-        np.vstack([random_crop(examples, rng, _CROP_PX)[0] for _ in range(_BATCH)])
+        np.vstack([random_crop(examples, rng, _CROP_PX)[0] for _ in range(_BATCH)])[None]
         for _ in range(_N_BATCHES)
     ]
 
@@ -66,7 +66,7 @@ def _integer_nodes(graph: onnx.ModelProto, in_floats: tuple[str, ...]) -> list[s
     """List the convolutions and the steps that follow them. The logits need floats."""
     nodes, integers = [], set[str]()
     for node in graph.graph.node:
-        if node.name.removeprefix("/").startswith(in_floats):
+        if node.name.removeprefix("/head/").startswith(in_floats):
             continue
         if node.op_type == "Conv" or (node.op_type in _OPERATORS and node.input[0] in integers):
             nodes.append(node.name)

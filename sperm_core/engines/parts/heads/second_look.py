@@ -4,15 +4,15 @@ The field network sees a head at any angle and in the lab's own colours, and its
 both. The head network sees it upright and colourless, together with its mirror image.
 """
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from scipy.special import softmax
 
 from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.heads.crops import (
     CROP_SHAPE,
+    HEAD_AT,
     Pose,
     cut_crop,
     find_pose,
@@ -20,18 +20,17 @@ from sperm_core.engines.parts.heads.crops import (
 )
 from sperm_core.engines.parts.heads.find import find_heads, number_heads
 from sperm_core.engines.parts.maps import LEVELS, PARTS, PartMaps
+from sperm_core.engines.parts.runtimes.model import HEADS_PER_FIELD, Model
 from sperm_core.untangle.heads import Head
-
-HeadLogits = Callable[[np.ndarray], Sequence[np.ndarray]]
-"""From crops x 1 x height x width, the logits of each pixel's part and of each being a sperm."""
 
 _MIN_HEAD_UM2 = 1.5
 _LEAST_HEAD = 0.2
 """The field network is unsure of heads that are dark throughout. The head network decides."""
-_HEADS_AT_ONCE = 8
 _NOT_A_SPERM = -1.0
 """A logit. It leans towards keeping, because the heads that look like dirt are abnormal ones."""
 _FADE_PX = 8
+_TRACE = 0.003
+"""Of a probability. Less rounds to nothing."""
 _SURE_LEAD = 0.15
 _SURE_NECK = 0.7
 _OWN_PX, _OTHERS_PX = 12, 4
@@ -39,6 +38,13 @@ _CORNERS = np.array([(x, y, 1) for x in (0, CROP_SHAPE[1]) for y in (0, CROP_SHA
 
 _rows, _columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) for side in CROP_SHAPE)
 _WINDOW = np.clip((np.minimum.outer(_rows, _columns) - 1) / _FADE_PX, 0, 1).astype(np.float32)
+
+
+class Look(NamedTuple):
+    """The field network's own maps, and the optical density that it saw."""
+
+    maps: PartMaps
+    density: np.ndarray
 
 
 def poses_of(maps: PartMaps) -> tuple[list[Head], list[Pose]]:
@@ -54,22 +60,28 @@ def _surest_pixels(maps: PartMaps, head: Head) -> np.ndarray:
     return np.argwhere(mask) + np.array([head.box[0].start, head.box[1].start])
 
 
-def look_again(maps: PartMaps, density: np.ndarray, network: HeadLogits) -> None:
-    """Redraw every head in `maps`, and rub out those that are not a sperm's."""
-    heads, poses = poses_of(maps)
-    numbers = number_heads(maps, heads)
-    places = [place for place, head in enumerate(heads) if _may_matter(maps, head)]
-    for first in range(0, len(places), _HEADS_AT_ONCE):
-        batch = places[first : first + _HEADS_AT_ONCE]
-        crops = np.stack([relative_density(cut_crop(density, poses[n])) for n in batch])[:, None]
-        logits, sperm_logits = network(np.concatenate([crops, crops[:, :, ::-1]]))
-        upright, mirrored = np.split(softmax(logits, axis=1), 2)
-        parts, is_sperm = (upright + mirrored[:, :, ::-1]) / 2, sperm_logits.reshape(2, -1).mean(0)
-        for index, place in enumerate(batch):
-            if is_sperm[index] > _NOT_A_SPERM:
-                _redraw(maps.channels, numbers, place + 1, poses[place], parts[index])
+def look_again(model: Model, looks: list[Look]) -> list[PartMaps]:
+    """Redraw every head in the maps, in place, and rub out those that are not a sperm's."""
+    suspects = []
+    for look in looks:
+        heads, poses = poses_of(look.maps)
+        numbers = number_heads(look.maps, heads)
+        suspects += [
+            (look, numbers, number, head, pose)
+            for number, (head, pose) in enumerate(zip(heads, poses, strict=True), 1)
+            if _may_matter(look.maps, head)
+        ]
+    size = model.batch * HEADS_PER_FIELD
+    for first in range(0, len(suspects), size):
+        batch = suspects[first : first + size]
+        crops = [relative_density(cut_crop(look.density, pose)) for look, *_, pose in batch]
+        answers = zip(batch, *model.heads(np.stack(crops)[:, None]), strict=True)
+        for (look, numbers, number, head, pose), parts, is_sperm in answers:
+            if is_sperm > _NOT_A_SPERM:
+                _redraw(look.maps.channels, numbers, number, pose, parts)
             else:
-                _rub_out(maps.channels, numbers, place + 1, heads[place])
+                _rub_out(look.maps.channels, numbers, number, head)
+    return [look.maps for look in looks]
 
 
 def _may_matter(maps: PartMaps, head: Head) -> bool:
@@ -93,41 +105,56 @@ def _redraw(
     channels: np.ndarray, numbers: np.ndarray, number: int, pose: Pose, parts: np.ndarray
 ) -> None:
     """Blend one crop's parts into the maps, and leave every other head as it is."""
-    corners = (pose.to_field() @ _CORNERS).astype(int)
+    to_field = pose.to_field()
+    corners = (to_field @ _CORNERS).astype(int)
     left, top = np.maximum(corners.min(axis=1) - _OTHERS_PX, 0)
     right, bottom = corners.max(axis=1) + _OTHERS_PX
-    old = channels[PARTS, top:bottom, left:right]
-    to_own, to_others = _distances_px(numbers[top:bottom, left:right], number)
-    to_box, size = pose.to_field() - [[0, 0, left], [0, 0, top]], to_own.shape[::-1]
-    # Three channels at once take half the time.
-    threes = [
-        cv2.warpAffine(cv2.merge(list(three)), to_box, size, flags=cv2.INTER_CUBIC)
-        for three in (parts[:3], parts[3:])
-    ]
-    seen = np.array([part for three in threes for part in cv2.split(three)])
-    seen[0] = 1 - seen[0]
+    box = np.s_[top:bottom, left:right]
+    to_box, size = to_field - [[0, 0, left], [0, 0, top]], numbers[box].shape[::-1]
+    parts[0] = 1 - parts[0]
+    window, stain = (cv2.warpAffine(layer, to_box, size) for layer in (_WINDOW, parts[0]))
+    # Most of the box is glass to both networks, and stays as it is.
+    chosen = np.flatnonzero((window > 0) & ((stain > _TRACE) | (channels[0][box] > 0)))
+    if not len(chosen):
+        return
+    y, x = np.divmod(chosen, size[0])
+    y, x = y + top, x + left
+    in_crop = (x + 1j * y - pose.centre) * pose.backwards.conjugate() + HEAD_AT
+    points = in_crop.astype(np.complex64).view(np.float32).reshape(1, -1, 2)
+    lead = cv2.GaussianBlur(parts[Part.ACROSOME] - parts[Part.NUCLEUS], (0, 0), 3)
+    seen = np.concatenate([cv2.remap(part, points, None, cv2.INTER_CUBIC) for part in parts])
+
+    to_own, to_others = (away.take(chosen) for away in _distances_px(numbers[box], number))
     is_own = to_own < np.minimum(to_others, _OWN_PX)
     # Only the field network finds heads: away from this one, the crop speaks of tails alone.
     no_head = seen[1 : Part.MIDPIECE].sum(axis=0) < 0.1
-    weight = cv2.warpAffine(_WINDOW, to_box, size) * (is_own | (no_head & (to_others > _OTHERS_PX)))
-    _share_vacuoles(seen, old[Part.VACUOLE] / np.float32(LEVELS))
-    before = old.astype(np.float32)
-    old[:] = np.rint(before + weight * (seen.clip(0, 1) * LEVELS - before))
+    weight = window.take(chosen) * (is_own | (no_head & (to_others > _OTHERS_PX)))
+    flat, pixels = channels[PARTS].reshape(len(seen), -1), y * channels.shape[2] + x
+    old = flat.take(pixels, axis=1).astype(np.float32)
+    _share_vacuoles(seen, cv2.remap(lead, points, None, cv2.INTER_LINEAR)[0], old[Part.VACUOLE])
+    new = np.rint(old + weight * (seen.clip(0, 1) * LEVELS - old)).astype(np.int8)
+    for channel, values in zip(flat, new, strict=True):
+        channel[pixels] = values
 
 
 def _distances_px(numbers: np.ndarray, number: int) -> list[np.ndarray]:
     """Measure from each pixel to this head, and to the nearest other."""
-    away = numbers != number, (numbers == 0) | (numbers == number)
-    return [cv2.distanceTransform(mask.view(np.uint8), cv2.DIST_L2, 5) for mask in away]
+    own = numbers == number
+    return [
+        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, 5)
+        if mask.any()
+        else np.full(mask.shape, np.inf, np.float32)
+        for mask in (own, (numbers > 0) & ~own)
+    ]
 
 
-def _share_vacuoles(parts: np.ndarray, first_opinion: np.ndarray) -> None:
+def _share_vacuoles(parts: np.ndarray, lead: np.ndarray, first_percent: np.ndarray) -> None:
     """Give the field network, which sees colour, half a say in the vacuoles of the acrosome.
 
     One vacuole in the nucleus makes a sperm abnormal, so there the steadier network decides.
+    `lead` is how much likelier acrosome is than nucleus, around each pixel.
     """
-    lead = cv2.GaussianBlur(parts[Part.ACROSOME] - parts[Part.NUCLEUS], (0, 0), 3)
     say = np.clip(lead / _SURE_LEAD, 0, 1) / 2
-    change = say * (first_opinion - parts[Part.VACUOLE])
+    change = say * (first_percent / LEVELS - parts[Part.VACUOLE])
     parts[Part.VACUOLE] += change
     parts[Part.ACROSOME] -= change

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sperm_core.engines.parts.maps import N_CHANNELS
+from sperm_core.engines.parts.maps import CELL_PX, N_CHANNELS
 from sperm_core.engines.parts.networks.layers import UNet, glass_logits
-
-CELL_PX = 2
 
 _WIDTHS, _DEPTHS, _HIDDEN = (32, 64, 96, 128), (1, 2, 2), 96
 _PER_CELL = CELL_PX**2
@@ -37,21 +35,22 @@ class FieldNetwork(UNet):
         logits = logits.reshape(len(density), *density.shape[2:], N_CHANNELS)
         return logits.permute(0, 3, 1, 2), self.is_stained(cells)
 
-    def stained_logits(self, density: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the flat indices of the pixels that may be stained, and a row of logits for each.
+    def stained_logits(self, density: Tensor, reads_all: bool = False) -> tuple[Tensor, Tensor]:
+        """Give the flat indices of the cells that may be stained, and their pixels' logits.
 
-        `density` is one field, as height x width x 3.
+        `density` is fields x height x width x 3. With `reads_all`, the glass is worked out too.
+        Then no layer's shape, and so no rounding, depends on what the other fields show.
         """
-        width = density.shape[1]
-        cells = self._cells(density[None])
-        odds = self.is_stained(cells)[0, 0]
+        cells = self._cells(density)
+        odds = self.is_stained(cells).flatten()
         # An overflow must not pass for glass.
-        row, column = torch.nonzero(~((odds <= _SURELY_GLASS) & (odds > -math.inf))).unbind(1)
+        chosen = torch.nonzero(~((odds <= _SURELY_GLASS) & (odds > -math.inf)))[:, 0]
         features = cells.permute(0, 2, 3, 1).reshape(-1, _WIDTHS[0])
-        logits = self._read(features.index_select(0, row * (width // CELL_PX) + column))
-        steps = torch.arange(CELL_PX, device=density.device)
-        pixels = CELL_PX * (row * width + column)[:, None, None] + steps[:, None] * width + steps
-        return pixels.flatten(), logits.reshape(-1, N_CHANNELS)
+        if reads_all:
+            logits = self._read(features).index_select(0, chosen)
+        else:
+            logits = self._read(features.index_select(0, chosen))
+        return chosen, logits.reshape(-1, N_CHANNELS)
 
     def _cells(self, density: Tensor) -> Tensor:
         """Give each cell's features, from a batch x height x width x 3."""
@@ -59,7 +58,8 @@ class FieldNetwork(UNet):
         scaled = density / (density.abs() + _TAIL_DENSITY).sqrt()
         n_fields, height, width, _ = density.shape
         shape = n_fields, height // CELL_PX, CELL_PX, width // CELL_PX, 3 * CELL_PX
-        cells = scaled.reshape(shape).transpose(2, 3).flatten(3)
+        # In ONNX Runtime this takes half the time of a transposition.
+        cells = torch.cat(scaled.reshape(shape).unbind(2), dim=3)
         return self.levels(cells.permute(0, 3, 1, 2))[0]
 
     def _read(self, features: Tensor) -> Tensor:

@@ -78,11 +78,17 @@ def glass_logits() -> Tensor:
     return logits
 
 
+def softmax(logits: Tensor) -> Tensor:
+    """Take it over the channels. ONNX Runtime's own takes four times as long over so few."""
+    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    return odds / odds.sum(dim=1, keepdim=True)
+
+
 def to_maps(logits: Tensor) -> Tensor:
     """Turn logits into probabilities, and a flow no longer than 1 in x and y."""
     return torch.cat(
         [
-            logits[:, PARTS].softmax(dim=1),
+            softmax(logits[:, PARTS]),
             logits[:, HEAD_CORE : FLOW.start].sigmoid(),
             logits[:, FLOW].clamp(-1, 1),
         ],

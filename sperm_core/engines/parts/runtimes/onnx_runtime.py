@@ -19,7 +19,6 @@ from sperm_core.engines.parts.runtimes.model import Model, Network
 from sperm_core.engines.parts.runtimes.weights import NetworkWeights, read_weights
 
 FIELD_GRAPH = SHIPPED_WEIGHTS.with_name("field.onnx")
-FINE_GRAPH = SHIPPED_WEIGHTS.with_name("fine.onnx")
 HEAD_GRAPH = SHIPPED_WEIGHTS.with_name("head.onnx")
 FIELD_INT8_GRAPH = SHIPPED_WEIGHTS.with_name("field-int8.onnx")
 HEAD_INT8_GRAPH = SHIPPED_WEIGHTS.with_name("head-int8.onnx")
@@ -29,29 +28,23 @@ _ERRORS_ONLY = 3
 
 def onnx_model(weights: NetworkWeights, int8: bool) -> Model:
     """Load both networks. `int8` counts only if they are the shipped ones."""
-    field, head = graph_weights(weights)
     given, shipped = weights.tensors, read_weights(SHIPPED_WEIGHTS).tensors
-    int8 = int8 and all(np.array_equal(given.get(name, ()), shipped[name]) for name in shipped)
-    float_graph = FINE_GRAPH if weights.is_fine else FIELD_GRAPH
-    return Model(
-        field=load_graph(FIELD_INT8_GRAPH, {}) if int8 else load_graph(float_graph, field),
-        heads=load_graph(HEAD_INT8_GRAPH, {}) if int8 else load_graph(HEAD_GRAPH, head),
-        um_per_px=weights.um_per_px,
-        precision="int8" if int8 else "float32",
-    )
+    int8 = int8 and all(np.array_equal(given[name], shipped[name]) for name in shipped)
+    if int8:
+        field, heads = load_graph(FIELD_INT8_GRAPH, {}), load_graph(HEAD_INT8_GRAPH, {})
+    else:
+        field = load_graph(FIELD_GRAPH, _tensors_of("field.", weights))
+        heads = load_graph(HEAD_GRAPH, _tensors_of("head.", weights))
+    precision = "int8" if int8 else "float32"
+    return Model(field=field, heads=heads, um_per_px=weights.um_per_px, precision=precision)
 
 
-def graph_weights(weights: NetworkWeights) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Give the tensors of the field graph and of the head graph, by their names there."""
-    field, head = {}, {}
-    for name, tensor in weights.tensors.items():
-        if name.endswith("num_batches_tracked"):
-            continue
-        if name.startswith("head."):
-            head[name.removeprefix("head.")] = tensor.astype(np.float32)
-        else:
-            field[name] = tensor.astype(np.float32)
-    return field, head
+def _tensors_of(network: str, weights: NetworkWeights) -> dict[str, np.ndarray]:
+    return {
+        name: tensor.astype(np.float32)
+        for name, tensor in weights.tensors.items()
+        if name.startswith(network) and not name.endswith("num_batches_tracked")
+    }
 
 
 def load_graph(file: Path, tensors: dict[str, np.ndarray]) -> Network:

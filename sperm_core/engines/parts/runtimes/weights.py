@@ -1,7 +1,6 @@
 """Reading a weights file. Each carries the pixel size that it was trained at."""
 
 import json
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +12,6 @@ from sperm_core.base.errors import InputError
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 
 SHIPPED_HEAD_WEIGHTS = SHIPPED_WEIGHTS.with_name("head.safetensors")
-_FINE_SHAPES = 0x4DD43861
-"""The `_shapes` of a `FineNetwork`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +19,6 @@ class NetworkWeights:
     tensors: dict[str, np.ndarray]
     """Of both networks, by their names in PyTorch."""
     um_per_px: float
-    is_fine: bool
-    """Whether the field network is a `FineNetwork`."""
 
 
 def read_weights(path: Path) -> NetworkWeights:
@@ -37,20 +32,17 @@ def read_weights(path: Path) -> NetworkWeights:
     try:
         with safe_open(path, "numpy") as file:
             um_per_px = json.loads((file.metadata() or {})["spermflow"])["um_per_px"]
-        # Release 0.1.0 had one network, and so gave its tensors no prefix.
-        tensors = head | {
-            name if name.startswith(("field.", "head.")) else f"field.{name}": tensor
-            for name, tensor in load_file(path).items()
-        }
+        tensors = head | load_file(path)
     except (SafetensorError, KeyError, TypeError) as error:
         raise refusal from error
-    field = _shapes({name: tensors[name] for name in tensors.keys() - head.keys()})
-    has_head = _shapes({name: tensors[name] for name in head}) == _shapes(head)
-    if not has_head or field not in (_shapes(load_file(SHIPPED_WEIGHTS)), _FINE_SHAPES):
+    if tensors.keys() & {"fine_head.bias", "field.fine_head.bias"}:
+        raise InputError(
+            f"{path} is for the network of release 0.1.0. Make it again with `spermflow train`."
+        )
+    if _shapes(tensors) != _shapes(head | load_file(SHIPPED_WEIGHTS)):
         raise refusal
-    return NetworkWeights(tensors, um_per_px, is_fine=field == _FINE_SHAPES)
+    return NetworkWeights(tensors, um_per_px)
 
 
-def _shapes(tensors: dict[str, np.ndarray]) -> int:
-    """Give a checksum of the tensors' names and shapes."""
-    return zlib.crc32(repr(sorted((name, of.shape) for name, of in tensors.items())).encode())
+def _shapes(tensors: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -8,18 +8,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from scipy.special import softmax
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import StainedField
 from sperm_core.engines import attention
 from sperm_core.engines.attention.model import load_model as attention_model
 from sperm_core.engines.device import choose_device
-from sperm_core.engines.feeding import segment_in_batches
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.crops import cut_crop, relative_density
 from sperm_core.engines.parts.heads.second_look import poses_of
-from sperm_core.engines.parts.maps import FLOW, in_percent
+from sperm_core.engines.parts.maps import FLOW, LEAST_STAINED
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.networks.layers import to_maps
 from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_INT8_GRAPH, HEAD_INT8_GRAPH
@@ -58,15 +56,11 @@ def test_tiled_equals_whole(model):
     assert share_that_differs(*channels(model, wide, 320), *channels(model, wide)) < 1e-5
 
 
-@pytest.fixture(scope="module", params=["today's network", "that of release 0.1.0"])
-def fine_tuned(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def fine_tuned(tmp_path_factory):
     """Every tensor differs from the shipped one."""
     torch.manual_seed(0)
     networks, file = load_networks(SHIPPED_WEIGHTS), tmp_path_factory.mktemp("model") / "weights"
-    if "0.1.0" in request.param:
-        # That release saved this network alone, under these names.
-        attending = attention_model(attention.SHIPPED_WEIGHTS, "cpu").network
-        networks = attending.get_submodule("pyramid.body.trunk")
     for tensor in networks.state_dict().values():
         if tensor.is_floating_point():
             tensor *= 1 + 0.03 * torch.randn_like(tensor)
@@ -84,7 +78,9 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
     turn = standard_turn(optical_density(stained.image, stained.glass))
     stained = StainedField(turn.of(stained.image), turn.of(stained.glass), stained.um_per_px)
     density = torch.from_numpy(optical_density(stained.image, stained.glass)).permute(2, 0, 1)
-    plain = in_percent(to_maps(networks.field(density[None])[0])[0].numpy())
+    plain = (100 * to_maps(networks.field(density[None])[0])[0].numpy()).round()
+    plain[0] = 100 - plain[0]
+    plain *= plain[0] >= LEAST_STAINED
     ours = first_look(model, stained)[0].channels
     is_skipped = ours[0] == 0
     assert np.count_nonzero(ours[0]) > 500
@@ -93,8 +89,12 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
     assert plain[0, is_skipped].max() < 20
 
     crops = density[:, None, :64, :112].contiguous()
-    for ours, trained in zip(model.heads(crops.numpy()), networks.head(crops), strict=True):
-        np.testing.assert_allclose(ours, trained, atol=1e-3)
+    (upright, first), (mirrored, second) = networks.head(crops), networks.head(crops.flip(2))
+    parts, is_sperm = model.heads(crops.numpy())
+    np.testing.assert_allclose(
+        parts, (upright.softmax(1) + mirrored.softmax(1).flip(2)) / 2, 0, 1e-3
+    )
+    np.testing.assert_allclose(is_sperm, (first + second) / 2, atol=1e-3)
 
 
 @pytest.mark.parametrize("stain", [(1, 1, 1), (0.5, 0.5, 0.5), (1.6, 1.6, 1.6), (2, 0.7, 0.7)])
@@ -118,7 +118,7 @@ def test_the_int8_head_graph_is_the_shipped_network(model):
     maps, density = first_look(model, field(0, (256, 384)))
     crops = np.stack([relative_density(cut_crop(density, pose)) for pose in poses_of(maps)[1]])
     full = pytorch_model(read_weights(SHIPPED_WEIGHTS), "cpu", torch.float)
-    ours, theirs = (softmax(each.heads(crops[:, None])[0], axis=1) for each in (model, full))
+    ours, theirs = (each.heads(crops[:, None])[0] for each in (model, full))
     sperm = theirs[:, 0] < 0.8
     assert sperm.sum() > 1000
     assert 0 < abs(ours - theirs).max(axis=1)[sperm].mean() < 0.01
@@ -168,6 +168,15 @@ def test_weights_of_another_shape_are_refused(tmp_path):
         cached_model(tmp_path / "weights", "cpu")
 
 
+def test_weights_of_release_0_1_0_are_refused_with_the_remedy(tmp_path):
+    attending = attention_model(attention.SHIPPED_WEIGHTS, "cpu").network
+    # That release saved this network alone, under these names.
+    old = attending.get_submodule("pyramid.body.trunk")
+    save_weights(old, {"um_per_px": 0.106}, tmp_path / "weights")
+    with pytest.raises(InputError, match=r"release 0\.1\.0.*spermflow train"):
+        cached_model(tmp_path / "weights", "cpu")
+
+
 def test_fine_tuned_weights_need_no_pytorch_and_onnx_runtime_reports_nothing(fine_tuned, tmp_path):
     """With its telemetry on, ONNX Runtime keeps an id and a queue of events in the user's home."""
     code = f"""
@@ -189,22 +198,18 @@ def test_a_field_does_not_depend_on_its_batch(model):
         assert np.array_equal(together, *channels(model, [one]))
 
 
-def test_a_field_that_cannot_be_loaded_fails_alone_in_its_batch(model):
-    seeds, sizes = [0, "corrupt", 1, 2, 3], []
-
-    def predict(fields):
-        sizes.append(len(fields))
-        return predict_fields(model, fields)
-
-    outcomes = segment_in_batches(seeds, field, predict, lambda maps: maps.channels, batch_size=3)
-    assert outcomes.pop(1).exception()
-    assert sizes == [2, 2]
-    expected = channels(model, [field(seed) for seed in range(4)])
-    assert np.array_equal([one.result() for one in outcomes], expected)
+def test_a_padded_batch_gives_each_field_its_own_maps(model):
+    """The fields fill one batch and part of the next, and each has several tiles."""
+    batched = pytorch_model(read_weights(SHIPPED_WEIGHTS), "cpu", torch.float, batch=2)
+    fields = [*(field(seed, (101, 400)) for seed in range(3)), field(3)]
+    alone = channels(cached_model(SHIPPED_WEIGHTS, "cpu", int8=False), fields, 128)
+    for ours, theirs in zip(channels(batched, fields, 128), alone, strict=True):
+        assert share_that_differs(ours, theirs) < 1e-4
 
 
 def test_cuda_is_refused_where_there_is_none(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    choose_device.cache_clear()
     assert choose_device("auto") == "cpu"
     with pytest.raises(InputError, match="no CUDA GPU"):
         cached_model(SHIPPED_WEIGHTS, "cuda")
