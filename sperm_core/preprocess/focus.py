@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.quantile import quantile
 
 _UM_PER_PX = 0.106
 _FINE_PX, _COARSE_PX = 1.0, 4.0
@@ -45,7 +46,7 @@ def _dark_blobs(grey: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     blobs = cv2.morphologyEx(
         cv2.morphologyEx(grey, cv2.MORPH_CLOSE, _STROKE), cv2.MORPH_OPEN, _STROKE
     )
-    glass = int(np.median(blobs[::4, ::4]))
+    glass = int(quantile(blobs[::4, ::4]))
     limit = float(glass)
     while (darkest := int(blobs.min())) < limit:
         row, column = divmod(int(blobs.argmin()), blobs.shape[1])
@@ -68,7 +69,7 @@ def _blur_um(fine: np.ndarray, coarse: np.ndarray) -> float:
     of its slopes at two values of s gives σ, whatever its contrast.
     """
     edges = coarse > 0.7 * coarse.max()
-    squared = float(np.percentile(fine[edges], 95) / np.percentile(coarse[edges], 95)) ** 2
+    squared = (quantile(fine[edges], 0.95) / quantile(coarse[edges], 0.95)) ** 2
     variance = max(_COARSE_PX**2 - squared * _FINE_PX**2, 0) / max(squared - 1, 1e-3)
     return _UM_PER_PX * variance**0.5
 

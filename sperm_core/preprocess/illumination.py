@@ -6,6 +6,7 @@ from numpy.polynomial import polynomial
 
 from sperm_core.base.lit_area import LitOutline
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.quantile import quantile
 from sperm_core.preprocess.unlit import unlit_pixels
 
 GLASS_UM_PER_PX = 0.85
@@ -19,18 +20,20 @@ _STRIP_PX = 64
 
 
 def estimate_glass(
-    image: np.ndarray, um_per_px: float, window_um: float = GLASS_WINDOW_UM, lit: LitOutline = None
+    image: np.ndarray,
+    um_per_px: float,
+    window_um: float = GLASS_WINDOW_UM,
+    unlit: np.ndarray | None = None,
 ) -> np.ndarray:
     """Estimate the colour of bare glass across the field, as a coarse float32 RGB image.
 
     A smooth surface follows the lamp's fall-off right up to the edge. A median of what is left,
-    over a window several heads wide, ignores sperm and follows haze.
+    over a window several heads wide, ignores sperm and follows haze. `unlit` marks the pixels
+    of the coarse image that show no slide.
     """
     coarse = resize(image, scaled_shape(image.shape[:2], um_per_px, GLASS_UM_PER_PX))
-    unlit = np.zeros(coarse.shape[:2], bool)
-    if lit:
-        outside = unlit_pixels(lit, image.shape[:2], coarse.shape[:2])
-        unlit = cv2.dilate(outside.view(np.uint8), None) > 0
+    outside = np.zeros(coarse.shape[:2], bool) if unlit is None else unlit
+    unlit = cv2.dilate(outside.view(np.uint8), None) > 0
     lamp = _lamp(coarse.astype(np.float32), ~unlit, window_um / GLASS_UM_PER_PX)
     haze = np.rint(coarse / lamp * _CLEAR).clip(0, 255).astype(np.uint8)
     haze[unlit] = _CLEAR
@@ -56,12 +59,14 @@ def _lamp(coarse: np.ndarray, lit: np.ndarray, window_px: float) -> np.ndarray:
     powers = np.add.outer(*[np.arange(_DEGREE + 1)] * 2) <= _DEGREE
     terms = polynomial.polyvander2d(y[rows], x[columns], [_DEGREE] * 2)[:, powers.ravel()]
     bare = np.ones(len(rows), bool)
+    # It gives an answer where the samples leave some term open.
+    ridge = 1e-9 * np.eye(terms.shape[1])
     for _ in range(4):
         chosen = terms.T * bare
-        weights = np.linalg.lstsq(chosen @ terms, chosen @ colours)[0]
+        weights = np.linalg.solve(chosen @ terms + ridge, chosen @ colours)
         misfit = (colours - terms @ weights) @ np.full(3, 1 / 3)
-        misfit = abs(misfit - np.median(misfit))
-        bare = misfit <= 3 * np.median(misfit) + 0.5
+        misfit = abs(misfit - quantile(misfit))
+        bare = misfit <= 3 * quantile(misfit) + 0.5
     table = np.zeros((*powers.shape, 3))
     table[powers] = weights
     lamp = np.moveaxis(polynomial.polygrid2d(y, x, table), 0, 2)

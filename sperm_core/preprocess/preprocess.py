@@ -11,9 +11,10 @@ from sperm_core.base.sperm import Shape
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import GLASS_UM_PER_PX, estimate_glass, with_glass_outside
+from sperm_core.preprocess.quantile import quantile
 from sperm_core.preprocess.settings import PreprocessSettings
 from sperm_core.preprocess.thumbnail import thumbnail
-from sperm_core.preprocess.unlit import find_lit_area
+from sperm_core.preprocess.unlit import find_lit_area, unlit_pixels
 
 # A tail is about 5% darker than glass: below this level that is lost in rounding and noise.
 _DARK_GLASS = 60
@@ -45,27 +46,31 @@ def preprocess(
     image: np.ndarray, um_per_px: float, settings: PreprocessSettings, is_sharp: bool = False
 ) -> Preprocessed:
     """Find the glass and judge the image. `is_sharp` says that its focus needs no judging."""
-    lit = find_lit_area(image, um_per_px)
+    shape, small_um = image.shape[:2], max(um_per_px, _FINEST_UM_PER_PX)
+    small = resize(image, scaled_shape(shape, um_per_px, small_um))
+    coarse = resize(image, scaled_shape(shape, um_per_px, GLASS_UM_PER_PX))
+    lit = find_lit_area(small, small_um, shape)
+    unlit = unlit_pixels(lit, shape, coarse.shape[:2]) if lit else None
+    glass = estimate_glass(coarse, GLASS_UM_PER_PX, settings.glass_window_um, unlit)
     # Quarter grey levels are finer than the noise, and compress well.
-    glass = np.round(estimate_glass(image, um_per_px, settings.glass_window_um, lit) * 4) / 4
-    small_um = max(um_per_px, _FINEST_UM_PER_PX)
-    small_shape = scaled_shape(image.shape[:2], um_per_px, small_um)
-    small = resize(with_glass_outside(image, glass, lit), small_shape)
-    colour = np.median(glass, axis=(0, 1))
+    glass = np.round(glass * 4) / 4
+    if lit:
+        small = resize(with_glass_outside(image, glass, lit), small.shape[:2])
+        coarse = resize(small, coarse.shape[:2])
+    brightest = max(quantile(glass[..., colour]) for colour in range(3))
     blur_um = None if is_sharp else edge_blur_um(small, small_um)
     doubts = {
-        ImageFlag.UNDEREXPOSED: colour.max() < _DARK_GLASS,
-        ImageFlag.OVEREXPOSED: _is_clipped(small, small_um),
+        ImageFlag.UNDEREXPOSED: brightest < _DARK_GLASS,
+        ImageFlag.OVEREXPOSED: _is_clipped(coarse),
         ImageFlag.OUT_OF_FOCUS: (blur_um or 0) > settings.max_blur_um,
         ImageFlag.COARSE_PIXELS: um_per_px > settings.max_um_per_px,
     }
     flags = raised(doubts)
-    return Preprocessed(image.shape[:2], lit, glass, thumbnail(small, glass, small_um), flags)
+    return Preprocessed(shape, lit, glass, thumbnail(small, glass, small_um), flags)
 
 
-def _is_clipped(image: np.ndarray, um_per_px: float) -> bool:
+def _is_clipped(coarse: np.ndarray) -> bool:
     """Tell whether clipping hides faint stain. Green holds half of it, red and blue the rest."""
-    # Averaging first lets glass pass whose noise alone touches the top.
-    coarse = resize(image, scaled_shape(image.shape[:2], um_per_px, GLASS_UM_PER_PX))
+    # In the coarse image, glass passes whose noise alone touches the top.
     red, green, blue = np.moveaxis(coarse >= _CLIPPED_GLASS, 2, 0)
     return bool((green | (red & blue)).mean() > _MOST_CLIPPED)

@@ -6,7 +6,8 @@ import numpy as np
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.illumination import optical_density
 
-THUMBNAIL_UM_PER_PX = 0.42
+THUMBNAIL_UM_PER_PX = 0.424
+"""Four pixels of the image that it is made from: a whole number shrinks three times as fast."""
 _FAINT_DENSITY = 0.02
 _MEAN = np.full(3, 1 / 3, np.float32)
 

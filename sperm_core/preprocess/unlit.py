@@ -6,6 +6,7 @@ import numpy as np
 from sperm_core.base.lit_area import LitOutline
 from sperm_core.base.sperm import Shape
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.preprocess.quantile import quantile
 
 _UM_PER_PX = 0.106
 _DARK_SHARE = 0.3
@@ -16,18 +17,21 @@ _RING_PX, _MOST_RINGS = 3, 14
 _LEVELLED_OFF = 0.04
 
 
-def find_lit_area(image: np.ndarray, um_per_px: float) -> LitOutline:
-    """Outline the lit area, less the rim where the light fades. None if all is lit, or nothing."""
+def find_lit_area(image: np.ndarray, um_per_px: float, field_shape: Shape) -> LitOutline:
+    """Outline the lit area, less the rim where the light fades. None if all is lit, or nothing.
+
+    The outline is in the pixels of the field, of which `image` may be a smaller copy.
+    """
     small = resize(image, scaled_shape(image.shape[:2], um_per_px, _UM_PER_PX))
     red, green, blue = cv2.split(small)
     brightness = cv2.max(cv2.max(red, green), blue)
-    dark = _wide(brightness < _DARK_SHARE * np.percentile(brightness[::4, ::4], 95))
+    dark = _wide(brightness < _DARK_SHARE * quantile(brightness[::4, ::4], 0.95))
     unlit = dark | _filled(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY), dark)
     if not unlit.any():
         return None
     distance = _distance(unlit)
     lit = distance > _rim_px(brightness, distance)
-    return _outline(lit, image.shape[:2]) if lit.any() else None
+    return _outline(lit, field_shape) if lit.any() else None
 
 
 def unlit_pixels(lit: str, field_shape: Shape, shape: Shape) -> np.ndarray:
@@ -43,8 +47,11 @@ def unlit_pixels(lit: str, field_shape: Shape, shape: Shape) -> np.ndarray:
 
 def _wide(mask: np.ndarray, beyond: bool = True) -> np.ndarray:
     """Keep the regions that no head could fill. `beyond` says if they go on outside the image."""
-    if not mask.any():
-        return mask
+    # Such a region covers a corner, or a whole side of the square lies along one of these lines.
+    lines = mask[::_LARGER_THAN_A_HEAD_PX], mask[-1], mask[:, 0], mask[:, -1]
+    has_side = any(b"\1" * _LARGER_THAN_A_HEAD_PX in line.tobytes() for line in lines)
+    if not has_side and not mask[[0, 0, -1, -1], [0, -1, 0, -1]].any():
+        return np.zeros_like(mask)
     # An opening by a square. Counting pixels takes a third of the time that OpenCV's does.
     reach = _LARGER_THAN_A_HEAD_PX // 2
     centres = _count_around(np.pad(~mask, reach, constant_values=not beyond)) == 0

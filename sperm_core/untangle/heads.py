@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import cmath
+import math
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 
@@ -22,16 +25,18 @@ class Head:
     @classmethod
     def from_mask(cls, mask: np.ndarray, top: int, left: int, um_per_px: float) -> Head:
         """Make a head from a mask that is not empty, and whose corner lies at (`top`, `left`)."""
-        points = (np.argwhere(mask) + np.array([top, left])) @ [1j, 1] * um_per_px
-        offsets = points - points.mean()
-        spread, stretch = np.mean(abs(offsets) ** 2) + um_per_px**2 / 6, np.mean(offsets**2)
+        moments = cv2.moments(mask.astype(np.uint8))
+        xx, yy, xy, x, y = (
+            moments[name] / moments["m00"] for name in ("mu20", "mu02", "mu11", "m10", "m01")
+        )
+        spread, stretch = xx + yy + 1 / 6, complex(xx - yy, 2 * xy)
         return cls(
             (slice(top, top + mask.shape[0]), slice(left, left + mask.shape[1])),
             mask,
-            complex(points.mean()),
-            complex(np.exp(0.5j * np.angle(stretch))),
-            float(np.sqrt(2 * (spread + abs(stretch)))),
-            float(np.sqrt(2 * (spread - abs(stretch)))),
+            complex(left + x, top + y) * um_per_px,
+            cmath.rect(1, cmath.phase(stretch) / 2),
+            math.sqrt(2 * (spread + abs(stretch))) * um_per_px,
+            math.sqrt(2 * (spread - abs(stretch))) * um_per_px,
         )
 
     def rim(self, towards: np.ndarray) -> np.ndarray:

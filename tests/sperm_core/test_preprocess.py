@@ -5,6 +5,7 @@ import pytest
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.preprocess.preprocess import preprocess
+from sperm_core.preprocess.quantile import quantile
 from sperm_core.preprocess.settings import PreprocessSettings
 from tests.support import UM_PER_PX, small_smear
 
@@ -54,3 +55,11 @@ def test_the_glass_turns_with_the_field():
     image = ((150 + 0.03 * rows + 0.05 * columns)[..., None] + noise).clip(0, 255).astype(np.uint8)
     turned = estimate_glass(np.ascontiguousarray(np.rot90(image)), 0.106)
     np.testing.assert_allclose(turned, np.rot90(estimate_glass(image, 0.106)), atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.float32, float])
+@pytest.mark.parametrize("size", [1, 2, 7, 1000])
+def test_the_quick_quantile_is_numpys(kind, size):
+    values = np.random.default_rng(size).uniform(0, 255, size).astype(kind)
+    for share in (0, 0.5, 0.95, 1):
+        assert quantile(values, share) == pytest.approx(np.quantile(values, share), rel=1e-6)

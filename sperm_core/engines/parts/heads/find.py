@@ -15,7 +15,7 @@ _MIN_CORE_UM2 = 0.6
 
 def find_heads(maps: PartMaps, min_area_um2: float, level: float = 0.5) -> list[Head]:
     """Find the heads in the maps, from top to bottom. A head is likelier than `level`."""
-    is_head = maps.channels[1 : Part.MIDPIECE].sum(axis=0, dtype=np.int16) > int(level * LEVELS)
+    is_head = head_percent(maps.channels) > int(level * LEVELS)
     outlines, nesting = cv2.findContours(
         is_head.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE
     )
@@ -30,13 +30,18 @@ def find_heads(maps: PartMaps, min_area_um2: float, level: float = 0.5) -> list[
         blob = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline - (left, top)], 1) > 0
         if np.count_nonzero(blob & is_head[box]) < min_area_px:
             continue
-        shares = _split(blob, maps.channels[:, *box], maps.um_per_px)
-        for number, (rows, columns) in enumerate(ndimage.find_objects(shares), 1):
-            mask = shares[rows, columns] == number
-            if mask.sum() >= min_area_px:
-                corner = top + rows.start, left + columns.start
-                heads.append(Head.from_mask(mask, *corner, maps.um_per_px))
+        for share in _split(blob, maps.channels[:, *box], maps.um_per_px):
+            if np.count_nonzero(share) >= min_area_px:
+                x, y, width, height = cv2.boundingRect(share.view(np.uint8))
+                mask = share[y : y + height, x : x + width]
+                heads.append(Head.from_mask(mask, top + y, left + x, maps.um_per_px))
     return sorted(heads, key=lambda head: (head.centre.imag, head.centre.real))
+
+
+def head_percent(channels: np.ndarray) -> np.ndarray:
+    """Add up the parts of a head."""
+    vacuole, acrosome, nucleus = channels[1 : Part.MIDPIECE].view(np.uint8)
+    return vacuole + acrosome + nucleus
 
 
 def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
@@ -47,14 +52,15 @@ def number_heads(maps: PartMaps, heads: list[Head]) -> np.ndarray:
     return numbers
 
 
-def _split(blob: np.ndarray, channels: np.ndarray, um_per_px: float) -> np.ndarray:
-    """Number the pixels of a blob from 1, by the core that they belong to, or else the lobe."""
+def _split(blob: np.ndarray, channels: np.ndarray, um_per_px: float) -> list[np.ndarray]:
+    """Share out the pixels of a blob by the core that they belong to, or else the lobe."""
     is_core = blob & (channels[HEAD_CORE] > LEVELS // 2)
     cores = cv2.connectedComponents(is_core.view(np.uint8), connectivity=4)[1]
     large = np.bincount(cores.ravel()) * um_per_px**2 >= _MIN_CORE_UM2
     large[0] = False
-    if large.sum() < 2:
+    if (n_cores := np.count_nonzero(large)) < 2:
         lobes = split_lobes(blob, channels[Part.ACROSOME] > channels[Part.NUCLEUS], um_per_px)
-        return blob.astype(np.int32) if lobes is None else lobes
+        return [blob] if lobes is None else [lobes == 1, lobes == 2]
     cores = (np.cumsum(large) * large)[cores]
-    return watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)
+    shares = watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)
+    return [shares == number for number in range(1, n_cores + 1)]

@@ -18,7 +18,7 @@ from sperm_core.engines.parts.heads.crops import (
     find_pose,
     relative_density,
 )
-from sperm_core.engines.parts.heads.find import find_heads, number_heads
+from sperm_core.engines.parts.heads.find import find_heads, head_percent
 from sperm_core.engines.parts.maps import LEVELS, PARTS, PartMaps
 from sperm_core.engines.parts.runtimes.model import HEADS_PER_FIELD, Model
 from sperm_core.untangle.heads import Head
@@ -47,6 +47,13 @@ class Look(NamedTuple):
     density: np.ndarray
 
 
+class _Nearest(NamedTuple):
+    """For each pixel, the nearest head within `_OWN_PX`. The number is 0 for none, or a tie."""
+
+    number: np.ndarray
+    distance_px: np.ndarray
+
+
 def poses_of(maps: PartMaps) -> tuple[list[Head], list[Pose]]:
     """Find the heads in the field network's maps, and how each lies."""
     heads = find_heads(maps, _MIN_HEAD_UM2, _LEAST_HEAD)
@@ -55,8 +62,8 @@ def poses_of(maps: PartMaps) -> tuple[list[Head], list[Pose]]:
 
 def _surest_pixels(maps: PartMaps, head: Head) -> np.ndarray:
     """Leave out the doubtful fringe, unless that is most of the head."""
-    is_sure = head.mask & (maps.channels[1 : Part.MIDPIECE, *head.box].sum(axis=0) > LEVELS // 2)
-    mask = is_sure if 2 * is_sure.sum() > head.mask.sum() else head.mask
+    is_sure = head.mask & (head_percent(maps.channels[:, *head.box]) > LEVELS // 2)
+    mask = is_sure if 2 * np.count_nonzero(is_sure) > np.count_nonzero(head.mask) else head.mask
     return np.argwhere(mask) + np.array([head.box[0].start, head.box[1].start])
 
 
@@ -65,9 +72,9 @@ def look_again(model: Model, looks: list[Look]) -> list[PartMaps]:
     suspects = []
     for look in looks:
         heads, poses = poses_of(look.maps)
-        numbers = number_heads(look.maps, heads)
+        nearest = _nearest_heads(look.maps, heads)
         suspects += [
-            (look, numbers, number, head, pose)
+            (look, nearest, number, head, pose)
             for number, (head, pose) in enumerate(zip(heads, poses, strict=True), 1)
             if _may_matter(look.maps, head)
         ]
@@ -76,11 +83,11 @@ def look_again(model: Model, looks: list[Look]) -> list[PartMaps]:
         batch = suspects[first : first + size]
         crops = [relative_density(cut_crop(look.density, pose)) for look, *_, pose in batch]
         answers = zip(batch, *model.heads(np.stack(crops)[:, None]), strict=True)
-        for (look, numbers, number, head, pose), parts, is_sperm in answers:
+        for (look, nearest, number, head, pose), parts, is_sperm in answers:
             if is_sperm > _NOT_A_SPERM:
-                _redraw(look.maps.channels, numbers, number, pose, parts)
+                _redraw(look.maps.channels, nearest, number, pose, parts)
             else:
-                _rub_out(look.maps.channels, numbers, number, head)
+                _rub_out(look.maps.channels, nearest, number, head)
     return [look.maps for look in looks]
 
 
@@ -95,26 +102,41 @@ def _around(head: Head) -> tuple[slice, ...]:
     return tuple(slice(max(0, side.start - _OWN_PX), side.stop + _OWN_PX) for side in head.box)
 
 
-def _rub_out(channels: np.ndarray, numbers: np.ndarray, number: int, head: Head) -> None:
+def _nearest_heads(maps: PartMaps, heads: list[Head]) -> _Nearest:
+    shape = maps.channels.shape[1:]
+    nearest = _Nearest(np.zeros(shape, np.int32), np.full(shape, _OWN_PX, np.float32))
+    for number, head in enumerate(heads, 1):
+        box = _around(head)
+        numbers, least = nearest.number[box], nearest.distance_px[box]
+        away = np.ones(least.shape, np.uint8)
+        top, left = (min(side.start, _OWN_PX) for side in head.box)
+        away[top:, left:][: head.mask.shape[0], : head.mask.shape[1]] = ~head.mask
+        distance = cv2.distanceTransform(away, cv2.DIST_L2, 5)
+        numbers[distance == least] = 0
+        numbers[distance < least] = number
+        np.minimum(least, distance, out=least)
+    return nearest
+
+
+def _rub_out(channels: np.ndarray, nearest: _Nearest, number: int, head: Head) -> None:
     box = _around(head)
-    to_own, to_others = _distances_px(numbers[box], number)
-    channels[:, *box][:, to_own < np.minimum(to_others, _OTHERS_PX)] = 0
+    is_dirt = (nearest.number[box] == number) & (nearest.distance_px[box] < _OTHERS_PX)
+    channels[:, *box][:, is_dirt] = 0
 
 
 def _redraw(
-    channels: np.ndarray, numbers: np.ndarray, number: int, pose: Pose, parts: np.ndarray
+    channels: np.ndarray, nearest: _Nearest, number: int, pose: Pose, parts: np.ndarray
 ) -> None:
     """Blend one crop's parts into the maps, and leave every other head as it is."""
     to_field = pose.to_field()
     corners = (to_field @ _CORNERS).astype(int)
-    left, top = np.maximum(corners.min(axis=1) - _OTHERS_PX, 0)
-    right, bottom = corners.max(axis=1) + _OTHERS_PX
-    box = np.s_[top:bottom, left:right]
-    to_box, size = to_field - [[0, 0, left], [0, 0, top]], numbers[box].shape[::-1]
+    (left, top), (right, bottom) = np.maximum(corners.min(axis=1), 0), corners.max(axis=1) + 1
+    stained = channels[0, top:bottom, left:right] > 0
+    to_box, size = to_field - [[0, 0, left], [0, 0, top]], stained.shape[::-1]
     parts[0] = 1 - parts[0]
     window, stain = (cv2.warpAffine(layer, to_box, size) for layer in (_WINDOW, parts[0]))
     # Most of the box is glass to both networks, and stays as it is.
-    chosen = np.flatnonzero((window > 0) & ((stain > _TRACE) | (channels[0][box] > 0)))
+    chosen = np.flatnonzero((window > 0) & ((stain > _TRACE) | stained))
     if not len(chosen):
         return
     y, x = np.divmod(chosen, size[0])
@@ -124,28 +146,16 @@ def _redraw(
     lead = cv2.GaussianBlur(parts[Part.ACROSOME] - parts[Part.NUCLEUS], (0, 0), 3)
     seen = np.concatenate([cv2.remap(part, points, None, cv2.INTER_CUBIC) for part in parts])
 
-    to_own, to_others = (away.take(chosen) for away in _distances_px(numbers[box], number))
-    is_own = to_own < np.minimum(to_others, _OWN_PX)
+    flat, pixels = channels[PARTS].reshape(len(seen), -1), y * channels.shape[2] + x
     # Only the field network finds heads: away from this one, the crop speaks of tails alone.
     no_head = seen[1 : Part.MIDPIECE].sum(axis=0) < 0.1
-    weight = window.take(chosen) * (is_own | (no_head & (to_others > _OTHERS_PX)))
-    flat, pixels = channels[PARTS].reshape(len(seen), -1), y * channels.shape[2] + x
+    is_free = no_head & (nearest.distance_px.take(pixels) > _OTHERS_PX)
+    weight = window.take(chosen) * ((nearest.number.take(pixels) == number) | is_free)
     old = flat.take(pixels, axis=1).astype(np.float32)
     _share_vacuoles(seen, cv2.remap(lead, points, None, cv2.INTER_LINEAR)[0], old[Part.VACUOLE])
     new = np.rint(old + weight * (seen.clip(0, 1) * LEVELS - old)).astype(np.int8)
     for channel, values in zip(flat, new, strict=True):
         channel[pixels] = values
-
-
-def _distances_px(numbers: np.ndarray, number: int) -> list[np.ndarray]:
-    """Measure from each pixel to this head, and to the nearest other."""
-    own = numbers == number
-    return [
-        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, 5)
-        if mask.any()
-        else np.full(mask.shape, np.inf, np.float32)
-        for mask in (own, (numbers > 0) & ~own)
-    ]
 
 
 def _share_vacuoles(parts: np.ndarray, lead: np.ndarray, first_percent: np.ndarray) -> None:
