@@ -9,11 +9,11 @@ from sperm_core.engines.parts.maps import (
     CENTRELINE,
     FLOW,
     HEAD_CORE,
+    LEAST_STAINED,
     N_CHANNELS,
     N_ORIENTATIONS,
     TIP,
     PartMaps,
-    in_percent,
 )
 from sperm_core.geometry.resample import resize, scaled_shape
 
@@ -66,3 +66,9 @@ def erased(maps, x_um, y_um):
     rows, columns = (slice(*(round(um / MAP_UM_PER_PX) for um in ends)) for ends in (y_um, x_um))
     channels[:, rows, columns] = 0
     return PartMaps(channels, maps.field_shape, maps.field_um_per_px)
+
+
+def in_percent(maps):
+    percent = (100 * maps).round()
+    percent[0] = 100 - percent[0]
+    return percent * (percent[0] >= LEAST_STAINED)

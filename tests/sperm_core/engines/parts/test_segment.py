@@ -17,7 +17,7 @@ from sperm_core.engines.device import choose_device
 from sperm_core.engines.parts import SHIPPED_WEIGHTS
 from sperm_core.engines.parts.heads.crops import cut_crop, relative_density
 from sperm_core.engines.parts.heads.second_look import poses_of
-from sperm_core.engines.parts.maps import FLOW, LEAST_STAINED
+from sperm_core.engines.parts.maps import FLOW
 from sperm_core.engines.parts.model import cached_model
 from sperm_core.engines.parts.networks.layers import to_maps
 from sperm_core.engines.parts.runtimes.onnx_runtime import FIELD_INT8_GRAPH, HEAD_INT8_GRAPH
@@ -29,6 +29,7 @@ from sperm_core.engines.settings import SegmentSettings
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.synthetic import random_smear
 from sperm_core.training.checkpoint import save_weights
+from tests.sperm_core.engines.parts.ideal_maps import in_percent
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +79,7 @@ def test_each_runtime_equals_the_networks_as_they_were_trained(fine_tuned, runti
     turn = standard_turn(optical_density(stained.image, stained.glass))
     stained = StainedField(turn.of(stained.image), turn.of(stained.glass), stained.um_per_px)
     density = torch.from_numpy(optical_density(stained.image, stained.glass)).permute(2, 0, 1)
-    plain = (100 * to_maps(networks.field(density[None])[0])[0].numpy()).round()
-    plain[0] = 100 - plain[0]
-    plain *= plain[0] >= LEAST_STAINED
+    plain = in_percent(to_maps(networks.field(density[None])[0])[0].numpy())
     ours = first_look(model, stained)[0].channels
     is_skipped = ours[0] == 0
     assert np.count_nonzero(ours[0]) > 500

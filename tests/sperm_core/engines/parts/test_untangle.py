@@ -8,14 +8,14 @@ from scipy import ndimage
 
 from sperm_core.base.segmentation import Core
 from sperm_core.base.sperm import FLAGELLUM, HEAD, LEARNED_PARTS, Part
-from sperm_core.engines.parts.maps import HEAD_CORE, N_CHANNELS, PartMaps, in_percent
+from sperm_core.engines.parts.maps import HEAD_CORE, N_CHANNELS, PartMaps
 from sperm_core.engines.parts.untangle import untangle
 from sperm_core.measure.measure import measure_masks
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.synthetic import SpermGeometry
 from sperm_core.training.untangle.confidence import iou, label_of
 from sperm_core.untangle.settings import UntangleSettings
-from tests.sperm_core.engines.parts.ideal_maps import erased, ideal_maps
+from tests.sperm_core.engines.parts.ideal_maps import erased, ideal_maps, in_percent
 
 JOINS = UntangleSettings()
 CON2DIS = UntangleSettings(method="con2dis")
