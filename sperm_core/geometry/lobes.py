@@ -10,6 +10,7 @@ _LEAST_NOTCH_UM = 0.55
 _LEAST_SECOND_NOTCH_UM = 0.3
 _LEAST_LOBE_SHARE = 0.33
 _LEAST_ACROSOME_SHARE = 0.15
+_MOST_CUT_ACROSOME_UM = 1.2
 
 
 def split_lobes(blob: np.ndarray, is_acrosome: np.ndarray, um_per_px: float) -> np.ndarray | None:
@@ -26,12 +27,16 @@ def split_lobes(blob: np.ndarray, is_acrosome: np.ndarray, um_per_px: float) -> 
     # Heads that share a neck have one notch only, and the cut runs from it through the middle.
     has_waist = len(notches) > 1 and notches[1][0] * um_per_px >= _LEAST_SECOND_NOTCH_UM
     start, through = notches[0][1], notches[1][1] if has_waist else pixels.mean()
-    is_second = ((pixels - start) * np.conj(through - start)).imag > 0
+    beside_cut_px = ((pixels - start) * np.conj(unit(through - start))).imag
+    is_second = beside_cut_px > 0
     if not _LEAST_LOBE_SHARE <= is_second.mean() <= 1 - _LEAST_LOBE_SHARE:
         return None
     # A head with a dark droplet behind it has a waist too, but only one acrosome.
     capped = is_acrosome[rows, columns]
     if min(capped[is_second].mean(), capped[~is_second].mean()) < _LEAST_ACROSOME_SHARE:
+        return None
+    # A cut along one waisted head would give each half a share of its acrosome.
+    if np.count_nonzero(capped[abs(beside_cut_px) < 1]) / 2 * um_per_px > _MOST_CUT_ACROSOME_UM:
         return None
     lobes = np.zeros(blob.shape, np.int32)
     lobes[rows, columns] = 1 + is_second

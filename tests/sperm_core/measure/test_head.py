@@ -83,6 +83,13 @@ def test_of_two_heads_the_larger_is_measured(measure):
     assert (found.head_count, found.head_length_um) == (2, approx(4.6, rel=0.01))
 
 
+def test_a_head_with_a_waist_on_one_side_is_one_head(measure):
+    parts, local = head(length=6.6, width=3.2)
+    parts[abs(local - (2.2 + 1.1j)) < 1] = 0
+    found = measure(Sperm.cropped(parts))
+    assert (found.head_count, found.head_width_um) == (1, approx(3.1, abs=0.2))
+
+
 def test_a_head_cut_by_the_border_has_a_place_and_no_size(measure):
     found = measure(Sperm.cropped(head()[0][:, :170]), (300, 170))
     assert "head_at_border" in found.flags
