@@ -18,7 +18,7 @@ _MOST_ZEROS_COMPRESSED = 256
 """No encoder ends its stream with a longer run."""
 _PIXEL_BYTES = 8
 """A row may itself end in so many zeros: an empty colour, or padding."""
-_END_OF_JPEG, _START_OF_JPEG_DATA = b"\xff\xd9", b"\xff\xda"
+END_OF_JPEG, _START_OF_JPEG_DATA = b"\xff\xd9", b"\xff\xda"
 
 
 class TruncatedError(InputError):
@@ -88,7 +88,7 @@ def check_end(file: BinaryIO, image: Image.Image) -> None:
         # Cameras pad their files with zeros, but after the end of the picture.
         file.seek(0)
         data = file.read(zeros_from)
-        if data.rfind(_END_OF_JPEG) < data.rfind(_START_OF_JPEG_DATA):
+        if data.rfind(END_OF_JPEG) < data.rfind(_START_OF_JPEG_DATA):
             raise TruncatedError
     elif tiles and tiles[0].codec_name in ("raw", "ppm"):
         start = tiles[0].offset
@@ -103,8 +103,7 @@ def check_end(file: BinaryIO, image: Image.Image) -> None:
         check_compressed_end(zeros_from, size)
 
 
-def check_not_filled(jpeg: Image.Image) -> None:
+def check_not_filled(jpeg: np.ndarray) -> None:
     """Recovery tools close a cut file properly, and the decoder fills in the rest with mid grey."""
-    top, bottom = (np.asarray(jpeg.crop((0, y, jpeg.width, y + 4))) for y in (0, jpeg.height - 4))
-    if (bottom == 128).all() and (top != 128).any():
+    if (jpeg[-4:] == 128).all() and (jpeg[:4] != 128).any():
         raise TruncatedError

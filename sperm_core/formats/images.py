@@ -9,11 +9,11 @@ from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from sperm_core.base.errors import InputError
 from sperm_core.formats.czi import CZI_MAGIC, Czi, opened_czi
-from sperm_core.formats.damage import check_end, check_not_filled, faults_as_damage
+from sperm_core.formats.damage import END_OF_JPEG, check_end, check_not_filled, faults_as_damage
 from sperm_core.formats.focus_stacks import PagesAre, Planes, check_channels_agree, choose_planes
 from sperm_core.formats.nd2 import ND2_MAGIC, Nd2
 from sperm_core.formats.pixels import as_rgb, check_size, turned_upright
@@ -107,10 +107,21 @@ def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:
         check_end(file, image)
         if (deep := _deep_pixels(image, file)) is not None:
             return as_rgb(turned_upright(deep, image.getexif().get(_ORIENTATION_TAG, 1)))
+        pixels = _plain_pixels(image, file)
         if image.format in ("JPEG", "MPO"):
-            check_not_filled(image)
-        ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+            check_not_filled(pixels)
+        return np.ascontiguousarray(
+            turned_upright(pixels, image.getexif().get(_ORIENTATION_TAG, 1))
+        )
+
+
+def _plain_pixels(image: Image.Image, file: BinaryIO) -> np.ndarray:
+    if (image.format, image.mode) == ("JPEG", "RGB"):
+        file.seek(0)
+        # The same pixels in two thirds of the time. But only Pillow notices a missing end.
+        if (data := file.read()).endswith(END_OF_JPEG):
+            return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def _header_of(image: Planes | Image.Image) -> Header:

@@ -24,7 +24,7 @@ def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarr
     vacuole, acrosome, nucleus = cv2.split(canvas.upsample(percent) / LEVELS)
     numbers = head_numbers[rows, columns]
     own, others = (
-        canvas.upsample(cv2.GaussianBlur(mask.astype(np.float32), (0, 0), 1))
+        canvas.upsample(cv2.GaussianBlur(mask.astype(np.float32), (0, 0), 1)) if mask.any() else 0
         for mask in (numbers == number, (numbers > 0) & (numbers != number))
     )
     head = ((vacuole + acrosome + nucleus > _HEAD_LEVEL) & (own > others + 0.02)) | (own > 0.9)
@@ -48,7 +48,9 @@ def draw_head(canvas: Canvas, head_numbers: np.ndarray, number: int) -> np.ndarr
 
 def _pieces(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Number the pieces from 1, and give the area for each number. That of the background is 0."""
-    labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1]
+    n_labels, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
+    if n_labels == 2:
+        return labels, np.array([0, np.count_nonzero(mask)])
     return labels, np.bincount(labels[mask], minlength=1)
 
 
