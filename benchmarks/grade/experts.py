@@ -1,6 +1,7 @@
 """The score and the default verdict against experts' verdicts, each from a fit that left it out."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,16 +14,20 @@ from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.score import Score
 from sperm_core.grade.settings import GradeSettings
+from sperm_core.measure.head.shape import LEARNED_SHAPES, classify_shape
+from sperm_core.measure.settings import MeasureSettings
 from sperm_core.training.expert_crops import (
     NORMAL,
     NOT_SPERM,
+    Crop,
     hushem_crops,
     judged_sperm,
     smids_crops,
 )
-from sperm_core.training.verdicts import Judged, fit_normality
+from sperm_core.training.verdicts import Judged, fit_normality, fit_shapes
 
 _HEAD_AND_NECK = {*DEFECTS["head"], *DEFECTS["midpiece"]}
+_SHAPES = ("tapered", "pyriform", "round", "amorphous")
 
 
 def print_agreement() -> None:
@@ -32,13 +37,7 @@ def print_agreement() -> None:
     }
     sperm = {crop: cell for crop, cell in found.items() if crop.verdict != NOT_SPERM}
     judged = [(crop, cell[0]) for crop, cell in sperm.items() if cell and cell[0].head_area_um2]
-    table = pd.concat(
-        _graded(
-            [pair for pair in judged if pair[0].third == third],
-            fit_normality([pair for pair in judged if pair[0].third != third]),
-        )
-        for third in range(3)
-    )
+    table = pd.concat(_left_out(judged, third) for third in range(3))
     given = Counter((crop.source, crop.verdict == NORMAL) for crop in sperm)
     print_table(
         ["Experts said", "Crops", "Head measured", "Poor image", "Graded", "Assessed", "Passed"],
@@ -56,21 +55,70 @@ def print_agreement() -> None:
         ],
     )
     by_smids = fit_normality([pair for pair in judged if pair[0].source == "smids"])
+    smids, hushem = (table[table.source == source] for source in ("smids", "hushem"))
     tests = {
-        "SMIDS, each third left out in turn": table.query("source == 'smids'"),
-        "SMIDS, the third that no network saw": table.query("source == 'smids' and left_out"),
-        "HuSHeM, each third left out in turn": table.query("source == 'hushem'"),
+        "SMIDS, each third left out in turn": smids,
+        "SMIDS, the third that no network saw": smids[smids.left_out],
+        "HuSHeM, each third left out in turn": hushem,
         "HuSHeM, from a fit to SMIDS alone": _graded(judged, by_smids).query("source == 'hushem'"),
     }
-    aucs = {name: roc_auc_score(rows.is_normal, rows.normality) for name, rows in tests.items()}
-    print_table(["`normality`", "AUC"], [[name, f"{auc:.3f}"] for name, auc in aucs.items()])
+    print_table(
+        [
+            "AUC of `normality`",
+            "Heads that were measured",
+            "All crops",
+            "And poor images as misses",
+        ],
+        [[name, *_aucs(rows, list(sperm))] for name, rows in tests.items()],
+    )
     debris = [cell for crop, cell in found.items() if crop.verdict == NOT_SPERM]
     n_graded = sum(bool(cell and cell[1].graded) for cell in debris)
     print(f"{n_graded} of {len(debris)} left-out crops that are not sperm were graded.\n")
-    shapes = [(crop, head) for crop, head in judged if crop.source == "hushem" and crop.left_out]
-    n_right = sum(head.head_shape == crop.verdict for crop, head in shapes)
-    print(f"`head_shape` is right for {n_right} of {len(shapes)} left-out heads.\n")
+    _print_shapes(hushem, [crop for crop in sperm if crop.source == "hushem"])
     _print_train()
+
+
+def _aucs(rows: pd.DataFrame, crops: list[Crop]) -> list[str]:
+    """A crop with no score is a miss: every pair that it is in counts as in the wrong order."""
+    kinds = {(crop.source, crop.third) for crop in rows.crop}
+    given = Counter(crop.verdict == NORMAL for crop in crops if (crop.source, crop.third) in kinds)
+
+    def auc(scored: pd.DataFrame, n_pairs: int) -> str:
+        n_scored = scored.is_normal.sum() * (~scored.is_normal).sum()
+        return f"{roc_auc_score(scored.is_normal, scored.normality) * n_scored / n_pairs:.3f}"
+
+    n_measured, n_all = rows.is_normal.sum() * (~rows.is_normal).sum(), given[True] * given[False]
+    return [auc(rows, n_measured), auc(rows, n_all), auc(rows[~rows.is_poor], n_all)]
+
+
+def _print_shapes(rows: pd.DataFrame, crops: list[Crop]) -> None:
+    table, given = [], Counter(crop.verdict for crop in crops)
+    for verdict in LEARNED_SHAPES:
+        heads = rows[[crop.verdict == verdict for crop in rows.crop]]
+        named = heads.named[heads.graded]
+        table.append(
+            [
+                verdict,
+                f"{(heads.head_shape == verdict).sum()} of {given[verdict]}",
+                f"{(named == verdict).sum()} of {len(named)}",
+                (~named.isin([verdict, NORMAL])).sum(),
+            ]
+        )
+    print_table(
+        ["HuSHeM's class", "`head_shape` agrees", "`defects` agrees", "Another shape"], table
+    )
+
+
+def _left_out(judged: Judged, third: int) -> pd.DataFrame:
+    """Choose terms and fit both models to the other thirds, and grade this one."""
+    others = [pair for pair in judged if pair[0].third != third]
+    shapes = fit_shapes([pair for pair in others if pair[0].source == "hushem"])
+    tested = [
+        (crop, replace(cell, head_shape=classify_shape(vars(cell), MeasureSettings(), shapes)))
+        for crop, cell in judged
+        if crop.third == third
+    ]
+    return _graded(tested, fit_normality(others))
 
 
 def _graded(judged: Judged, score: Score) -> pd.DataFrame:
@@ -79,6 +127,9 @@ def _graded(judged: Judged, score: Score) -> pd.DataFrame:
     grades, _ = grade_slide(sperm, GradeSettings(), score)
     return pd.DataFrame(
         {
+            "crop": crop,
+            "head_shape": cell.head_shape,
+            "named": next((shape for shape in _SHAPES if f"{shape}_head" in grade.defects), NORMAL),
             "source": crop.source,
             "left_out": crop.left_out,
             "is_normal": crop.verdict == NORMAL,
@@ -88,7 +139,7 @@ def _graded(judged: Judged, score: Score) -> pd.DataFrame:
             "assessed": grade.fully_assessed,
             "passed": grade.graded and _HEAD_AND_NECK.isdisjoint(grade.defects),
         }
-        for (crop, _), grade, normality in zip(
+        for (crop, cell), grade, normality in zip(
             judged, grades, score.normality(score.penalties(sperm)), strict=True
         )
     )

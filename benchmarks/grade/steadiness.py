@@ -10,6 +10,7 @@ import spermflow
 from benchmarks.grade.looks import write_looks
 from benchmarks.labelled_data import data_folder
 from benchmarks.markdown_table import print_table
+from sperm_core.grade.results import WITHHOLDING
 
 _SAME_HEAD_UM = 1.0
 
@@ -36,9 +37,7 @@ def print_looks(sheet: Path | None) -> None:
     for look, slide in slides.iterrows():
         figures = [f"{slide.percent_normal:.1f}", f"{slide.tzi:.2f}"]
         figures.append(f"{_percent_changed(plain, sperm[sperm.slide_id == look]):.2f}")
-        why = [
-            f"`{flag}`" for flag in ("poor_image", "implausible_scale") if flag in slide["flags"]
-        ]
+        why = [f"`{flag}`" for flag in WITHHOLDING if flag in slide["flags"]]
         has_figure = pd.notna(slide.percent_normal)
         rows.append(
             [look, slide.n_assessed, *(figures if has_figure else ["none"] * 3), *(why or [""])]

@@ -1,13 +1,11 @@
 """The named defects of each part, after the WHO manual (5th and 6th editions), and their rules."""
 
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from sperm_core.base.flags import Flag
 from sperm_core.grade.quantities import QUANTITIES
-from sperm_core.grade.score import Score
+from sperm_core.grade.score import Term
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
 
@@ -23,6 +21,7 @@ DEFECTS = {
         "small_acrosome",
         "large_acrosome",
         "double_head",
+        "borderline_head",
     ),
     "midpiece": (
         "asymmetric_insertion",
@@ -30,6 +29,7 @@ DEFECTS = {
         "thin_midpiece",
         "bent_midpiece",
         "irregular_midpiece",
+        "borderline_midpiece",
     ),
     "tail": (
         "short_tail",
@@ -47,9 +47,7 @@ PERSONS_DEFECTS = {part: f"{part}_defect" for part in DEFECTS}
 UNSPECIFIED_DEFECT = "unspecified_defect"
 """For one who says only that a sperm is abnormal."""
 OF_PART = {part: (*names, PERSONS_DEFECTS[part]) for part, names in DEFECTS.items()}
-
-Finding = tuple[str, str]
-"""A defect, and a sentence that says why."""
+PART_OF = {name: part for part, names in OF_PART.items() for name in names}
 
 
 class Rule(NamedTuple):
@@ -58,11 +56,11 @@ class Rule(NamedTuple):
     setting: str
     """A value over a `max` setting, or under a `min` one, is the defect."""
 
-    def excess(self, sperm: Measurements, settings: GradeSettings) -> tuple[float, float] | None:
-        """Give the sperm's value and the limit, if it breaks this rule."""
-        value, limit = QUANTITIES[self.quantity].of(sperm), settings.limit(self.setting)
+    def excess(self, sperm: Measurements, limits: Mapping[str, Any]) -> str | None:
+        """Say the sperm's value and the limit, if it breaks this rule."""
+        value, limit = QUANTITIES[self.quantity].of(sperm), limits[self.setting]
         if value is not None and (value > limit if "_max_" in self.setting else value < limit):
-            return value, limit
+            return QUANTITIES[self.quantity].beyond(value, limit)
         return None
 
 
@@ -95,22 +93,20 @@ RULES = (
     Rule("excess_cytoplasm", "cytoplasm_fraction", "cytoplasm_max_fraction"),
 )
 HEAD_AND_NECK_RULES = {
-    rule.setting: rule for rule in RULES if rule.defect in DEFECTS["head"] + DEFECTS["midpiece"]
+    rule.setting: rule for rule in RULES if PART_OF[rule.defect] in ("head", "midpiece")
 }
 
+_HIDDEN_BY_A_COIL = ("irregular_midpiece", "thin_midpiece", "asymmetric_insertion")
 _IMPLIES = {
-    "coiled_tail": ("hairpin_tail", "bent_tail", "short_tail"),
-    "hairpin_tail": ("bent_tail",),
+    "pyriform_head": ("tapered_head", "round_head"),
+    "amorphous_head": ("tapered_head", "round_head"),
+    "bent_midpiece": ("asymmetric_insertion",),
+    "coiled_tail": ("hairpin_tail", "bent_tail", "short_tail", *_HIDDEN_BY_A_COIL),
+    "hairpin_tail": ("bent_tail", "irregular_midpiece"),
 }
-_NAMED_SHARE = 0.5
-"""Besides the worst, a defect is named if it alone takes this share of the score's allowance."""
-
-
-def distinct(found: Collection[str]) -> tuple[str, ...]:
-    """Put defects in their order, and name each form once: a coil has bends, but is one defect."""
-    implied = {lesser for defect in found for lesser in _IMPLIES.get(defect, ())}
-    named = set(found) - implied
-    return tuple(defect for names in DEFECTS.values() for defect in names if defect in named)
+"""One form gets one name: a coil has bends, and a pear may be long."""
+_MADE_BY_A_WRONG_TRACE = ("asymmetric_insertion", "thin_midpiece", "uneven_tail")
+"""With an `uncertain_tail`, these are mostly another sperm's tail."""
 
 
 def defects_the_user_limits(settings: GradeSettings) -> set[str]:
@@ -118,57 +114,57 @@ def defects_the_user_limits(settings: GradeSettings) -> set[str]:
     return {rule.defect for rule in RULES if getattr(settings, rule.setting) is not None}
 
 
-def broken_rules(
-    sperm: Measurements, settings: GradeSettings, rules_off: Collection[str] = ()
-) -> Iterator[Finding]:
-    """Check every limit, but for those in `rules_off` that the user has not set herself."""
+def named_defects(
+    sperm: Measurements,
+    rules: Iterable[Rule],
+    limits: Mapping[str, Any],
+    formless: Collection[str],
+    failed: Mapping[str, list[Term]],
+) -> dict[str, str]:
+    """Give the defects that a reader would see, in order, each with a sentence that says why.
+
+    `failed` has the parts that the score fails, with the terms that cost most. Those are no
+    diagnosis, so such a part is only borderline unless it shows a defect.
+    """
+    if Flag.UNCERTAIN_TAIL in sperm.flags:
+        rules = (rule for rule in rules if rule.defect not in _MADE_BY_A_WRONG_TRACE)
+    found = [(rule.defect, why) for rule in rules if (why := rule.excess(sperm, limits))]
+    # Where two findings name one defect, the first gives the reason.
+    reasons = dict(reversed([*found, *_without_limit(sperm, formless, limits)]))
+    abnormal_parts = {*failed, *(PART_OF[defect] for defect in reasons)}
+    if "head" in abnormal_parts or limits["method"] == "limits":
+        reasons |= _misshapen(sperm)
+    for part in failed.keys() - {PART_OF[defect] for defect in reasons}:
+        departures = " ".join(term.said_of(sperm) for term in failed[part])
+        reasons[f"borderline_{part}"] = f"No one defect, but departures add up. {departures}"
+    implied = {lesser for defect in reasons for lesser in _IMPLIES.get(defect, ())}
+    return {defect: reasons[defect] for defect in in_order(reasons.keys() - implied)}
+
+
+def _without_limit(
+    sperm: Measurements, formless: Collection[str], limits: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
     if (sperm.head_count or 0) > 1:
-        yield "double_head", _beyond("head_count", sperm.head_count or 0, 1)
+        yield "double_head", f"It has {sperm.head_count} heads."
     if Flag.TAIL_CLUMPED in sperm.flags:
         yield "coiled_tail", "The tail lies in a clump, so it winds through more than a full turn."
-    for rule in RULES:
-        is_off = rule.setting in rules_off and getattr(settings, rule.setting) is None
-        if not is_off and (excess := rule.excess(sperm, settings)):
-            yield rule.defect, _beyond(rule.quantity, *excess)
-    if settings.method == "limits" and sperm.head_shape in ("tapered", "pyriform", "amorphous"):
-        yield (
-            f"{sperm.head_shape}_head",
-            f"The outline is most like that of {sperm.head_shape} heads.",
-        )
+    if "midpiece" in formless:
+        yield "irregular_midpiece", "No regular midpiece can be made out."
+    if "tail" in formless and (least := limits["tail_min_length_um"]) > (sperm.tail_length_um or 0):
+        yield "short_tail", f"At most a stump of tail is there. The lower limit is {least:g} µm."
 
 
-def without_form(parts: set[str], settings: GradeSettings) -> Iterator[Finding]:
-    if "midpiece" in parts:
-        yield (
-            "irregular_midpiece",
-            "No regular midpiece can be made out. A normal one is about 4 µm long.",
-        )
-    if "tail" in parts and settings.tail_min_length_um:
-        limit = f"The lower limit is {settings.tail_min_length_um:g} µm."
-        yield "short_tail", f"At most a stump of tail follows the midpiece. {limit}"
-
-
-def counted_against(sperm: Measurements, score: Score, penalties: np.ndarray) -> Iterator[Finding]:
-    """Name what cost most, for a sperm that the score fails. `penalties` has one for each term."""
-    lost: dict[str, float] = {}
-    reasons: dict[str, str] = {}
-    for number in np.argsort(-penalties):
-        term = score.terms[number]
-        value = QUANTITIES[term.quantity].of(sperm)
-        if value is not None and penalties[number] > 0:
-            lost[term.defect] = lost.get(term.defect, 0) + penalties[number]
-            said, onset = QUANTITIES[term.quantity].compared(value, term.onset)
-            side = "Over" if term.side > 0 else "Under"
-            reasons.setdefault(term.defect, f"{said}. {side} {onset}, that counts against it.")
-    least = min(max(lost.values(), default=0), _NAMED_SHARE * score.allowance)
-    return ((defect, reasons[defect]) for defect in lost if lost[defect] >= least)
-
-
-def _beyond(quantity: str, value: float, limit: float) -> str:
-    said, bound = QUANTITIES[quantity].compared(value, limit)
-    return f"{said}. The {'upper' if value > limit else 'lower'} limit is {bound}."
+def _misshapen(sperm: Measurements) -> dict[str, str]:
+    if sperm.head_shape not in ("pyriform", "amorphous"):
+        return {}
+    shown_by = "head_taper"
+    if sperm.head_shape == "amorphous":
+        is_rear_heavy = (sperm.head_taper or 0) < -2 * (sperm.head_asymmetry or 0)
+        shown_by = "head_rear_excess" if is_rear_heavy else "head_asymmetry"
+    why = f"The head is like those that experts call {sperm.head_shape}."
+    return {f"{sperm.head_shape}_head": f"{why} {QUANTITIES[shown_by].said_of(sperm)}."}
 
 
 def in_order(defects: Collection[str]) -> tuple[str, ...]:
     """Sort defects as the tables have them, and leave out what is none."""
-    return tuple(name for names in OF_PART.values() for name in names if name in defects)
+    return tuple(name for name in PART_OF if name in defects)

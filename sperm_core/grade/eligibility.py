@@ -8,11 +8,8 @@ from sperm_core.base.sperm import Shape
 from sperm_core.grade.results import Ungraded
 from sperm_core.measure.measurements import Measurements
 
-_FORMLESS: dict[str, tuple[set[str], set[str]]] = {
-    "midpiece": ({Flag.NO_MIDPIECE, Flag.DEGENERATE_MIDPIECE}, set()),
-    "tail": ({Flag.NO_TAIL, Flag.DEGENERATE_TAIL}, {Flag.TAIL_LEAVES_FIELD, Flag.TAIL_TIP_UNSEEN}),
-}
-"""For each part, the flags that say it has no form, and those that say it was out of sight."""
+_STUMP_UM = 5.0
+_COMMON_STUMPS = 0.1
 _MOST_OMITTED = 0.25
 _MOST_SPERM = 15
 _PER_UM2 = 3680
@@ -42,12 +39,13 @@ def reason_not_to_grade(sperm: Measurements) -> Ungraded | None:
 
 def parts_assessed(sperm: Measurements) -> set[str]:
     """List the parts of a graded sperm in which a defect would have shown."""
+    is_tail_seen = sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags
     seen = {
         # An outline can show a defect, but only the parts inside can show that there is none.
         "head": sperm.acrosome_fraction is not None,
         "midpiece": sperm.midpiece_width_um is not None,
         # Clumped and uncertain tails are judged too: abnormal sperm have more than their share.
-        "tail": sperm.tail_visible_length_um is not None or Flag.TAIL_CLUMPED in sperm.flags,
+        "tail": is_tail_seen and not _ends_in_stump(sperm),
         # The neck of a graded sperm is always in view.
         "cytoplasm": True,
     }
@@ -61,15 +59,25 @@ def formless_parts(slide: Sequence[Measurements], origins: Sequence[Origin]) -> 
     have drawn no such part in whole fields. If those hold many sperm, it stays not assessed there.
     """
     graded = [number for number, sperm in enumerate(slide) if reason_not_to_grade(sperm) is None]
-    formless: list[set[str]] = [set() for _ in slide]
-    for part, (lacking, excused) in _FORMLESS.items():
-        drawn_in = {origins[n].field for n in graded if lacking.isdisjoint(slide[n].flags)}
-        found = {n for n in graded if lacking & {*slide[n].flags}}
+    lacking = {
+        "midpiece": {n for n in graded if slide[n].midpiece_width_um is None},
+        "tail": {n for n in graded if _ends_in_stump(slide[n])},
+    }
+    for found in lacking.values():
+        drawn_in = {origins[n].field for n in graded if n not in found}
         omitted = {n for n in found if origins[n].is_labelled and origins[n].field not in drawn_in}
-        for number in found - omitted if len(omitted) > _MOST_OMITTED * len(graded) else found:
-            if excused.isdisjoint(slide[number].flags):
-                formless[number].add(part)
-    return formless
+        if len(omitted) > _MOST_OMITTED * len(graded):
+            found -= omitted
+    # A stump may only be hidden. But where clear stumps are common, it is more likely one of them.
+    hidden = {n for n in lacking["tail"] if Flag.TAIL_TIP_UNSEEN in slide[n].flags}
+    if len(lacking["tail"] - hidden) <= max(len(hidden), _COMMON_STUMPS * len(graded)):
+        lacking["tail"] -= hidden
+    return [{part for part, found in lacking.items() if n in found} for n in range(len(slide))]
+
+
+def _ends_in_stump(sperm: Measurements) -> bool:
+    is_more = not {Flag.TAIL_LEAVES_FIELD, Flag.TAIL_CLUMPED}.isdisjoint(sperm.flags)
+    return not is_more and (sperm.tail_visible_length_um or 0) < _STUMP_UM
 
 
 def is_crowded(n_sperm: int, shape: Shape, um_per_px: float) -> bool:

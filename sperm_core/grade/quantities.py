@@ -1,32 +1,37 @@
 """What rules and the score look at, and how each is said to a person."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from sperm_core.base.flags import Flag
 from sperm_core.measure.measurements import Measurements
 
+_SPECK_UM2, _HARDLY_AN_ACROSOME = 0.28, 0.25
 
-@dataclass(frozen=True)
-class Quantity:
+
+class Quantity(NamedTuple):
     of: Callable[[Measurements], float | None]
     """Gives None where it was not measured."""
     sentence: str
     """Has `{}` for the number and its unit."""
-    unit: str = ""
-    decimals: int = 2
+    unit: str
+    decimals: int
 
-    def compared(self, value: float, limit: float) -> tuple[str, str]:
-        """Say the value in a sentence, and the limit, with enough digits to tell them apart."""
-        factor = 100 if self.unit == "%" else 1
+    def said_of(self, sperm: Measurements) -> str:
+        return self.sentence.format(self._written(self.of(sperm) or 0, self.decimals))
+
+    def beyond(self, value: float, limit: float) -> str:
+        """Say the value and the limit, with enough digits to tell them apart."""
         for decimals in range(self.decimals, self.decimals + 6):
-            said, bound = (
-                f"{factor * number:.{decimals}f}{self.unit}" for number in (value, limit)
-            )
+            said, bound = self._written(value, decimals), self._written(limit, decimals)
             if said != bound:
                 break
-        return self.sentence.format(said), bound
+        side = "upper" if value > limit else "lower"
+        return f"{self.sentence.format(said)}. The {side} limit is {bound}."
+
+    def _written(self, number: float, decimals: int) -> str:
+        return f"{number * (100 if self.unit == '%' else 1):.{decimals}f}{self.unit}"
 
 
 def _ratio(above: str, below: str) -> Callable[[Measurements], float | None]:
@@ -41,6 +46,18 @@ def _width_at(index: int) -> Callable[[Measurements], float | None]:
     return lambda sperm: sperm.head_width_profile[index] if sperm.head_width_profile else None
 
 
+def _plain_vacuoles(sperm: Measurements) -> int | None:
+    """Count vacuoles, unless they are such specks that a reader sees only a mottled head."""
+    are_specks = 0 < (sperm.vacuole_area_um2 or 0) < _SPECK_UM2 * (sperm.vacuole_count or 0)
+    return 0 if are_specks else sperm.vacuole_count
+
+
+def _rear_vacuoles(sperm: Measurements) -> int | None:
+    """Where there is hardly an acrosome, even a vacuole at the tip lies behind it."""
+    has_acrosome = (sperm.acrosome_fraction or 0) > _HARDLY_AN_ACROSOME
+    return sperm.nucleus_vacuole_count if has_acrosome and _plain_vacuoles(sperm) != 0 else 0
+
+
 def _midpiece_per_head(sperm: Measurements) -> float | None:
     """Compare with the head's mean diameter, since a tapered head's length says nothing of it."""
     if sperm.midpiece_length_um is None or not sperm.head_area_um2:
@@ -53,8 +70,23 @@ def _midpiece_is_missing(sperm: Measurements) -> float | None:
     return None if is_missing and Flag.HEAD_NEAR_BORDER in sperm.flags else float(is_missing)
 
 
-_COLUMNS = {
-    "head_count": ("It has {} heads", "", 0),
+_DERIVED: dict[str, Callable[[Measurements], float | None]] = {
+    "head_rear_excess": lambda sperm: sperm.head_taper and -sperm.head_taper,
+    "head_rear_width": _width_at(3),
+    "head_base_width": _width_at(5),
+    "head_outline_misfit": lambda sperm: sperm.head_regularity and sperm.head_regularity - 1,
+    "vacuole_count": _plain_vacuoles,
+    "nucleus_vacuole_count": _rear_vacuoles,
+    "vacuole_fraction": _ratio("vacuole_area_um2", "head_area_um2"),
+    "largest_vacuole_fraction": _ratio("vacuole_largest_area_um2", "head_area_um2"),
+    "cytoplasm_fraction": _ratio("cytoplasm_area_um2", "head_area_um2"),
+    "midpiece_missing": _midpiece_is_missing,
+    "midpiece_relative_width": _ratio("midpiece_width_um", "head_width_um"),
+    "midpiece_relative_length": _midpiece_per_head,
+    "midpiece_relative_offset": _ratio("midpiece_offset_um", "head_width_um"),
+}
+"""The other quantities are columns."""
+_WORDS = {
     "head_area_um2": ("The head's area is {}", " µm²", 1),
     "head_ellipticity": ("The head is {} times as long as it is wide", "", 2),
     "head_taper": ("The head is {} narrower at the back than at the front", "%", 0),
@@ -75,49 +107,18 @@ _COLUMNS = {
     "tail_loop_um": ("The tail closes a loop that is {} round", " µm", 1),
     "tail_fold_gap_um": ("The tail folds back, and runs {} from itself", " µm", 1),
     "tail_width_variation": ("The tail's width varies by {}", "%", 0),
+    "head_rear_excess": ("The head is {} narrower at the front than at the back", "%", 0),
+    "head_rear_width": ("Just behind its middle, the head has {} of its full width", "%", 0),
+    "head_base_width": ("Next to the neck, the head still has {} of its full width", "%", 0),
+    "head_outline_misfit": ("The head falls {} short of filling an oval", "%", 1),
+    "vacuole_fraction": ("Vacuoles cover {} of the head", "%", 0),
+    "largest_vacuole_fraction": ("One vacuole covers {} of the head", "%", 0),
+    "cytoplasm_fraction": ("The cytoplasm has {} of the head's area", "%", 0),
+    "midpiece_missing": ("{} of the midpiece is missing", "%", 0),
+    "midpiece_relative_width": ("The midpiece is {} as wide as the head", "%", 0),
+    "midpiece_relative_length": ("The midpiece is {} times the head's mean diameter", "", 2),
+    "midpiece_relative_offset": ("The midpiece joins {} of the head's width off its axis", "%", 0),
 }
-QUANTITIES = {name: Quantity(attrgetter(name), *words) for name, words in _COLUMNS.items()} | {
-    "vacuole_fraction": Quantity(
-        _ratio("vacuole_area_um2", "head_area_um2"), "Vacuoles cover {} of the head", "%", 0
-    ),
-    "largest_vacuole_fraction": Quantity(
-        _ratio("vacuole_largest_area_um2", "head_area_um2"),
-        "One vacuole covers {} of the head",
-        "%",
-        0,
-    ),
-    "cytoplasm_fraction": Quantity(
-        _ratio("cytoplasm_area_um2", "head_area_um2"),
-        "The cytoplasm has {} of the head's area",
-        "%",
-        0,
-    ),
-    "head_rear_width": Quantity(
-        _width_at(3), "Just behind its middle, the head has {} of its full width", "%", 0
-    ),
-    "head_base_width": Quantity(
-        _width_at(5), "Next to the neck, the head still has {} of its full width", "%", 0
-    ),
-    "head_outline_misfit": Quantity(
-        lambda sperm: sperm.head_regularity and sperm.head_regularity - 1,
-        "The head falls {} short of filling an oval",
-        "%",
-        1,
-    ),
-    "midpiece_missing": Quantity(_midpiece_is_missing, "{} of the midpiece is missing", "%", 0),
-    "midpiece_relative_width": Quantity(
-        _ratio("midpiece_width_um", "head_width_um"),
-        "The midpiece is {} as wide as the head",
-        "%",
-        0,
-    ),
-    "midpiece_relative_length": Quantity(
-        _midpiece_per_head, "The midpiece is {} times as long as the head's mean diameter"
-    ),
-    "midpiece_relative_offset": Quantity(
-        _ratio("midpiece_offset_um", "head_width_um"),
-        "The midpiece joins the head off its axis by {} of the head's width",
-        "%",
-        0,
-    ),
+QUANTITIES = {
+    name: Quantity(_DERIVED.get(name) or attrgetter(name), *words) for name, words in _WORDS.items()
 }

@@ -10,6 +10,8 @@ class Ungraded(StrEnum):
     """Why a sperm was not graded."""
 
     IMPLAUSIBLE_SCALE = "implausible_scale"
+    MIXED_MAGNIFICATION = "mixed_magnification"
+    STRETCHED_IMAGE = "stretched_image"
     POOR_IMAGE = "poor_image"
     NO_HEAD = "no_head"
     HEAD_OUT_OF_VIEW = "head_out_of_view"
@@ -32,6 +34,8 @@ class FieldFlag(StrEnum):
 class SlideFlag(StrEnum):
     TOO_FEW_SPERM = "too_few_sperm"
     IMPLAUSIBLE_SCALE = "implausible_scale"
+    MIXED_MAGNIFICATION = "mixed_magnification"
+    STRETCHED_IMAGE = "stretched_image"
     POOR_IMAGE = "poor_image"
     MANY_FREE_HEADS = "many_free_heads"
     DUPLICATE_SLIDE = "duplicate_slide"
@@ -40,6 +44,9 @@ class SlideFlag(StrEnum):
     FLAGGED_FIELDS = "flagged_fields"
     UNMATCHED_VERDICTS = "unmatched_verdicts"
 
+
+WITHHOLDING = tuple(flag for flag in SlideFlag if flag.name in Ungraded.__members__)
+"""The flags that keep sperm from being graded. Each is also the reason of those sperm."""
 
 _NONE_ASSESSED = "`n_assessed` is 0, or most of the slide is in poor images"
 _NONE_ABNORMAL = "no assessed sperm has a known defect, or most of the slide is in poor images"
@@ -54,7 +61,7 @@ class Grade:
     )
     normality: float | None = column(
         "From 0 to 1: how like those of normal sperm the head and neck are. 0.5 is the cut-off.",
-        "the head was not measured, the image is poor or the pixel size is implausible",
+        "the head was not measured, the image is poor, or its scale is wrong",
     )
     is_normal: bool | None = column(
         "False if there is a defect; true if there is none and the sperm was fully assessed.",
@@ -62,7 +69,7 @@ class Grade:
     )
     defects: tuple[str, ...] = column("The defects found; empty if the sperm was not graded.")
     defect_reasons: tuple[str, ...] = column(
-        "For each of `defects`, a sentence with the value and the limit that it missed."
+        "For each of `defects`, sentences with what was measured, and any limit that it missed."
     )
     not_assessed: tuple[str, ...] = column(
         "Which of `head`, `midpiece`, `tail` and `cytoplasm` were not judged."

@@ -1,4 +1,4 @@
-"""Whether the sperm that were found fit the stated pixel size.
+"""Whether the sperm that were found fit one pixel size, and that the stated one.
 
 A size that is somewhat wrong stretches heads, midpieces and tails alike, which no disease does.
 At one that is very wrong, the engine breaks heads into fragments whose median looks right. What
@@ -8,39 +8,84 @@ gives those away is their spread, and that few have a midpiece and a tail to mat
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import fdtrc
 
 from sperm_core.base.flags import Flag
-from sperm_core.grade.eligibility import reason_not_to_grade
+from sperm_core.grade.eligibility import Origin, reason_not_to_grade
 from sperm_core.grade.results import Ungraded
 from sperm_core.grade.settings import GradeSettings
 from sperm_core.measure.measurements import Measurements
 
 # Wide enough for abnormal sperm: each holds for over 97% of the labelled training sperm.
-_MIDPIECE_LENGTH_UM = (2.0, 8.0)
 _TAIL_WIDTH_UM = (0.2, 0.8)
-_TAIL_VISIBLE_LENGTH_UM = (0.0, 70.0)
-_MIN_LONE_TAIL_UM = 5.0
+_MIN_LONE_TAIL_UM, _MAX_TAIL_UM = 5.0, 70.0
 _ENOUGH_WITNESSES = 3
 _MIN_WITNESS_SHARE = 0.4
 
-# A slide's typical sizes. The labelled training sperm have 3.7, 4.3 and 40 µm.
-_USUAL_HEAD_UM, _USUAL_MIDPIECE_UM, _USUAL_TAIL_UM = (3.05, 4.25), (4.15, 4.6), (35.0, 44.0)
+# A slide's typical sizes. The labelled training sperm have 3.7, 0.6 (wide) and 40 µm.
+_USUAL_HEAD_UM, _USUAL_MIDPIECE_UM, _USUAL_TAIL_UM = (3.05, 4.25), (0.55, 0.65), (35.0, 44.0)
 _MEDIAN_HEAD_UM = 3.7
 _HUMAN_TAIL_UM = (35.0, 52.0)
 _ENOUGH_FOR_A_MEDIAN = 5
 _MOST_HEAD_FACTOR = 1.7
 
+# Real slides reach 0.04 in both. Findings that chance could well explain are ignored.
+_MOST_FIELD_SPREAD, _MOST_STRETCH = 0.075, 0.06
+_CHANCE, _ENOUGH_FOR_A_TEST = 1e-4, 10
+_ROUND = 1.15
+"""The direction of a rounder head is mostly that of the pixels."""
 
-def scale_is_implausible(sperm: Sequence[Measurements], settings: GradeSettings) -> bool:
-    heads = [cell for cell in sperm if cell.head_area_um2 is not None]
-    if settings.scale_min_sperm_share and _all_parts_are_off(heads):
-        return True
-    return _are_fragments(heads, settings)
+
+def scale_fault(
+    sperm: Sequence[Measurements], origins: Sequence[Origin], settings: GradeSettings
+) -> Ungraded | None:
+    trusted = [n for n, cell in enumerate(sperm) if Flag.POOR_IMAGE not in cell.flags]
+    trusted = [n for n in trusted if sperm[n].head_area_um2 is not None]
+    heads, fields = [sperm[n] for n in trusted], np.array([origins[n].field for n in trusted])
+    if _are_fragments(heads, settings):
+        return Ungraded.IMPLAUSIBLE_SCALE
+    if not settings.scale_min_sperm_share:
+        return None
+    sizes = [_head_size_um(cell) for cell in heads], [cell.midpiece_width_um for cell in heads]
+    if all(_differ_by_field(np.array(size, float), fields) for size in sizes):
+        return Ungraded.MIXED_MAGNIFICATION
+    if _are_stretched(heads):
+        return Ungraded.STRETCHED_IMAGE
+    return Ungraded.IMPLAUSIBLE_SCALE if _all_parts_are_off(heads) else None
+
+
+def _differ_by_field(sizes: np.ndarray, fields: np.ndarray) -> bool:
+    """Analyse the variance of log sizes. Sperm that are really large lie in all fields alike."""
+    logs = np.log(sizes[sizes > 0])
+    _, field, counts = np.unique(fields[sizes > 0], return_inverse=True, return_counts=True)
+    means = np.bincount(field, logs) / counts
+    return _explains(logs, means[field], len(counts), _MOST_FIELD_SPREAD)
+
+
+def _are_stretched(heads: Sequence[Measurements]) -> bool:
+    """Tell whether heads are longer for their width when they lie along x than along y."""
+    heads = [c for c in heads if c.head_axis_deg is not None and (c.head_ellipticity or 0) > _ROUND]
+    logs = np.log(np.array([cell.head_ellipticity for cell in heads], float))
+    along_x = np.cos(2 * np.radians(np.array([cell.head_axis_deg for cell in heads], float)))
+    design = np.column_stack([np.ones(len(heads)), along_x])
+    # The cosine's own spread is √½.
+    return _explains(logs, design @ np.linalg.lstsq(design, logs)[0], 2, _MOST_STRETCH * 0.5**0.5)
+
+
+def _explains(values: np.ndarray, fitted: np.ndarray, n_unknowns: int, most_spread: float) -> bool:
+    """Tell whether a fit explains more spread than that, and beyond chance by Fisher's F test."""
+    n_used, n_left = n_unknowns - 1, len(values) - n_unknowns
+    if n_used < 1 or n_left < _ENOUGH_FOR_A_TEST:
+        return False
+    noise = np.sum((values - fitted) ** 2) / n_left + 1e-9
+    explained = len(values) * fitted.var()
+    is_real = fdtrc(n_used, n_left, explained / n_used / noise) < _CHANCE
+    return bool(is_real and explained - n_used * noise > len(values) * most_spread**2)
 
 
 def _all_parts_are_off(sperm: Sequence[Measurements]) -> bool:
-    """Tell whether heads, midpieces and any whole tails are all too long, or all too short."""
-    midpieces = [cell.midpiece_length_um for cell in sperm if cell.midpiece_length_um]
+    """Tell whether heads, midpieces and any whole tails are all too large, or all too small."""
+    midpieces = [cell.midpiece_width_um for cell in sperm if cell.midpiece_width_um]
     if len(midpieces) < _ENOUGH_FOR_A_MEDIAN:
         return False
     witnesses = [
@@ -98,15 +143,8 @@ def _head_size_um(sperm: Measurements) -> float:
 
 
 def _flagellum_fits(sperm: Measurements) -> bool:
-    is_scrap = (sperm.tail_visible_length_um or 0) < _MIN_LONE_TAIL_UM
-    if sperm.midpiece_width_um is None and (is_scrap or Flag.UNCERTAIN_TAIL in sperm.flags):
+    seen_um, (low, high) = sperm.tail_visible_length_um or 0, _TAIL_WIDTH_UM
+    is_doubtful = seen_um < _MIN_LONE_TAIL_UM or Flag.UNCERTAIN_TAIL in sperm.flags
+    if sperm.midpiece_width_um is None and is_doubtful:
         return False
-    return all(
-        low <= value <= high
-        for value, (low, high) in (
-            (sperm.midpiece_length_um, _MIDPIECE_LENGTH_UM),
-            (sperm.tail_width_um, _TAIL_WIDTH_UM),
-            (sperm.tail_visible_length_um, _TAIL_VISIBLE_LENGTH_UM),
-        )
-        if value is not None
-    )
+    return seen_um <= _MAX_TAIL_UM and low <= (sperm.tail_width_um or low) <= high

@@ -24,6 +24,7 @@ MOST_SPREADS = 4
 
 class Term(Section):
     defect: str
+    """What the departure becomes if it is gross. A user's limit for that replaces the term."""
     quantity: str
     side: Literal[-1, 1]
     """1 if high values count against a sperm, -1 if low ones do."""
@@ -36,17 +37,14 @@ class Term(Section):
     usual_excess: tuple[float, ...]
     """The mean `excess` of normal sperm, which stands in where the quantity was not measured."""
 
-    @property
-    def onset(self) -> float:
-        """Give the value from which the term takes points off."""
-        return self.knots[int(np.argmax(np.array(self.weights) > 0))]
-
-    def values(self, sperm: Sequence[Measurements]) -> np.ndarray:
-        return np.array([QUANTITIES[self.quantity].of(cell) for cell in sperm], float)
+    def said_of(self, sperm: Measurements) -> str:
+        side = "more" if self.side > 0 else "less"
+        return f"{QUANTITIES[self.quantity].said_of(sperm)}, which is {side} than usual."
 
     def excess(self, sperm: Sequence[Measurements]) -> np.ndarray:
         """Measure how far each sperm lies beyond each knot, in spreads."""
-        beyond = self.side * (self.values(sperm)[:, None] - self.knots) / self.spread
+        values = np.array([QUANTITIES[self.quantity].of(cell) for cell in sperm], float)
+        beyond = self.side * (values[:, None] - self.knots) / self.spread
         return np.where(np.isnan(beyond), self.usual_excess, beyond.clip(0, MOST_SPREADS))
 
 

@@ -10,7 +10,7 @@ from sperm_core.base.stains import STAIN_PROFILES
 NO_CALIBRATION = ("auto", "none", "")
 _USUAL_LIMITS = {
     "head_min_ellipticity": 1.25,
-    "head_max_ellipticity": 2.0,
+    "head_max_ellipticity": 1.9,
     "acrosome_min_fraction": 0.4,
     "acrosome_max_fraction": 0.7,
     "vacuole_max_count": 2,
@@ -51,7 +51,7 @@ class GradeSettings(Section):
     head_min_ellipticity: float | None = Field(None, ge=1, le=5)
     """A head whose length over width is lower is round. Ours: 1.25."""
     head_max_ellipticity: float | None = Field(None, ge=1, le=5)
-    """A head whose length over width is higher is tapered. The manual's: 2."""
+    """A head whose length over width is higher is tapered. Ours: 1.9. The manual's is 2."""
     acrosome_min_fraction: float | None = Field(None, ge=0, le=1)
     """An acrosome that covers less of the head is small. The manual's 0.4; 0.33 with the score."""
     acrosome_max_fraction: float | None = Field(None, ge=0, le=1)
@@ -109,18 +109,13 @@ class GradeSettings(Section):
     scale_min_sperm_share: float = Field(0.5, ge=0, le=1)
     """So it is if a smaller share of the sperm has every part of a human size. Ours."""
 
-    def limit(self, name: str) -> float:
-        """Give the limit that applies: the user's, or else that of the method and the stain."""
-        if (chosen := getattr(self, name)) is not None:
-            return chosen
+    def in_force(self) -> dict[str, Any]:
+        """List the settings, with the limit of the method and the stain for each unset one."""
         least, most = STAIN_PROFILES[self.stain].head_area_um2
         usual = _USUAL_LIMITS | {"head_min_area_um2": least, "head_max_area_um2": most}
-        return round(usual[name] * (_GROSS.get(name, 1) if self.method == "score" else 1), 2)
-
-    def in_force(self) -> dict[str, Any]:
-        """List the settings, with the limit that applies in place of each unset one."""
-        values = self.model_dump()
-        return values | {name: self.limit(name) for name in _LIMITS}
+        gross = _GROSS if self.method == "score" else {}
+        unset = [name for name in usual if getattr(self, name) is None]
+        return self.model_dump() | {n: round(usual[n] * gross.get(n, 1), 2) for n in unset}
 
     @field_validator(*_LIMITS, mode="before")
     @classmethod

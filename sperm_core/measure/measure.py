@@ -16,9 +16,10 @@ from sperm_core.measure.flagellum.breaks import tail_break_um
 from sperm_core.measure.flagellum.folds import fold_columns, neck_loop_um
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
 from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
-from sperm_core.measure.flagellum.tips import with_tip_checked
+from sperm_core.measure.flagellum.tips import with_glass_checked, with_tip_checked
 from sperm_core.measure.flagellum.trace import Flagellum, is_clump, trace_flagellum
 from sperm_core.measure.head.head import Head, find_head, head_columns
+from sperm_core.measure.head.shape import classify_shape
 from sperm_core.measure.measurements import Measurements
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.preprocess.preprocess import Preprocessed
@@ -53,7 +54,10 @@ def measure_field(
     if field.flags:
         sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
     measured = measure_masks(sperm, field.shape, um_per_px, settings, field.lit)
-    return [_with_break(cell, image, um_per_px) for cell in measured]
+    return [
+        _with_break(with_glass_checked(cell, mask, image, um_per_px), image, um_per_px)
+        for cell, mask in zip(measured, sperm, strict=True)
+    ]
 
 
 def measure_masks(
@@ -156,7 +160,7 @@ class _Parts:
         columns = place | head_columns(head, neck, self.um_per_px, self.settings)
         if Flag.HEAD_PARTS_UNCLEAR in self.sperm.flags:
             columns |= dict.fromkeys(_HEAD_PART_COLUMNS)
-        return columns, flags
+        return columns | {"head_shape": classify_shape(columns, self.settings)}, flags
 
     def midpiece(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
         area_px = cv2.countNonZero(self.midpiece_mask)

@@ -54,7 +54,7 @@ class Measurements:
         "Width / W at 8, 20, 35, 65, 80 and 92% of L, from front to rear.", _NO_HEAD
     )
     head_shape: str | None = column(
-        "`normal`, `tapered`, `pyriform`, `round` or `amorphous`, from the outline.", _NO_HEAD
+        "`normal`, `tapered`, `pyriform`, `round` or `amorphous`.", _NO_HEAD
     )
     acrosome_area_um2: float | None = column(
         "Area of the acrosome, with the vacuoles in it.", _NO_PARTS

@@ -31,8 +31,8 @@ class MeasureSettings(Section):
     """Smaller specks are not counted as vacuoles."""
     head_min_ellipticity: float = Field(1.25, ge=1, le=5)
     """A head below this is `round`, if not misshapen. The manual's 1.5 is the normal median."""
-    head_max_ellipticity: float = Field(2.0, ge=1, le=5)
-    """A head above this is never `normal`, but at best `tapered`."""
+    head_max_ellipticity: float = Field(1.9, ge=1, le=5)
+    """A head above this is `tapered`, if not misshapen."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sperm_core.base.wording import counted, listed
-from sperm_core.grade.results import SlideFlag
+from sperm_core.grade.results import WITHHOLDING
 from spermflow.console.terminal import printable, results, say, warn
 from spermflow.console.words import term
 from tasks.store import layout
@@ -18,7 +18,6 @@ from tasks.store.store import Store
 
 _MOST_SLIDES = 15
 _MOST_PROBLEMS = 20
-_WITHHOLDING = (SlideFlag.POOR_IMAGE, SlideFlag.IMPLAUSIBLE_SCALE)
 
 
 def print_summary(store: Store, record: RunRecord, slide_ids: list[str]) -> None:
@@ -71,9 +70,7 @@ def _print_slides(store: Store, slide_ids: list[str]) -> None:
     for slide_id in slide_ids[:_MOST_SLIDES]:
         (row,) = decode_rows(store.read(table_path("slides", store.key(slide_id))))
         counts = dict(row["ungraded_counts"])
-        withheld.update(
-            {flag: counts.get(flag, 0) for flag in _WITHHOLDING if flag in row["flags"]}
-        )
+        withheld.update({flag: counts.get(flag, 0) for flag in WITHHOLDING if flag in row["flags"]})
         normal = "{percent_normal:.1f} ({percent_normal_low:.1f}-{percent_normal_high:.1f})"
         table.add_row(
             Text(printable(slide_id)),

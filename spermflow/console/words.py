@@ -165,6 +165,19 @@ SLIDE_FLAGS = {
         "The measurements stay, at that pixel size.",
         "Check the pixel size. Run again with the right one and `--replace`.",
     ),
+    "mixed_magnification": Term(
+        "Several magnifications",
+        "Heads and midpieces are much larger in some fields than in others, so one pixel size "
+        "cannot be right for all. No sperm is graded.",
+        "Look for fields that were taken with another objective or zoom. Move them to a slide of "
+        "their own, with its own pixel size, and run again with `--replace`.",
+    ),
+    "stretched_image": Term(
+        "Stretched images",
+        "A head's shape depends on which way it points, so the images are stretched. No sperm is "
+        "graded.",
+        "Use the camera's own files. A screen capture or a video may change the proportions.",
+    ),
     "poor_image": Term(
         "Poor images",
         "Some fields are too blurred, bright, dark or coarse to grade from. If most are, the slide "
@@ -327,9 +340,12 @@ SPERM_FLAGS = {
 }
 
 UNGRADED = {
-    "implausible_scale": Term(
-        "Pixel size looks wrong", "The slide has the flag of this name, so no sperm is graded."
-    ),
+    **{
+        name: Term(
+            SLIDE_FLAGS[name].title, "The slide has the flag of this name, so no sperm is graded."
+        )
+        for name in ("implausible_scale", "mixed_magnification", "stretched_image")
+    },
     "poor_image": Term(
         "Poor image", "The field is too blurred, bright, dark or coarse to grade from."
     ),
@@ -371,6 +387,9 @@ DEFECTS = {
         "Large acrosome", "The pale cap covers too much of the head.", part="acrosome"
     ),
     "double_head": Term("Double head", "The sperm has two heads.", part="head"),
+    "borderline_head": Term(
+        "Borderline head", "The head has no one defect, but too many small departures.", part="head"
+    ),
     "asymmetric_insertion": Term(
         "Off-centre midpiece", "The midpiece joins the head to one side.", part="midpiece"
     ),
@@ -386,7 +405,12 @@ DEFECTS = {
         "The midpiece is too short or too long, or has no regular form.",
         part="midpiece",
     ),
-    "short_tail": Term("Short tail", "The tail is seen to its tip, and is too short.", part="tail"),
+    "borderline_midpiece": Term(
+        "Borderline midpiece",
+        "The midpiece has no one defect, but too many small departures.",
+        part="midpiece",
+    ),
+    "short_tail": Term("Short tail", "The tail is too short, or is missing.", part="tail"),
     "multiple_tails": Term("Several tails", "The sperm has more than one tail.", part="tail"),
     "broken_tail": Term("Broken tail", "A piece is missing from the tail.", part="tail"),
     "bent_tail": Term("Bent tail", "The tail has a sharp kink.", part="tail"),

@@ -32,7 +32,13 @@ _FLAGS_OF_COUNTS = (
     SlideFlag.MANY_FREE_HEADS,
     SlideFlag.UNMATCHED_VERDICTS,
 )
-_NOT_IN_FORMAT_1 = ("irregular_midpiece", "hairpin_tail", "excess_cytoplasm")
+_NOT_IN_FORMAT_1 = (
+    "irregular_midpiece",
+    "hairpin_tail",
+    "excess_cytoplasm",
+    "borderline_head",
+    "borderline_midpiece",
+)
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
 _JUDGED_COLUMNS = [*_GRADE_COLUMNS, *SpermVerdict.__annotations__, "result_id"]
 _SUMMED_UP = ["tail_length_um", "tail_visible_length_um", "flags", "field_id"]

@@ -38,6 +38,7 @@ def readings_of(
     """Pair the sperm that one set of settings grades with their verdicts. None is not assessed."""
     passing_all = settings.model_copy(update={"method": "score", "min_normality": 0})
     grades, _ = grade_slide(sperm, passing_all, rules_off=HEAD_AND_NECK_RULES)
+    limits = passing_all.in_force()
     defaults = {
         name: rule for name, rule in HEAD_AND_NECK_RULES.items() if getattr(settings, name) is None
     }
@@ -45,7 +46,7 @@ def readings_of(
         Reading(
             cell,
             share,
-            frozenset(name for name, rule in defaults.items() if rule.excess(cell, passing_all)),
+            frozenset(name for name, rule in defaults.items() if rule.excess(cell, limits)),
             bool(grade.defects),
         )
         if grade.fully_assessed

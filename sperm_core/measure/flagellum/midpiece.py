@@ -12,7 +12,7 @@ from sperm_core.measure.settings import MeasureSettings
 
 _MIN_LENGTH_PX = 3
 _MAX_UNTRACED_SHARE = 0.15
-_MIN_AXIS_ELLIPTICITY = 1.1
+_MIN_AXIS_ELLIPTICITY = 1.25
 
 
 def midpiece_columns(

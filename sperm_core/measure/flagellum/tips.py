@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import cv2
 import numpy as np
 
 from sperm_core.base.flags import Flag
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
+from sperm_core.geometry.sampling import interpolate
 from sperm_core.measure.measurements import Measurements
 
 _DOUBTED_UM = 23.0
@@ -14,6 +16,9 @@ _DOUBTED_UM = 23.0
 _NEAR_EDGE_UM = 2.5
 """Tails fade towards the edge of a field, and people stop drawing before it."""
 _NEAR_HEAD_UM = 0.9
+_AROUND_UM = np.arange(1.3, 4, 0.1)[:, None] * np.exp(1j * np.linspace(-1.9, 1.9, 65))
+_MOST_STAIN_AHEAD = 0.45
+"""As a share of the flagellum's own."""
 
 
 def with_tip_checked(
@@ -30,9 +35,35 @@ def with_tip_checked(
     may_leave = to_edge_px(np.array([tip]))[0] * um_per_px < _NEAR_EDGE_UM
     others = (other for other in field if other is not sperm)
     if may_leave or any(_has_head_at(other, tip, _NEAR_HEAD_UM / um_per_px) for other in others):
-        flags = (*measured.flags, Flag.TAIL_TIP_UNSEEN.value)
-        return replace(measured, tail_length_um=None, flags=flags)
+        return _with_tip_unseen(measured)
     return measured
+
+
+def with_glass_checked(
+    measured: Measurements, sperm: Sperm, image: np.ndarray, um_per_px: float
+) -> Measurements:
+    """Withhold it too if stain goes on beyond the tip, as among other tails or in debris."""
+    tip = _doubted_tip(measured, sperm)
+    if tip is None or Flag.TAIL_TIP_UNSEEN in measured.flags:
+        return measured
+    own = _flagellum_points(sperm)
+    last = own[abs(own - tip) <= abs(own - tip).min() + 2 / um_per_px]
+    fan = tip + np.exp(1j * np.angle(tip - last.mean())) * _AROUND_UM / um_per_px
+    light = cv2.GaussianBlur(interpolate(image, fan, 1.0).mean(axis=2), (0, 0), 1.2)
+    glass = np.percentile(light, 75)
+    # Stain that goes on crosses each of the nearest arcs. A speck does not.
+    ahead = glass - light[:11].min(axis=1).max()
+    on_it = glass - np.median(interpolate(image, own[None, :: len(own) // 200 + 1], 1.0).mean(2))
+    return _with_tip_unseen(measured) if ahead > _MOST_STAIN_AHEAD * on_it else measured
+
+
+def _with_tip_unseen(measured: Measurements) -> Measurements:
+    flags = (*measured.flags, Flag.TAIL_TIP_UNSEEN.value)
+    return replace(measured, tail_length_um=None, flags=flags)
+
+
+def _flagellum_points(sperm: Sperm) -> np.ndarray:
+    return np.argwhere(sperm.mask(*FLAGELLUM)) @ [1j, 1] + complex(sperm.left, sperm.top)
 
 
 def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
@@ -44,7 +75,7 @@ def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
             if is_short
             else None
         )
-    stump = np.argwhere(sperm.mask(*FLAGELLUM)) @ [1j, 1] + complex(sperm.left, sperm.top)
+    stump = _flagellum_points(sperm)
     if not len(stump) or measured.head_x_px is None or measured.head_y_px is None:
         return None
     return complex(stump[abs(stump - complex(measured.head_x_px, measured.head_y_px)).argmax()])

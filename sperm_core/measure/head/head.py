@@ -9,7 +9,6 @@ import numpy as np
 from sperm_core.base.sperm import HEAD, Part, Sperm
 from sperm_core.geometry.lobes import split_lobes
 from sperm_core.measure.head.outline import Outline, measure_outline
-from sperm_core.measure.head.shape import classify_shape
 from sperm_core.measure.settings import MeasureSettings
 
 # Parts drawn one by one leave slivers between them, up to twice this wide.
@@ -133,7 +132,6 @@ def head_columns(
     outline = _outline(head, neck, um_per_px)
     perimeter = outline.perimeter_um - np.pi * margin
     profile = tuple(across / head.width_px for across in outline.widths_px)
-    shape = classify_shape(length / width, outline.taper, outline.asymmetry, profile, settings)
     inside = _inner_columns(head.parts, um_per_px, settings)
     inside |= {name: inside[name] * area_kept for name in ("acrosome_area_um2", "nucleus_area_um2")}
     return inside | {
@@ -150,7 +148,6 @@ def head_columns(
         "head_taper": outline.taper,
         "head_asymmetry": outline.asymmetry,
         "head_width_profile": profile,
-        "head_shape": shape,
         "acrosome_fraction": inside["acrosome_area_um2"] / area,
     }
 

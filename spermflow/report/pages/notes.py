@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sperm_core.base.wording import counted, listed
-from sperm_core.grade.results import SlideFlag
+from sperm_core.grade.results import WITHHOLDING, SlideFlag
 from spermflow.console.words import term
 from spermflow.report.templating import day
 from tasks.storage.parquet import Row
 
-_WITHHOLDING = (SlideFlag.IMPLAUSIBLE_SCALE, SlideFlag.POOR_IMAGE)
 """These flags say themselves why there is no figure."""
 
 
@@ -113,7 +112,7 @@ def notes_on(slide: Slide) -> list[Note]:
         add("standing", "named_analysis", f"Its name is {origin.kept_as}.")
     if not row["n_sperm"] and row["n_fields"] > row["n_fields_failed"]:
         add("standing", "no_sperm")
-    elif row["n_sperm"] and not row["n_assessed"] and set(row["flags"]).isdisjoint(_WITHHOLDING):
+    elif row["n_sperm"] and not row["n_assessed"] and set(row["flags"]).isdisjoint(WITHHOLDING):
         add("standing", "none_assessed")
     for flag in row["flags"]:
         if flag == SlideFlag.TOO_FEW_SPERM:

@@ -1,5 +1,6 @@
 """A made-up lenient lab, whose readers pass any head up to 2.2 times as long as it is wide."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -65,6 +66,32 @@ def test_a_limit_that_the_user_sets_still_holds(calibration):
     is_long = np.array([cell.head_ellipticity > 1.9 for cell in sperm])
     assert passed(sperm, calibration)[is_long].any()
     assert not passed(sperm, calibration, GradeSettings(head_max_ellipticity=1.9))[is_long].any()
+
+
+def test_a_limit_that_is_off_still_names_the_defect_of_a_head_that_fails(calibration):
+    sperm = [replace(NORMAL, head_ellipticity=ratio) for ratio in (2.05, 2.5)]
+    grades, _ = grade_calibrated(sperm, DEFAULT, calibration)
+    assert [grade.defects for grade in grades] == [(), ("tapered_head",)]
+
+
+def test_a_file_with_terms_that_the_default_score_no_longer_has_still_grades(tmp_path):
+    terms = [
+        {"defect": defect, "quantity": quantity, "side": 1, "knots": [knot], "spread": 0.1}
+        | {"weights": [1.0], "usual_excess": [0.05]}
+        for defect, quantity, knot in (
+            ("pyriform_head", "head_base_width", 0.48),
+            ("amorphous_head", "head_rear_width", 0.94),
+            ("thick_midpiece", "midpiece_relative_width", 0.23),
+            ("asymmetric_insertion", "midpiece_relative_offset", 0.1),
+            ("irregular_midpiece", "midpiece_relative_length", 1.4),
+        )
+    ]
+    counts = {"spermflow_calibration": 1, "n_sperm": 300, "n_normal": 90, "rules_off": []}
+    file = tmp_path / "lab.json"
+    file.write_text(json.dumps(counts | {"score": {"terms": terms, "allowance": 0.7}}))
+    sperm = [NORMAL, replace(NORMAL, midpiece_length_um=6.0)]
+    grades, _ = grade_calibrated(sperm, DEFAULT, read_calibration(file))
+    assert [grade.defects for grade in grades] == [(), ("borderline_midpiece",)]
 
 
 def test_cross_validation_finds_nothing_in_verdicts_by_lot():

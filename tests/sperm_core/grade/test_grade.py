@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from pydantic import ValidationError
 from pytest import approx
@@ -8,8 +9,9 @@ from sperm_core.grade.defects import DEFECTS
 from sperm_core.grade.eligibility import Origin
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.results import Grade
+from sperm_core.grade.sample import Replicate, pool
 from sperm_core.grade.settings import GradeSettings
-from sperm_core.grade.summary import exact_interval_percent
+from sperm_core.grade.summary import exact_interval_percent, summarise_slide
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.synthetic import SpermGeometry
@@ -23,24 +25,21 @@ def measured(x_um=10.0, heading=0.5, **form):
 
 
 NORMAL = measured()
-BAD_HEAD, BAD_MIDPIECE = {"head_shape": "tapered"}, {"midpiece_width_um": 1.4}
+BAD_HEAD, BAD_MIDPIECE = {"head_ellipticity": 2.2}, {"midpiece_width_um": 1.4}
 BAD_TAIL, BAD_CYTOPLASM = {"tail_max_angle_deg": 120.0}, {"cytoplasm_area_um2": 4.0}
+NO_TAIL = {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}
 FREE_HEAD = measured(
     midpiece_length_um=0.04, midpiece_width_um=0, tail_length_um=0, tail_width_um=0
 )
 
 
-def by_limits(**settings):
-    return GradeSettings(method="limits", **settings)
-
-
 def grade(sperm, **settings) -> Grade:
     """Among normal sperm, so that the slide's scale is not in doubt."""
-    return grade_slide([sperm, NORMAL, NORMAL, NORMAL], by_limits(**settings))[0][0]
+    return grade_slide([sperm, NORMAL, NORMAL, NORMAL], GradeSettings(**settings))[0][0]
 
 
 def summary(sperm, **settings):
-    return grade_slide(sperm, by_limits(**settings))[1]
+    return grade_slide(sperm, GradeSettings(**settings))[1]
 
 
 def test_a_normal_sperm():
@@ -55,22 +54,27 @@ def test_a_normal_sperm():
 
 
 ONE_DEFECT = [
-    ("large_head", {"head_area_um2": 17.0}),
-    ("small_head", {"head_area_um2": 7.0}),
-    *((f"{shape}_head", {"head_shape": shape}) for shape in ("tapered", "pyriform")),
+    ("large_head", {"head_area_um2": 19.5}),
+    ("small_head", {"head_area_um2": 6.0}),
+    ("pyriform_head", {"head_shape": "pyriform", "head_taper": 0.3}),
+    ("pyriform_head", {"head_shape": "pyriform", "head_taper": 0.3, "head_ellipticity": 2.3}),
+    ("borderline_head", {"head_ellipticity": 1.85}),
+    ("borderline_midpiece", {"midpiece_max_angle_deg": 40.0}),
     ("tapered_head", {"head_ellipticity": 2.1}),
     ("round_head", {"head_ellipticity": 1.2}),
-    ("amorphous_head", {"head_shape": "amorphous"}),
-    ("vacuolated_head", {"vacuole_count": 3}),
+    ("amorphous_head", {"head_shape": "amorphous", "head_asymmetry": 0.07}),
+    ("vacuolated_head", {"vacuole_count": 3, "vacuole_area_um2": 1.0}),
     ("vacuolated_head", {"vacuole_count": 1, "vacuole_area_um2": 2.2}),
     ("vacuolated_head", {"vacuole_count": 1, "nucleus_vacuole_count": 1}),
-    ("small_acrosome", {"acrosome_fraction": 0.39}),
+    ("small_acrosome", {"acrosome_fraction": 0.32}),
     ("large_acrosome", {"acrosome_fraction": 0.71}),
     ("double_head", {"head_count": 2}),
     ("asymmetric_insertion", {"midpiece_offset_um": 1.0}),
     ("thick_midpiece", BAD_MIDPIECE),
     ("thin_midpiece", {"midpiece_width_um": 0.3}),
     ("bent_midpiece", {"head_midpiece_angle_deg": 80.0}),
+    ("bent_midpiece", {"head_midpiece_angle_deg": 80.0, "midpiece_offset_um": 1.0}),
+    ("coiled_tail", {"tail_loop_um": 9.0, "midpiece_width_um": None, "flags": ("no_midpiece",)}),
     ("bent_midpiece", {"midpiece_max_angle_deg": 80.0}),
     ("irregular_midpiece", {"midpiece_width_um": None, "flags": ("no_midpiece",)}),
     ("short_tail", {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}),
@@ -98,10 +102,28 @@ def test_every_defect_has_a_case_above():
     assert {defect for defect, _ in ONE_DEFECT} == set(sum(DEFECTS.values(), ()))
 
 
-def test_the_manuals_limits_are_still_normal():
+def test_by_limits_alone_the_manuals_limits_decide():
     for fraction in (0.4, 0.7):
         sperm = replace(NORMAL, acrosome_fraction=fraction, vacuole_count=2, vacuole_area_um2=1.9)
-        assert grade(sperm).is_normal
+        assert grade(sperm, method="limits").is_normal
+    for change, defect in (
+        ({"acrosome_fraction": 0.39}, "small_acrosome"),
+        ({"head_area_um2": 17.0}, "large_head"),
+        ({"head_shape": "pyriform"}, "pyriform_head"),
+    ):
+        assert grade(replace(NORMAL, **change), method="limits").defects == (defect,)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"vacuole_count": 3, "vacuole_area_um2": 0.4},
+        {"vacuole_count": 1, "nucleus_vacuole_count": 1, "acrosome_fraction": 0.1},
+    ],
+    ids=["specks", "at the tip of a head with no acrosome"],
+)
+def test_vacuoles_that_a_reader_would_not_name(change):
+    assert "vacuolated_head" not in grade(replace(NORMAL, **change)).defects
 
 
 @pytest.mark.parametrize(
@@ -184,12 +206,28 @@ def test_free_heads_are_flagged_above_twenty_per_hundred():
     assert (found.free_heads_per_100, found.percent_normal) == (30, 100)
 
 
-def test_partly_assessed_sperm_do_not_bias_the_normal_forms():
+@pytest.mark.parametrize("origin", [Origin(), Origin(is_labelled=True)])
+@pytest.mark.parametrize("n_tailless", [1, 3, 7, 9])
+def test_normal_forms_fall_with_the_share_of_tailless_sperm(n_tailless, origin):
+    sperm = [replace(NORMAL, **NO_TAIL)] * n_tailless + [NORMAL] * (10 - n_tailless)
+    found = grade_slide(sperm, GradeSettings(), origins=[origin] * 10)[1]
+    assert (found.n_assessed, found.percent_normal) == (10, 100 - 10 * n_tailless)
+
+
+def test_a_stump_that_may_be_hidden_is_never_normal_and_is_short_where_stumps_are_common():
+    hidden = replace(
+        NORMAL, tail_length_um=None, tail_visible_length_um=2.0, flags=("tail_tip_unseen",)
+    )
+    assert (grade(hidden).is_normal, grade(hidden).not_assessed) == (None, ("tail",))
+    found = summary([hidden] + [replace(NORMAL, **NO_TAIL)] * 4 + [NORMAL] * 5)
+    assert (found.n_assessed, found.defect_counts["short_tail"]) == (10, 5)
+
+
+def test_labels_that_omit_the_tail_do_not_bias_the_normal_forms():
     half_normal = [NORMAL, replace(NORMAL, **BAD_HEAD)] * 5
-    no_tail = {"tail_length_um": None, "tail_visible_length_um": None, "flags": ("no_tail",)}
-    tailless = [replace(one, **no_tail) for one in half_normal]
+    tailless = [replace(one, **NO_TAIL) for one in half_normal]
     grades, found = grade_slide(
-        tailless + half_normal, by_limits(), origins=[Origin(0, True)] * 10 + [Origin(1)] * 10
+        tailless + half_normal, GradeSettings(), origins=[Origin(0, True)] * 10 + [Origin(1)] * 10
     )
     assert [(one.graded, one.is_normal) for one in grades[:2]] == [(True, None), (True, False)]
     assert grades[1].defects == ("tapered_head",)
@@ -201,6 +239,7 @@ def test_an_uncertain_tail_is_judged_as_it_was_traced():
     doubted = replace(NORMAL, flags=("uncertain_tail",))
     assert grade(doubted).is_normal
     assert grade(replace(doubted, **BAD_TAIL)).defects == ("bent_tail",)
+    assert grade(replace(doubted, tail_width_variation=0.5)).is_normal
 
 
 def test_the_manuals_worked_example():
@@ -224,10 +263,12 @@ def test_the_manuals_worked_example():
 
 
 def test_the_three_indices_count_differently():
-    head = BAD_HEAD | {"acrosome_fraction": 0.2, "vacuole_count": 4}
+    head = BAD_HEAD | {"acrosome_fraction": 0.2, "vacuole_count": 4, "vacuole_area_um2": 1.5}
     tail = BAD_TAIL | {"tail_length_um": 10.0}
-    found = summary([NORMAL, NORMAL, replace(NORMAL, **head, **tail), replace(NORMAL, **tail)])
-    assert (found.tzi, found.sdi, found.mai) == (3 / 2, 5 / 4, 7 / 2)
+    found = summary(
+        [NORMAL, NORMAL, replace(NORMAL, **head, **tail), replace(NORMAL, **tail, **BAD_CYTOPLASM)]
+    )
+    assert (found.tzi, found.sdi, found.mai) == (4 / 2, 6 / 4, 7 / 2)
     assert (found.defect_counts["short_tail"], found.defect_counts["round_head"]) == (2, 0)
 
 
@@ -235,6 +276,34 @@ def test_exact_intervals():
     assert exact_interval_percent(8, 200) == approx((1.7, 7.7), abs=0.05)
     assert exact_interval_percent(0, 10) == approx((0, 100 * (1 - 0.025**0.1)))
     assert exact_interval_percent(10, 10) == approx((100 * 0.025**0.1, 100))
+
+
+EITHER = grade(replace(NORMAL, **BAD_HEAD)), grade(NORMAL)
+
+
+def scan(random, spread, n_tiles=10, per_tile=100):
+    """Sum up a scan of a smear with 15% normal forms, whose tiles differ by `spread`."""
+    shares = np.repeat(random.normal(0.15, spread, n_tiles), per_tile)
+    grades = [EITHER[int(is_normal)] for is_normal in random.random(len(shares)) < shares]
+    tiles = [str(number // per_tile) for number in range(len(grades))]
+    return summarise_slide([NORMAL] * len(grades), grades, GradeSettings(), tiles=tiles)
+
+
+@pytest.mark.parametrize("spread", [0, 0.04, 0.07])
+def test_intervals_and_replicates_allow_for_tiles_that_differ(spread):
+    random = np.random.default_rng(0)
+    scans = [scan(random, spread) for _ in range(400)]
+    assert np.mean([s.percent_normal_low <= 15 <= s.percent_normal_high for s in scans]) > 0.925
+    slides = [
+        Replicate("", s.n_normal, s.n_assessed, True, False, "", n_effective=s.n_effective)
+        for s in scans
+    ]
+    samples = [pool(slides[at : at + 2]) for at in range(0, 400, 2)]
+    assert np.mean([not sample.replicates_agree for sample in samples]) < 0.07
+    assert np.mean([s.percent_normal_low <= 15 <= s.percent_normal_high for s in samples]) > 0.925
+    # The interval is not much wider than it has to be.
+    needed = 2 * 196 * (0.15 * 0.85 / 1000 + spread**2 / 10) ** 0.5
+    assert np.mean([s.percent_normal_high - s.percent_normal_low for s in scans]) < 1.3 * needed
 
 
 def test_too_few_sperm():
@@ -250,13 +319,14 @@ def test_a_slide_with_no_sperm_has_no_percentages():
 
 
 def test_a_stain_sets_defaults_and_the_user_overrides_them():
-    small = replace(NORMAL, head_area_um2=7.0)
+    small = replace(NORMAL, head_area_um2=6.0)
     assert not grade(small).is_normal
     assert grade(small, stain="papanicolaou").is_normal
     chosen = GradeSettings.model_validate(
         {"stain": "papanicolaou", "head_min_area_um2": 7.5, "method": "limits"}
     )
-    assert (chosen.limit("head_min_area_um2"), chosen.limit("head_max_area_um2")) == (7.5, 13.0)
+    limits = chosen.in_force()
+    assert (limits["head_min_area_um2"], limits["head_max_area_um2"]) == (7.5, 13.0)
     assert GradeSettings.model_validate(chosen.model_dump()) == chosen
     assert grade(replace(NORMAL, acrosome_fraction=0.3), acrosome_min_fraction=0.25).is_normal
 

@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -38,24 +37,18 @@ def test_the_manuals_normal_heads_are_normal(length, width, acrosome):
     assert 0.5 <= found.normality < 1
 
 
-@pytest.mark.parametrize(
-    ("defect", "change", "said"),
-    [
-        ("tapered_head", {"head_ellipticity": 1.98}, "1.98 times as long"),
-        ("amorphous_head", {"head_asymmetry": 0.08}, "differ by 8.0%"),
-        ("pyriform_head", {"head_taper": 0.35}, "35% narrower"),
-        ("bent_midpiece", {"head_midpiece_angle_deg": 44.0}, "44°"),
-    ],
-)
-def test_the_score_says_what_counted_against_a_sperm(defect, change, said):
-    found = grade(replace(NORMAL, **change))
-    assert found.defects == (defect,)
-    assert found.normality < 0.5
-    assert said in found.defect_reasons[0]
-    assert re.search(r"(Over|Under) \d", found.defect_reasons[0])
+def test_small_departures_make_a_part_borderline_and_are_its_reason():
+    found = grade(replace(NORMAL, head_ellipticity=1.8, acrosome_fraction=0.38))
+    assert (found.defects, found.normality < 0.5) == (("borderline_head",), True)
+    assert found.defect_reasons == (
+        "No one defect, but departures add up. The head is 1.80 times as long as it is wide, which "
+        "is more than usual. The acrosome covers 38% of the head, which is less than usual.",
+    )
+    both = grade(replace(NORMAL, head_ellipticity=1.85, midpiece_width_um=1.2))
+    assert both.defects == ("borderline_head", "thick_midpiece")
 
 
-def test_every_abnormal_sperm_names_a_defect_with_two_different_numbers():
+def test_a_name_is_given_at_its_one_limit_and_every_abnormal_sperm_has_one():
     rng, n_normal = np.random.default_rng(0), 0
     names = ["head_ellipticity", "acrosome_fraction", "midpiece_width_um", "head_area_um2"]
     for _ in range(200):
@@ -63,9 +56,11 @@ def test_every_abnormal_sperm_names_a_defect_with_two_different_numbers():
         found = grade(replace(NORMAL, head_taper=rng.normal(0.05, 0.06), **change))
         assert found.is_normal == (not found.defects)
         assert found.defects or found.normality >= 0.5
-        for reason in found.defect_reasons:
-            value, limit = re.findall(r"\d+\.?\d*(?=[%° .])", reason)
-            assert float(value) != float(limit)
+        reasons = dict(zip(found.defects, found.defect_reasons, strict=True))
+        assert ("tapered_head" in reasons) == (change["head_ellipticity"] > 1.9)
+        assert ("small_acrosome" in reasons) == (change["acrosome_fraction"] < 0.33)
+        assert reasons.get("tapered_head", "The upper limit is 1.9").count("limit is 1.9") == 1
+        assert "borderline_head" not in reasons or len(reasons.keys() & DEFECTS["head"]) == 1
         n_normal += found.is_normal
     assert 20 < n_normal < 180
 
@@ -106,7 +101,7 @@ def test_a_limit_that_a_user_sets_decides_its_defect():
 
 
 def test_the_cut_off_is_a_setting():
-    sperm = replace(NORMAL, head_ellipticity=1.95)
+    sperm = replace(NORMAL, head_ellipticity=1.85)
     assert not grade(sperm).is_normal
     assert grade(sperm, {"grade.min_normality": 0}).is_normal
 

@@ -7,6 +7,7 @@ import pytest
 
 from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.settings import GradeSettings
+from sperm_core.measure.flagellum.tips import with_glass_checked
 from sperm_core.measure.measure import measure_masks
 from sperm_core.measure.settings import MeasureSettings
 from sperm_core.synthetic import SpermGeometry
@@ -19,7 +20,7 @@ TO_TAIL_UM = 11.3
 def judged(*forms):
     masks = [form.rasterise(SHAPE, UM_PER_PX) for form in forms]
     measured = measure_masks(masks, SHAPE, UM_PER_PX, MeasureSettings())
-    # Among whole sperm, so that a stump is not taken for a habit of whoever drew the masks.
+    # Among whole sperm, so that the scale is not in doubt.
     whole = measure_masks([LEVEL.rasterise(SHAPE, UM_PER_PX)], SHAPE, UM_PER_PX, MeasureSettings())
     return measured[0], grade_slide(measured + 4 * whole, GradeSettings())[0][0].defects
 
@@ -34,6 +35,20 @@ def test_a_short_tail_is_short_only_if_it_ends_in_the_open(tail_um):
     for sperm, defects in (judged(short, in_the_way), judged(near_edge)):
         assert "tail_tip_unseen" in sperm.flags and sperm.tail_length_um is None
         assert "short_tail" not in defects
+
+
+@pytest.mark.parametrize("tail_um", [0.4, 12])
+def test_a_short_tail_is_not_short_if_stain_goes_on_beyond_its_mask(tail_um):
+    short = replace(LEVEL, tail_length_um=tail_um)
+
+    def is_unseen(pictured):
+        stained = pictured.rasterise(SHAPE, UM_PER_PX).in_field(SHAPE) > 0
+        image = np.random.default_rng(0).normal(200, 3, (*SHAPE, 3)) - 40 * stained[..., None]
+        mask = short.rasterise(SHAPE, UM_PER_PX)
+        checked = with_glass_checked(judged(short)[0], mask, image.astype(np.uint8), UM_PER_PX)
+        return "tail_tip_unseen" in checked.flags
+
+    assert (is_unseen(short), is_unseen(LEVEL)) == (False, True)
 
 
 def test_a_long_tail_keeps_its_length_wherever_it_ends():

@@ -35,6 +35,7 @@ def lab(tmp_path_factory, markup):
             0.02,
             head_length_um=4.6 if number % 8 == 0 else 5.5 + 0.03 * number,
             head_width_um=2.9 if number % 8 == 0 else 2.5,
+            acrosome_length_fraction=0.48 - 0.02 * (number % 4),
             tail_length_um=21,
         )
         for number in range(40)

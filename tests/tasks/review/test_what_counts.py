@@ -1,10 +1,11 @@
 import hashlib
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 from sperm_core.base.errors import InputError
-from sperm_core.base.sperm import Part, Sperm
+from sperm_core.base.sperm import LABELS, Part, Sperm
 from sperm_core.formats.labelme import encode_labelme
 from sperm_core.grade.calibration import Calibration
 from sperm_core.grade.score import shipped_score
@@ -28,13 +29,19 @@ def test_a_verdict_brings_no_partly_seen_sperm_into_the_count(tmp_path, run, cli
     (tmp_path / "s").mkdir()
     Image.fromarray(smear.image).save(tmp_path / "s" / "f.png")
     digest = hashlib.sha256((tmp_path / "s" / "f.png").read_bytes()).hexdigest()
+    # Labels that omit the midpiece in one field, beside a field that the engine parses.
     parts = smear.sperm[0].parts
     no_midpiece = Sperm.cropped(
         parts + (parts == Part.MIDPIECE), smear.sperm[0].top, smear.sperm[0].left
     )
     labels = encode_labelme(
-        [no_midpiece, smear.sperm[1]], smear.image.shape[:2], "f.png", digest, corrected=True
+        [replace(no_midpiece, source=LABELS)],
+        smear.image.shape[:2],
+        "f.png",
+        digest,
+        corrected=True,
     )
+    Image.fromarray(small_smear(2).image).save(tmp_path / "s" / "g.png")
     (tmp_path / "labels").mkdir()
     (tmp_path / "labels" / "f.json").write_bytes(labels)
     run(tmp_path / "s", "--labels", tmp_path / "labels")
@@ -45,5 +52,5 @@ def test_a_verdict_brings_no_partly_seen_sperm_into_the_count(tmp_path, run, cli
     (tmp_path / "verdicts.csv").write_text(sheet)
     assert cli("verdicts", store, "--add", tmp_path / "verdicts.csv").exit_status == 0
     (after,) = rows(store, "slides")
-    assert (after["n_reviewed"], after["n_assessed"]) == (1, 1)
+    assert (after["n_reviewed"], after["n_assessed"]) == (1, 2)
     assert after["n_normal"] == before["n_normal"]
