@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from sperm_core.base.errors import InputError
+from sperm_core.formats.damage import faults_in_doubt
 from sperm_core.formats.pixels import as_rgb, check_size
 from sperm_core.formats.tiff import Plane, check_count
 
@@ -44,7 +45,7 @@ class Czi:
     def read(self, number: int) -> np.ndarray:
         plane = self.planes[number]
         scene = [*self._scenes][plane.series]
-        return czi_rgb(self._reader.read(plane={"Z": plane.z, "T": plane.t}, scene=scene))
+        return read_czi(self._reader, plane={"Z": plane.z, "T": plane.t}, scene=scene)
 
 
 def require_czi_extra() -> None:
@@ -61,7 +62,7 @@ def opened_czi(file: BinaryIO) -> Iterator[Any]:
     require_czi_extra()
     from pylibCZIrw.czi import open_czi
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, faults_in_doubt(RuntimeError):
         path = getattr(file, "name", None)
         if not isinstance(path, str | Path):
             path = Path(stack.enter_context(TemporaryDirectory()), "field.czi")
@@ -71,8 +72,10 @@ def opened_czi(file: BinaryIO) -> Iterator[Any]:
         yield stack.enter_context(open_czi(str(path)))
 
 
-def czi_rgb(pixels: np.ndarray) -> np.ndarray:
-    """Convert what the library reads, which is grey, or blue, green and red."""
+def read_czi(reader: Any, **place: Any) -> np.ndarray:
+    """Give RGB. The library reads grey, or blue, green and red."""
+    with faults_in_doubt(RuntimeError):
+        pixels = reader.read(**place)
     return as_rgb(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., ::-1])
 
 

@@ -3,7 +3,9 @@
 A copy that is interrupted often leaves a file of full size, whose end is still zeros.
 """
 
+import errno
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -19,11 +21,33 @@ _MOST_ZEROS_COMPRESSED = 256
 _PIXEL_BYTES = 8
 """A row may itself end in so many zeros: an empty colour, or padding."""
 END_OF_JPEG, _START_OF_JPEG_DATA = b"\xff\xd9", b"\xff\xda"
+_NOT_READ = re.compile(
+    r"Unsupported (transfer|photometric|TIFF comp)|Attribute \w+ value|COMPRESSION|No pyramid"
+)
+_SURELY_DAMAGED = re.compile("Short read|Not enough data|Corrupt JPEG|Not a JPEG|Premature end")
 
 
 class TruncatedError(InputError):
     def __init__(self) -> None:
         super().__init__("The image is damaged: the file is truncated. Copy it again.")
+
+
+class DoubtfulError(OSError):
+    """The file or its disk is at fault. Like any OSError, it is never cached."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(errno.EIO, f"{cause}. If that recurs, the file is damaged")
+
+
+@contextmanager
+def faults_in_doubt(kind: type[Exception]) -> Iterator[None]:
+    """Call a C library that opens files itself, and whose errors have no errno."""
+    try:
+        yield
+    except kind as error:
+        if _SURELY_DAMAGED.search(str(error)) or _NOT_READ.search(str(error)):
+            raise
+        raise DoubtfulError(error) from error
 
 
 @contextmanager
@@ -37,6 +61,11 @@ def faults_as_damage(what: str) -> Iterator[None]:
         # Decoders raise every kind of error on a damaged file, but never with an errno.
         if getattr(error, "errno", None):
             raise
+        if _NOT_READ.search(str(error)):
+            raise InputError(
+                f"The {what} is stored in a way that is not read: {error}. Export it as an RGB "
+                "TIFF, with JPEG or LZW compression."
+            ) from error
         raise InputError(f"The {what} is damaged: {error}. Copy it again.") from error
 
 

@@ -16,7 +16,7 @@ from sperm_core.formats.damage import (
     start_of_final_zeros,
 )
 from sperm_core.formats.pixels import as_rgb, check_size, from_black, full_scale, turned_upright
-from sperm_core.formats.tiff_metadata import TiffMetadata
+from sperm_core.formats.tiff_metadata import TiffMetadata, is_from_scanner
 
 MAX_PAGES = 2000
 _BY_PAGES_ALONE: dict[str, Any] = dict.fromkeys(
@@ -43,10 +43,11 @@ class Plane:
 class Tiff:
     def __init__(self, file: BinaryIO) -> None:
         self._file = tiff = TiffFile(file, name="image", _multifile=False)
-        # One page that was cut from a scan may have kept the scanner's description.
-        if (tiff.is_svs or tiff.is_ndpi) and len(tiff.pages) > 1:
-            raise InputError("The file is a whole-slide scan (SVS or NDPI). Give it that suffix.")
         check_count(len(tiff.pages))
+        if is_from_scanner(tiff):
+            raise InputError(
+                "The file is a whole-slide scan. Keep it apart from fields, with its own suffix."
+            )
         check_size(tiff.pages.first.imagelength * tiff.pages.first.imagewidth)
         self._pages = list(tiff.pages)
         self.metadata = TiffMetadata(tiff)

@@ -1,4 +1,4 @@
-"""What OME and ImageJ metadata say about a TIFF's pixel size, colours and other files."""
+"""What a TIFF's metadata says about its pixel size, colours and other files."""
 
 import re
 from typing import Any
@@ -25,6 +25,8 @@ _UM_PER_UNIT = {
     }.items()
     for name in names.split()
 }
+_UM_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
+_PHILIPS_SPACING = ".//*[Attribute='WSI']/*[@Name='DICOM_PIXEL_SPACING']"
 _RGB = (0, 1, 2)
 _COLOUR_NAMES = {"red": 0, "r": 0, "green": 1, "g": 1, "blue": 2, "b": 2}
 
@@ -37,7 +39,7 @@ class TiffMetadata:
         self._ome = ElementTree.fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
         self._images = [] if self._ome is None else self._ome.findall(".//{*}Pixels")
         self._imagej: dict[str, Any] = tiff.imagej_metadata or {}
-        self._tags = tiff.pages.first.tags
+        self._tiff, self._tags = tiff, tiff.pages.first.tags
 
     @property
     def n_imagej_pictures(self) -> int:
@@ -63,10 +65,22 @@ class TiffMetadata:
             )
         return float(f"{sizes[0]:.6g}") if sizes else None
 
-    def sizes_of(self, series: int) -> tuple[float, float] | None:
-        """Give one picture's pixel size in x and y. A scan's label has a size of its own."""
-        sizes = self._stated_sizes()[2 * series : 2 * series + 2]
-        return (sizes[0], sizes[-1]) if any(sizes) else None
+    def sizes_of(self, series: Any) -> tuple[float, float]:
+        """Give the pixel size of one picture of a scan in x and y, or 0."""
+        page, at = series.keyframe, 2 * self._tiff.series.index(series)
+        if any(sizes := self._stated_sizes()[at : at + 2]):
+            return sizes[0], sizes[-1]
+        if stated := re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description):
+            return float(stated[1].replace(",", ".")), 0
+        if page.is_philips and (
+            spacing := ElementTree.fromstring(page.description).findtext(_PHILIPS_SPACING)
+        ):
+            y_mm, x_mm = map(float, spacing.replace('"', " ").split())
+            return 1e3 * x_mm, 1e3 * y_mm
+        unit_um = _UM_PER_RESOLUTION_UNIT.get(page.tags.valueof("ResolutionUnit", 2), 0)
+        resolutions = (page.tags.valueof(name, (0, 1)) for name in ("XResolution", "YResolution"))
+        x_um, y_um = (unit_um * units / pixels if pixels else 0 for pixels, units in resolutions)
+        return x_um, y_um
 
     def brightest_value(self) -> float:
         """Give the top of the display range, or 0."""
@@ -106,6 +120,31 @@ class TiffMetadata:
         sizes = [unit_um * units / pixels for pixels, units in resolutions if pixels]
         # ImageJ turns a DPI tag into `inch` or `cm`. No such tag is as fine as a microscope.
         return [size for size in sizes if unit_um < _UM_PER_UNIT["cm"] or size <= MAX_UM_PER_PX]
+
+
+def is_from_scanner(tiff: TiffFile) -> bool:
+    # One page that was cut from a scan may have kept the scanner's description.
+    if len(tiff.pages) == 1:
+        return False
+    names = {series.name for series in tiff.series}
+    has_label = any(map(_names_label, names)) and not all(map(_names_label, names))
+    return has_label or tiff.is_svs or tiff.is_philips or needs_stitching(tiff)
+
+
+def needs_stitching(tiff: TiffFile) -> bool:
+    """Ventana, Leica, Hamamatsu and Trestle do not store a plain grid of tiles."""
+    first = tiff.pages.first
+    is_ventana = "<iScan" in str(first.tags.valueof("XMP"))
+    return is_ventana or tiff.is_scn or tiff.is_ndpi or first.software.startswith("MedScan")
+
+
+def names_photograph(name: str) -> bool:
+    """Tell whether a picture's name says that it shows the label or the whole glass."""
+    return _names_label(name) or bool(re.search("overview|preview|thumbnail", name.lower()))
+
+
+def _names_label(name: str) -> bool:
+    return bool({"label", "macro", "barcode"} & set(re.findall("[a-z]+", name.lower())))
 
 
 def _um_per(unit: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from sperm_core.formats.czi import czi_pixel_sizes, czi_rgb
+from sperm_core.formats.czi import czi_pixel_sizes, read_czi
 from sperm_core.formats.damage import TruncatedError
 from sperm_core.scans.scan import LARGEST_CAMERA_PIXELS, Scan, several_planes, square_pixel_um
 from sperm_core.scans.tiles import Box
@@ -49,12 +49,16 @@ class CziScan(Scan):
         if any(end - start > 1 for axis, (start, end) in ranges.items() if axis not in "XY"):
             raise several_planes()
         self.shape = self._bounds.h, self._bounds.w
+        self.regions = {
+            number + 1: Box(x - self._bounds.x, y - self._bounds.y, width, height)
+            for number, (x, y, width, height) in reader.scenes_bounding_rectangle_no_pyramid.items()
+        }
         self.um_per_px = square_pixel_um(*czi_pixel_sizes(reader))
 
     def read(self, box: Box, shrink: float = 1) -> np.ndarray:
         region = self._bounds.x + box.left, self._bounds.y + box.top, box.width, box.height
         # Shrinking skips pixels, so half of it is left to the caller.
-        return czi_rgb(self._reader.read(roi=region, zoom=min(1.0, 2 / shrink)))
+        return read_czi(self._reader, roi=region, zoom=min(1.0, 2 / shrink))
 
     def fingerprint(self) -> bytes:
         height, width = self.shape

@@ -5,35 +5,44 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from sperm_core.base.errors import InputError
 from sperm_core.formats.czi import CZI_MAGIC, opened_czi
 from sperm_core.formats.damage import faults_as_damage
 from sperm_core.scans.czi import CziScan, is_czi_scan
+from sperm_core.scans.dicom import read_dicom_part
 from sperm_core.scans.scan import Scan
 from sperm_core.scans.tiff import TiffScan, is_tiff_scan
 
-CZI, DICOM, MRXS = ".czi", ".dcm", ".mrxs"
-_OF_OPENSLIDE = (".ndpi", MRXS, DICOM)
-ALWAYS_SCANS = (".svs", *_OF_OPENSLIDE)
-MAYBE_SCANS = (".tif", ".tiff", ".btf", ".tf2", ".tf8", CZI)
-READ_FROM_DISK = (*_OF_OPENSLIDE, CZI)
-"""Their readers take a path, and no open file."""
+ALWAYS_SCANS = (".svs", ".ndpi", ".mrxs")
+TIFFS = (".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8")
+MAYBE_SCANS = (*TIFFS[1:], ".czi")
+
+
+class NeedsPathError(InputError):
+    """Only a TIFF that is a plain grid of tiles is read from an open file."""
 
 
 @contextmanager
 def open_scan(source: Path | BinaryIO) -> Iterator[Scan]:
     """Raise a fault of the file as an InputError, also while it is read."""
-    suffix = source.suffix.lower() if isinstance(source, Path) else ""
     with _as_file(source) as file, faults_as_damage("scan"):
-        if suffix == CZI:
+        suffix = source.suffix.lower() if isinstance(source, Path) else ".tif"
+        if suffix == ".czi":
             with opened_czi(file) as reader:
                 yield CziScan(reader)
-        elif isinstance(source, Path) and suffix in _OF_OPENSLIDE:
+            return
+        if suffix not in (*TIFFS, *ALWAYS_SCANS) and not read_dicom_part(file).kind:
+            raise InputError("Of DICOM, only whole-slide scans are read. Save it as TIFF or PNG.")
+        tiff = TiffScan(file) if suffix in TIFFS else None
+        if tiff and not tiff.needs_stitching and (tiff.is_tiled or isinstance(source, Path)):
+            yield tiff
+        elif isinstance(source, Path):
             from sperm_core.scans.openslide import OpenSlideScan
 
-            with closing(OpenSlideScan(source)) as scan:
+            with closing(OpenSlideScan(source, tiff)) as scan:
                 yield scan
         else:
-            yield TiffScan(file)
+            raise NeedsPathError
 
 
 def holds_scan(source: Path | BinaryIO) -> bool:

@@ -1,6 +1,7 @@
 """What the reader of every scan format offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,6 +22,9 @@ class Scan(ABC):
 
     shape: Shape
     um_per_px: float | None = None
+    regions: Mapping[int, Box] = {}
+    """Its scenes, by their number among the file's images. Other programs open each alone."""
+    note: str | None = None
 
     @abstractmethod
     def read(self, box: Box, shrink: float = 1) -> np.ndarray:

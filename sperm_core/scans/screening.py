@@ -5,6 +5,7 @@ from enum import StrEnum
 import cv2
 import numpy as np
 
+from sperm_core.formats.damage import DoubtfulError
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.scans.scan import Scan
@@ -29,7 +30,11 @@ class Skipped(StrEnum):
 
 def reason_to_skip(scan: Scan, tile: Tile, um_per_px: float) -> Skipped | None:
     """Judge a tile's core from a small copy. Its focus shows only at full size."""
-    small = scan.read(tile.core, _UM_PER_PX / um_per_px)
+    try:
+        small = scan.read(tile.core, _UM_PER_PX / um_per_px)
+    except DoubtfulError:
+        # If it is damaged, it fails alone when it is analysed.
+        return None
     shape = scaled_shape((tile.core.height, tile.core.width), um_per_px, _UM_PER_PX)
     # Every usual stain absorbs green.
     green = resize(np.ascontiguousarray(small[..., 1]), shape)

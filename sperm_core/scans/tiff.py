@@ -1,77 +1,112 @@
 """SVS and other TIFF scans. Only the stored tiles under a region are read, so S3 serves ranges."""
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, BinaryIO
 
+import cv2
 import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 
 from sperm_core.base.errors import InputError
+from sperm_core.base.pixel_size import MAX_UM_PER_PX, same_pixel_size
 from sperm_core.formats.damage import TruncatedError, check_compressed_end, start_of_final_zeros
 from sperm_core.formats.pixels import MAX_MEGAPIXELS, as_rgb
-from sperm_core.formats.tiff_metadata import TiffMetadata
+from sperm_core.formats.tiff_metadata import (
+    TiffMetadata,
+    is_from_scanner,
+    names_photograph,
+    needs_stitching,
+)
 from sperm_core.scans.scan import LARGEST_CAMERA_PIXELS, Scan, several_planes, square_pixel_um
 from sperm_core.scans.tiles import Box
 
 _LEAST_PYRAMID_PIXELS = 4096**2
-_UM_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
 _TILES_IN_FINGERPRINT = 16
+_GAP_PX = 8192
+"""Between regions, which lie one below another. No tile is large enough to show two."""
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+_CHROMA_STEP_AT = 46
+"""In a JPEG 2000 stream: XRsiz of the second component (ISO 15444-1, A.5.1)."""
+_RGB_OF_YCBCR = np.array([[1, 0, 1.402], [1, -0.34414, -0.71414], [1, 1.772, 0]])
+_RGB_OF_YCBCR = np.c_[_RGB_OF_YCBCR, _RGB_OF_YCBCR @ (0, -128, -128)]
 
 
 def is_tiff_scan(file: BinaryIO) -> bool:
-    """Tell a scan from a camera's field, which may be tiled too, by its size."""
+    """Tell a scan from a camera's field, which may be tiled too. Any page may come first."""
     tiff = TiffFile(file, name="image", _multifile=False)
-    first = tiff.pages.first
-    n_pixels = first.imagelength * first.imagewidth
-    if not first.is_tiled:
+    return is_from_scanner(tiff) or any(map(_is_larger_than_field, tiff.series))
+
+
+def _is_larger_than_field(series: Any) -> bool:
+    page = series.keyframe
+    n_pixels = page.imagelength * page.imagewidth
+    if not page.is_tiled:
         return n_pixels > MAX_MEGAPIXELS * 1e6
-    if n_pixels > LARGEST_CAMERA_PIXELS or (tiff.is_svs and len(tiff.pages) > 1):
-        return True
-    return n_pixels >= _LEAST_PYRAMID_PIXELS and bool(first.subifds or tiff.series[0].is_pyramidal)
+    is_pyramid = bool(page.subifds or series.is_pyramidal)
+    return n_pixels > LARGEST_CAMERA_PIXELS or (is_pyramid and n_pixels >= _LEAST_PYRAMID_PIXELS)
 
 
 class TiffScan(Scan):
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._tiff = tiff = TiffFile(file, name="image", _multifile=False)
-        # The label and the overview are series of their own, and smaller.
-        self._series: Any = max(tiff.series, key=lambda series: series.keyframe.size)
-        first, pages = self._series.keyframe, self._series.pages
-        if any(page is None for page in pages):
-            raise TruncatedError
-        are_colours = len(pages) == 3 and first.samplesperpixel == 1 and "C" in self._series.axes
-        if (len(pages) > 1 and not are_colours) or first.imagedepth > 1:
-            raise several_planes()
-        is_decoded_to_rgb = first.photometric == PHOTOMETRIC.YCBCR and first.compression in _JPEG
-        if not (
-            is_decoded_to_rgb or first.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)
-        ):
-            raise InputError("The scan's colour model is not read. Export it as RGB.")
-        if not _is_plain(first) and math.prod(first.chunks) > 3e6 * MAX_MEGAPIXELS:
-            raise InputError("The image is too large to read in one piece. Save it as tiled TIFF.")
-        metadata, number = TiffMetadata(tiff), tiff.series.index(self._series)
-        self._colours = np.argsort(metadata.channel_order(number))
-        self.shape = first.imagelength, first.imagewidth
-        self.um_per_px = square_pixel_um(*(metadata.sizes_of(number) or self._tagged_sizes()))
+        self._metadata = TiffMetadata(tiff)
+        self._series = self._choose_series()
+        self.regions, top = {}, 0
+        for series in self._series:
+            _check_readable(series)
+            height, width = series.keyframe.imagelength, series.keyframe.imagewidth
+            self.regions[tiff.series.index(series) + 1] = Box(0, top, width, height)
+            top += height + _GAP_PX
+        self.shape = top - _GAP_PX, max(region.width for region in self.regions.values())
+        self.um_per_px = square_pixel_um(*self._metadata.sizes_of(self._series[0]))
+        self.needs_stitching = needs_stitching(tiff)
+        self.is_tiled = all(series.keyframe.is_tiled for series in self._series)
+
+    def _choose_series(self) -> list[Any]:
+        """Give the regions of the smear, the largest first, and note what else may be one."""
+        every: list[Any] = self._tiff.series
+        um = {series: self._metadata.sizes_of(series)[0] for series in every}
+        smears = [series for series in every if not names_photograph(series.name)]
+        main = max(every, key=lambda s: (0 < um[s] <= MAX_UM_PER_PX, s in smears, s.keyframe.size))
+        others = [s for s in smears if s is not main and not s.keyframe.is_reduced]
+
+        def is_region(series: Any) -> bool:
+            # Only OME tells a picture from a level. Other files repeat one size on every page.
+            return (
+                series.kind == "ome"
+                and series.keyframe.is_tiled == main.keyframe.is_tiled
+                and same_pixel_size(um[series] or 1, um[main] or 1)
+                and bool(um[series] or _is_larger_than_field(series))
+                and not any(_may_be_level(series, larger) for larger in every)
+            )
+
+        if left_out := [every.index(series) + 1 for series in others if not is_region(series)]:
+            self.note = (
+                f"Of its {len(every)} images, these are not analysed, since they seem to be "
+                f"previews or have another pixel size: {', '.join(map(str, left_out))}. If one is "
+                "a region of the smear, export it as a file of its own."
+            )
+        return [main, *filter(is_region, others)]
 
     def read(self, box: Box, shrink: float = 1) -> np.ndarray:
-        factors = {
-            self.shape[1] / level.keyframe.imagewidth: level for level in self._series.levels
-        }
+        begun = [pair for pair in self.regions.items() if pair[1].top < box.top + box.height]
+        number, region = begun[-1]
+        series = self._tiff.series[number - 1]
+        factors = {region.width / level.keyframe.imagewidth: level for level in series.levels}
         factor = max(factor for factor in factors if factor <= shrink)
-        box = Box(*(int(value / factor) for value in box))
+        box = Box(*(int(value / factor) for value in box._replace(top=box.top - region.top)))
         channels = [self._read_page(page, box) for page in factors[factor].pages]
         pixels = channels[0] if len(channels) == 1 else np.concatenate(channels, axis=2)
         if pixels.shape[2] < 3:
             return as_rgb(pixels[..., 0])
-        return as_rgb(pixels if [*self._colours] == [0, 1, 2] else pixels[..., self._colours])
+        order = self._metadata.channel_order(number - 1)
+        return as_rgb(pixels if order == (0, 1, 2) else pixels[..., np.argsort(order)])
 
     def fingerprint(self) -> bytes:
-        page = self._series.pages[0]
+        page = self._series[0].pages[0]
         sizes = np.array(page.databytecounts, "<u8")
         spread = np.linspace(0, len(sizes) - 1, _TILES_IN_FINGERPRINT).astype(int)
         # These show the most.
@@ -82,15 +117,15 @@ class TiffScan(Scan):
         return b"".join(parts)
 
     def check_whole(self) -> None:
-        tiff, size = self._tiff, self._tiff.filehandle.size
-        pages = [*tiff.pages, *(page for level in self._series.levels for page in level.pages)]
+        tiff, levels = self._tiff, [level for series in self._series for level in series.levels]
+        pages = [*tiff.pages, *(page for level in levels for page in level.pages)]
         if any(self._bytes(tiff.pages.next_page_offset or 0, tiff.tiff.offsetsize)):
             raise TruncatedError
         if not all(page is not None and page.shape and page.dataoffsets for page in pages):
             raise TruncatedError
         end = max(int(np.add(page.dataoffsets, page.databytecounts).max()) for page in pages)
-        first = self._series.keyframe
-        if max([end, *(first.subifds or ())]) > size:
+        first = self._series[0].keyframe
+        if max([end, *(first.subifds or ())]) > tiff.filehandle.size:
             raise TruncatedError
         zeros_from = start_of_final_zeros(self._file)
         if first.compression != COMPRESSION.NONE:
@@ -98,33 +133,31 @@ class TiffScan(Scan):
         elif zeros_from < 0.9 * end:
             raise TruncatedError
 
-    def _tagged_sizes(self) -> tuple[float, float]:
-        first = self._series.keyframe
-        if stated := re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", first.description):
-            return float(stated[1].replace(",", ".")), 0
-        unit_um = _UM_PER_RESOLUTION_UNIT.get(first.tags.valueof("ResolutionUnit", 2), 0)
-        resolutions = (first.tags.valueof(name, (0, 1)) for name in ("XResolution", "YResolution"))
-        x_um, y_um = (unit_um * units / pixels if pixels else 0 for pixels, units in resolutions)
-        return x_um, y_um
-
     def _read_page(self, page: Any, box: Box) -> np.ndarray:
         first = page.keyframe
         pixels = np.zeros((box.height, box.width, first.samplesperpixel), first.dtype)
-        pieces = self._rows(page, box) if _is_plain(first) else self._stored_tiles(page, box)
-        for piece, sample, top, left in pieces:
-            piece = piece[max(0, box.top - top) :, max(0, box.left - left) :]
-            target = pixels[max(0, top - box.top) :, max(0, left - box.left) :, sample:]
-            shared = tuple(map(slice, np.minimum(piece.shape, target.shape)))
-            target[shared] = piece[shared]
+        left, top = max(0, box.left), max(0, box.top)
+        right = min(box.left + box.width, first.imagewidth)
+        bottom = min(box.top + box.height, first.imagelength)
+        if left >= right or top >= bottom:
+            return pixels
+        inside = pixels[top - box.top : bottom - box.top, left - box.left : right - box.left]
+        pieces = self._rows if _is_plain(first) else self._stored_tiles
+        for piece, sample, y, x in pieces(page, range(top, bottom), range(left, right)):
+            piece = piece[max(0, top - y) : bottom - y, max(0, left - x) : right - x]
+            target = inside[max(0, y - top) :, max(0, x - left) :, sample:]
+            target[tuple(map(slice, piece.shape))] = piece
         return pixels
 
-    def _stored_tiles(self, page: Any, box: Box) -> Iterator[tuple[np.ndarray, int, int, int]]:
+    def _stored_tiles(self, page: Any, ys: range, xs: range) -> Iterator[tuple[Any, ...]]:
         """Decode the tiles or strips under a box, each with its first sample, top and left."""
         first = page.keyframe
         height, width = first.tilelength or first.rowsperstrip, first.tilewidth or first.imagewidth
         n_rows, n_columns = -(-first.imagelength // height), -(-first.imagewidth // width)
-        rows = range(box.top // height, min(-(-(box.top + box.height) // height), n_rows))
-        columns = range(box.left // width, min(-(-(box.left + box.width) // width), n_columns))
+        rows = range(ys[0] // height, ys[-1] // height + 1)
+        columns = range(xs[0] // width, xs[-1] // width + 1)
+        # Bio-Formats writes RGB under the same number.
+        is_ycbcr = self._tiff.is_svs and first.compression == COMPRESSION.APERIO_JP2000_YCBC
         for sample, row, column in product(range(first.shaped[0]), rows, columns):
             index = (sample * n_rows + row) * n_columns + column
             if page.databytecounts[index]:
@@ -133,22 +166,48 @@ class TiffScan(Scan):
                     # The decoder would fill in the rest with grey.
                     raise InputError("This part of the scan is damaged. Copy the file again.")
                 piece = first.decode(data, index, jpegtables=page.jpegtables)[0][0]
+                # The decoder converts only colours that are subsampled.
+                if is_ycbcr and data[_CHROMA_STEP_AT] == 1:
+                    rgb = cv2.transform(piece.astype(np.float32), _RGB_OF_YCBCR)
+                    piece = cv2.add(rgb, (0, 0, 0, 0), dtype=cv2.CV_8U)
                 yield piece, sample, row * height, column * width
 
-    def _rows(self, page: Any, box: Box) -> Iterator[tuple[np.ndarray, int, int, int]]:
+    def _rows(self, page: Any, ys: range, xs: range) -> Iterator[tuple[Any, ...]]:
         """Read from pixels that are stored as they are, often in one strip."""
-        first = page.keyframe
-        n_planes, _, height, width, n_samples = first.shaped
-        dtype = first.dtype.newbyteorder(self._tiff.byteorder)
+        n_planes, _, height, width, n_samples = page.keyframe.shaped
+        dtype = page.keyframe.dtype.newbyteorder(self._tiff.byteorder)
         pixel_bytes = n_samples * dtype.itemsize
-        for sample, row in product(range(n_planes), range(box.top, box.top + box.height)):
-            start = page.dataoffsets[0] + ((sample * height + row) * width + box.left) * pixel_bytes
-            data = self._bytes(start, box.width * pixel_bytes)
-            yield np.frombuffer(data, dtype).reshape(1, -1, n_samples), sample, row, box.left
+        for sample, y in product(range(n_planes), ys):
+            start = page.dataoffsets[0] + ((sample * height + y) * width + xs[0]) * pixel_bytes
+            data = self._bytes(start, len(xs) * pixel_bytes)
+            yield np.frombuffer(data, dtype).reshape(1, len(xs), n_samples), sample, y, xs[0]
 
     def _bytes(self, offset: int, length: int) -> bytes:
         self._file.seek(offset)
         return self._file.read(length)
+
+
+def _check_readable(series: Any) -> None:
+    first, pages = series.keyframe, series.pages
+    if any(page is None for page in pages):
+        raise TruncatedError
+    are_colours = len(pages) == 3 and first.samplesperpixel == 1 and "C" in series.axes
+    if (len(pages) > 1 and not are_colours) or first.imagedepth > 1:
+        raise several_planes()
+    is_decoded_to_rgb = first.photometric == PHOTOMETRIC.YCBCR and first.compression in _JPEG
+    if not (is_decoded_to_rgb or first.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)):
+        raise InputError("The scan's colour model is not read. Export it as RGB.")
+    if not _is_plain(first) and math.prod(first.chunks) > 3e6 * MAX_MEGAPIXELS:
+        raise InputError("The image is too large to read in one piece. Save it as tiled TIFF.")
+
+
+def _may_be_level(series: Any, larger: Any) -> bool:
+    """Bio-Formats may write each level as an image of its own, with the first one's pixel size."""
+    small, large = series.keyframe, larger.keyframe
+    factor = round(large.imagewidth / small.imagewidth)
+    sides = (small.imagewidth, large.imagewidth), (small.imagelength, large.imagelength)
+    is_scaled = factor > 1 and all(abs(side - whole / factor) <= 1 for side, whole in sides)
+    return is_scaled and not series.is_pyramidal
 
 
 def _is_plain(page: Any) -> bool:

@@ -1,21 +1,22 @@
 """Which files and folders of an input are images, which only look so, and which are clutter."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import IMAGE_SUFFIXES, MICROSCOPE_SUFFIXES, SAVE_AS, read_header
+from tasks.storage.files import suffix_of
 from tasks.storage.locations import Location
 
 _MICROSCOPES = ".zvi .lsm .lif .lof .xlef .vsi .oib .oif .oir .ims .stk .dv .ipl .zarr"
-_SCANNERS = ".vms .vmu .scn .bif .qptiff .svslide .isyntax .kfb .sdpc .dicom"
+_SCANNERS = ".vms .vmu .scn .bif .qptiff .svslide .isyntax .i2syntax .kfb .sdpc .avs .szi"
 _CAMERAS = ".heic .heif .hif .dng .raw .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .rw2 .raf .pef .srw"
 _EDITORS = ".psd .psb .xcf .jxl .jxr .wdp .tga .pcx .exr .pict .pct .fits .qoi"
 _UNREAD_SUFFIXES = frozenset(f"{_MICROSCOPES} {_SCANNERS} {_CAMERAS} {_EDITORS}".split())
+UNREAD_SCANS = frozenset({*_SCANNERS.split(), ".dzi"})
 _ARCHIVE_SUFFIXES = frozenset({".zip", ".7z", ".rar", ".tar", ".gz", ".tgz", ".bz2", ".xz"})
-_SYSTEM_FOLDERS = frozenset(
+_CLUTTER = frozenset(
     {
         # Synology, QNAP, Buffalo and NetApp
         *("@eadir", "#recycle", "#snapshot", "@tmp", "@sharebin", "@synoresource"),
@@ -25,19 +26,15 @@ _SYSTEM_FOLDERS = frozenset(
         *("dfsrprivate", "__macosx", "network trash folder", "temporary items", "lost+found"),
         # Picture viewers
         *("thumbs", "_thumbs", "thumbnails", "_thumbnails"),
+        # Leica's logo and colour scales, and the label of an unpacked SZI
+        *("metadata", "leicalogo.jpg", "associated_images"),
     }
 )
 
 
 def is_clutter(name: str) -> bool:
     """Tell whether a file or folder is hidden, or holds a system's thumbnails or deleted files."""
-    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
-
-
-def suffix_of(file: Location) -> str:
-    """Give it in lower case. What follows the dot of `field.001` or `p. 17` is no suffix."""
-    suffix = file.suffix.lower().rstrip()
-    return suffix if re.fullmatch(r"\.\d?[a-z][a-z0-9]*", suffix) else ""
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def why_unread(file: Location) -> str | None:

@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
+from sperm_core.formats.tiff_metadata import names_photograph
+from sperm_core.scans.dicom import DicomPart, read_dicom_part
 from sperm_core.scans.readers import (
     ALWAYS_SCANS,
-    DICOM,
     MAYBE_SCANS,
-    MRXS,
-    READ_FROM_DISK,
+    TIFFS,
+    NeedsPathError,
     holds_scan,
     open_scan,
 )
 from sperm_core.scans.scan import Scan
-from tasks.inputs.file_kinds import is_image, suffix_of
-from tasks.storage.copies import MOST_COPIES, copied
-from tasks.storage.files import other_parts_on_s3
+from tasks.inputs.file_kinds import UNREAD_SCANS, is_image
+from tasks.storage.copies import copied
+from tasks.storage.files import is_dicom, other_parts, suffix_of
 from tasks.storage.locations import Location, S3Path
 
 _PHOTOGRAPH = re.compile(r"label|macro|overview|preview|thumb|barcode", re.IGNORECASE)
@@ -30,93 +30,115 @@ _PHOTOGRAPH = re.compile(r"label|macro|overview|preview|thumb|barcode", re.IGNOR
 @contextmanager
 def scan_at(file: Location) -> Iterator[Scan]:
     with ExitStack() as stack:
-        if isinstance(file, S3Path) and is_fetched(file):
-            file = stack.enter_context(_copy_of(file))
-        yield stack.enter_context(open_scan(_source(file)))
+        scan = None
+        if isinstance(file, S3Path) and not is_fetched(file):
+            with suppress(NeedsPathError):
+                scan = stack.enter_context(open_scan(file.open("rb")))
+        if scan is None:
+            path = stack.enter_context(_copy_of(file)) if isinstance(file, S3Path) else file
+            scan = stack.enter_context(open_scan(path))
+        yield scan
 
 
 def is_fetched(scan: Location) -> bool:
-    """Tell whether a scan must be copied to this machine before any of it can be read."""
-    return isinstance(scan, S3Path) and suffix_of(scan) in READ_FROM_DISK
+    """Tell whether a scan's name says that it must be copied to this machine to be read."""
+    return isinstance(scan, S3Path) and suffix_of(scan) not in TIFFS
 
 
 @contextmanager
 def _copy_of(file: S3Path) -> Iterator[Path]:
     """Fetch all files of a scan. The copy is not named after it."""
-    suffix, parts = suffix_of(file), other_parts_on_s3(file)
-    name = f"scan{suffix}"
     if not (current := file.as_file()):
         raise FileNotFoundError(2, "No such object")
+    name, parts = f"scan{suffix_of(file)}", other_parts(current)
     files: dict[str, S3Path | None] = {name: current}
-    if suffix == MRXS:
+    if name == "scan.mrxs":
         # That file is only a photograph of the whole glass.
         files = {name: None} | {f"scan/{part.name}": part for part in parts}
-    else:
-        files |= {f"{n}{suffix}": part for n, part in enumerate(parts) if part != file}
+    elif parts:
+        series = _part_of(current).series
+        own = [part for part in parts if part != file and _part_of(part).series == series]
+        files |= {str(number): part for number, part in enumerate(own)}
     with copied(files) as folder:
-        if suffix == DICOM and len(_series_in(folder)) > 1:
-            raise InputError(
-                "Its folder holds several DICOM scans. On S3, give each a folder of its own."
-            )
         yield folder / name
-
-
-@lru_cache(maxsize=MOST_COPIES)
-def _series_in(folder: Path) -> set[bytes]:
-    return {series for file in folder.iterdir() if isinstance(series := _series_of(file), bytes)}
 
 
 def split_off_scans(
     files: Sequence[Location], notes: list[str]
 ) -> tuple[list[Location], list[Location]]:
     """Give one file for each scan, and the files that are no part or photograph of any."""
-    scans = [file for file in files if suffix_of(file) in ALWAYS_SCANS]
-    scans += _scans_among([file for file in files if suffix_of(file) in MAYBE_SCANS], bool(scans))
-    if not scans:
-        return [], list(files)
-    stems, others = {scan.stem for scan in scans}, sorted(set(files) - set(scans), key=str)
+    dicom = [file for file in files if is_dicom(file)]
+    scans = [file for file in files if suffix_of(file) in ALWAYS_SCANS] + _one_each(dicom, notes)
+    maybe = [file for file in files if suffix_of(file) in MAYBE_SCANS]
+    large, damaged = _scans_among(maybe, bool(scans))
+    scans += large + damaged if large or scans else []
+    others = sorted(set(files) - {*scans, *dicom}, key=str)
+    scanned = scans + [file for file in files if suffix_of(file) in UNREAD_SCANS]
+    # A damaged file, or a VSI, may be a scan or a field.
+    has_doubt = bool(damaged) or any(suffix_of(file) == ".vsi" for file in files)
+    if not (scanned or has_doubt):
+        return [], others
+    stems = {scan.stem for scan in scanned}
+    # A VMS is a list of JPEG files that begin with its name.
+    starts = tuple(scan.stem for scan in scanned if suffix_of(scan) in (".vms", ".vmu"))
+    is_named = _PHOTOGRAPH.search if scanned else names_photograph
     photographs = [
         file
         for file in others
-        if (file.stem in stems or _PHOTOGRAPH.search(file.stem)) and is_image(file)
+        if (file.stem in stems or file.stem.startswith(starts) or is_named(file.stem))
+        and is_image(file)
     ]
     if photographs:
         names = listed([file.name for file in photographs])
         notes.append(f"Not read, since they seem to show a scan's label or whole glass: {names}.")
-    one_each = {_series_of(scan): scan for scan in sorted(scans, key=str, reverse=True)}
-    return sorted(one_each.values(), key=str), [file for file in others if file not in photographs]
+    return sorted(scans, key=str), [file for file in others if file not in photographs]
 
 
-def _scans_among(files: list[Location], has_scans: bool) -> list[Location]:
-    """Look at the largest first, so that a folder of fields costs one header."""
+def _scans_among(files: list[Location], has_scans: bool) -> tuple[list[Location], list[Location]]:
+    """Give the scans and the damaged files. The largest comes first, so fields cost one header."""
     scans, damaged = [], []
     for file in sorted(files, key=_size, reverse=True):
         try:
-            if holds_scan(_source(file)):
+            if holds_scan(file.open("rb")):
                 scans.append(file)
             elif not (scans or has_scans):
                 break
         except (InputError, OSError):
             damaged.append(file)
-    return scans + damaged if scans or has_scans else []
+    return scans, damaged
 
 
-def _series_of(file: Location) -> object:
-    """Give what the files of one DICOM scan share. Any of them opens the whole."""
-    if suffix_of(file) == DICOM:
+def _one_each(dicom: list[Location], notes: list[str]) -> list[Location]:
+    """Give the first file of each DICOM scan, since any opens the whole."""
+    ordered = sorted(dicom, key=lambda file: (not suffix_of(file), str(file)))
+    parts = {file: _part_of(file) for file in ordered}
+    pictures = {file: part.series for file, part in parts.items() if part.is_picture}
+    # Other pictures fail with their cause, unless they only accompany a scan.
+    scans = {part.series for part in parts.values() if part.kind == "VOLUME"} or set(
+        pictures.values()
+    )
+    first = {series: file for file, series in reversed(pictures.items()) if series in scans}
+    if first and (strays := [file.name for file in parts if pictures.get(file) not in scans]):
+        notes.append(f"Not read, since they are no part of a scan's picture: {listed(strays)}.")
+    return list(first.values())
+
+
+def _part_of(file: Location) -> DicomPart:
+    try:
         if isinstance(file, S3Path):
-            # To tell more would take a download.
-            return file.parent
-        with suppress(InputError, OSError), scan_at(file) as scan:
-            return scan.fingerprint()
-    return file
+            return _part_on_s3(file, file.etag)
+        return read_dicom_part(file.open("rb"))
+    except (InputError, OSError):
+        # It may be any patient's scan, so it must fail by its own name.
+        return DicomPart(str(file), is_picture=True, kind="VOLUME")
+
+
+@lru_cache(maxsize=4096)
+def _part_on_s3(file: S3Path, _etag: str) -> DicomPart:
+    return read_dicom_part(file.open("rb"))
 
 
 def _size(file: Location) -> int:
     with suppress(OSError):
         return file.size if isinstance(file, S3Path) else file.stat().st_size
     return 0
-
-
-def _source(file: Location) -> Path | BinaryIO:
-    return file.open("rb") if isinstance(file, S3Path) else file

@@ -16,15 +16,18 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import SAVE_AS
 from sperm_core.formats.parsing import group_masks
-from sperm_core.scans.readers import DICOM
-from tasks.inputs.file_kinds import images_among, is_image, suffix_of, why_unread
+from tasks.inputs.file_kinds import images_among, is_image, why_unread
 from tasks.inputs.folders import walk
 from tasks.inputs.scan_files import split_off_scans
-from tasks.storage.files import changed_at
+from tasks.storage.files import changed_at, is_dicom, suffix_of
 from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
 from tasks.storage.names import as_text
 
 _FORMATS = "JPEG, PNG, BMP or TIFF"
+_WEB_TILE = re.compile(
+    r"(.+)(_files/\d+/\d+_\d+|/TileGroup\d+/\d+-\d+-\d+|/(full|[\d,]+)/[^/]+/0/default)\.\w+"
+)
+"""A tile's path in Deep Zoom, Zoomify and IIIF. The first group names the scan."""
 
 
 class EmptyInputError(InputError):
@@ -155,6 +158,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
         skip = None
     slide_folders: set[Location] = set()
+    web_scans: dict[str, SlideSource] = {}
     for folder, files in walk(root):
         slide_id = _id_below(root, folder, prefix)
         if isinstance(files, OSError):
@@ -162,6 +166,9 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             found.slides.append(SlideSource(slide_id, folder.resolve(), (), error_text))
             continue
         if skip and Path(str(folder)).resolve().is_relative_to(skip) and _are_masks(files):
+            continue
+        if web_scan := _web_scan(root, files, prefix):
+            web_scans.setdefault(web_scan.slide_id, web_scan)
             continue
         notes: list[str] = []
         odd = [file for file in files if isinstance(file, S3Path) and file.is_odd]
@@ -178,7 +185,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
         else:
             found.notes += [f"{slide_id}: {note}" for note in notes]
         # A DICOM scan's files are named by numbers, and its folder by people.
-        is_its_folder = len(scans) == 1 and suffix_of(scans[0]) == DICOM and not images
+        is_its_folder = len(scans) == 1 and is_dicom(scans[0]) and not images
         found.slides += [
             scan_of(
                 slide_id if is_its_folder else _id_below(root, folder / _scan_name(scan), prefix),
@@ -191,6 +198,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             SlideSource(_id_below(root, key, prefix), key, (), f"{key}: {ODD_KEY_MESSAGE}.")
             for key in images_among(odd, [])
         ]
+    found.slides += web_scans.values()
     if not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
         raise (InputError if found.slides else EmptyInputError)(
@@ -203,6 +211,16 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             clash = f"{first.location} and {other.location} would have one slide_id. Rename one."
             found.slides[position] = SlideSource(other.slide_id, other.location, (), clash)
     return found
+
+
+def _web_scan(root: Location, files: Sequence[Location], prefix: str) -> SlideSource | None:
+    """Give the one problem that stands for all folders of a scan that was cut up for browsers."""
+    if not (files and (tile := _WEB_TILE.fullmatch(str(files[0]).replace(os.sep, "/")))):
+        return None
+    is_below = len(tile[1]) > len(str(root))
+    slide_id = _id_below(root, stored_location(tile[1]) if is_below else root, prefix)
+    error = "Deep Zoom, Zoomify and IIIF tiles are not read. Give the scan that they were cut from."
+    return replace(scan_of(slide_id, files[0]), error=error)
 
 
 def _id_below(root: Location, place: Location, prefix: str) -> str:
@@ -251,7 +269,7 @@ def scan_of(slide_id: str, file: Location) -> SlideSource:
 
 
 def _scan_name(file: Location) -> str:
-    return re.sub(r"\.ome$", "", file.stem, flags=re.IGNORECASE)
+    return re.sub(r"\.ome$", "", file.stem if suffix_of(file) else file.name, flags=re.IGNORECASE)
 
 
 def _are_masks(listed: Sequence[Location]) -> bool:

@@ -135,7 +135,7 @@ def _read_scan(job: Job, stated_um_per_px: float | None, file: FieldSource) -> I
             scan.check_whole()
             digest = hashlib.sha256(scan.fingerprint()).hexdigest()
             result.fields = [IngestedField(field_id=file.field_id, digest=digest)]
-            result.um_per_px, result.scan_shape = scan.um_per_px, scan.shape
+            result.um_per_px, result.scan_shape, result.note = scan.um_per_px, scan.shape, scan.note
             grid = Grid(scan.shape, pixel_size_of(scan, stated_um_per_px))
             for field_id in file.labels:
                 number = field_id.removeprefix(f"{file.field_id}#")

@@ -1,7 +1,8 @@
 """Reading an input file, and telling whether it has changed."""
 
+import re
 import time
-from fnmatch import fnmatchcase
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,32 +10,46 @@ from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location, S3Path
 
 _Place = TypeVar("_Place", Path, S3Path)
+_DICOM = (".dcm", ".dicom")
+
+
+def suffix_of(file: Location) -> str:
+    """Give it in lower case. What follows the dot of `field.001` or `p. 17` is no suffix."""
+    suffix = file.suffix.lower().rstrip()
+    return suffix if re.fullmatch(r"\.\d?[a-z][a-z0-9]*", suffix) else ""
 
 
 def image_stamp(file: Location) -> str:
     """Stamp a file that was just listed."""
     if isinstance(file, Path):
-        return stamp(file, *_other_parts(file))
-    parts = other_parts_on_s3(file)
+        return stamp(file, *other_parts(file))
+    parts = other_parts(file)
     return digest_of(file.etag, [(part.name, part.etag) for part in parts]) if parts else file.etag
 
 
-def other_parts_on_s3(file: S3Path) -> list[S3Path]:
-    folder, pattern = _where_parts_lie(file)
-    files = folder.entries()[1] if pattern else []
-    return [part for part in files if fnmatchcase(part.name, pattern)]
+def other_parts(file: _Place) -> list[_Place]:
+    """List the files that may hold the rest of a scan, if any."""
+    if suffix_of(file) == ".mrxs":
+        return _files_in(file.parent / file.stem)
+    beside = _files_in(file.parent) if is_dicom(file) else []
+    return [part for part in beside if suffix_of(part) in ("", *_DICOM)]
 
 
-def _other_parts(file: Path) -> list[Path]:
-    folder, pattern = _where_parts_lie(file)
-    return sorted(folder.glob(pattern)) if pattern else []
+def is_dicom(file: Location) -> bool:
+    """Tell by the suffix, or else by the content. The standard's own names have no suffix."""
+    if suffix := suffix_of(file):
+        return suffix in _DICOM
+    with suppress(OSError):
+        if isinstance(file, S3Path) or file.is_file():
+            with file.open("rb") as opened:
+                return opened.read(132)[128:] == b"DICM"
+    return False
 
 
-def _where_parts_lie(file: _Place) -> tuple[_Place, str]:
-    """Give the folder and the pattern of the files that may hold the rest of a scan, if any."""
-    if file.suffix.lower() == ".mrxs":
-        return file.parent / file.stem, "*"
-    return file.parent, f"*{file.suffix}" if file.suffix.lower() == ".dcm" else ""
+def _files_in(folder: _Place) -> list[_Place]:
+    if isinstance(folder, S3Path):
+        return [*folder.entries()[1]]
+    return sorted(file for file in folder.glob("*") if not file.is_dir())
 
 
 def fetch(file: Location) -> tuple[Path | bytes, str]:

@@ -213,6 +213,9 @@ def _as_os_errors() -> Iterator[None]:
 class _Ranges(io.RawIOBase):
     """obstore has a reader too, but neither tifffile nor Pillow takes what it returns."""
 
+    name = None
+    """pydicom asks for it."""
+
     def __init__(self, path: S3Path) -> None:
         self._client, self._key, self._position = s3_client(path.bucket), path.key, 0
         with _as_os_errors():

@@ -5,7 +5,6 @@ from itertools import product
 import numpy as np
 import pytest
 import tifffile
-from openslide import OpenSlide
 from pylibCZIrw.czi import create_czi
 
 from sperm_core.base.errors import InputError
@@ -53,15 +52,6 @@ def test_regions_of_each_tiff_layout_are_exact(tmp_path, pixels, options):
             assert np.array_equal(scan.read(box), cut(PIXELS, box))
 
 
-def test_a_real_svs_reads_as_openslide_reads_it(data):
-    file, box = data / "scans" / "cmu-1-small-region.svs", Box(900, 1000, 500, 300)
-    expected = np.asarray(OpenSlide(file).read_region(box[:2], 0, box[2:]))[..., :3]
-    with open_scan(file.open("rb")) as scan:
-        scan.check_whole()
-        assert (scan.shape, scan.um_per_px) == ((2967, 2220), 0.499)
-        assert np.abs(scan.read(box) - expected.astype(int)).mean() < 0.5
-
-
 def test_the_files_of_a_real_dicom_scan_are_one_slide_named_after_their_folder(data, tmp_path):
     (tmp_path / "p1").mkdir()
     for file in (data / "scans").glob("*.dcm"):
@@ -106,7 +96,8 @@ def test_the_scenes_of_a_czi_are_fields(tmp_path):
 
 def test_a_pyramid_gives_small_copies_and_a_cameras_picture_stays_a_field(tmp_path):
     file = write_scan(tmp_path / "a.tif", compression="jpeg")
-    assert not holds_scan(file)
+    tifffile.imwrite(tmp_path / "field.tif", smear_image(), tile=(128, 128))
+    assert not holds_scan(tmp_path / "field.tif")
     with open_scan(file) as scan:
         assert scan.read(Box(400, 0, 400, 200), shrink=9).shape == (50, 100, 3)
         assert np.abs(scan.read(BOXES[1]) - cut(smear_image(), BOXES[1]).astype(int)).mean() < 2
@@ -131,7 +122,8 @@ def test_a_scanners_format_gives_its_smear_and_tells_when_it_is_cut(tmp_path, na
         assert len(scan.read(box, shrink=9)) <= 150
     largest = max(tmp_path.rglob("*.*"), key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-9000])
-    with pytest.raises(InputError, match="damaged"), open_scan(tmp_path / name) as scan:
+    # OpenSlide words some cuts as it does a fault of the disk.
+    with pytest.raises((InputError, OSError), match="damaged"), open_scan(tmp_path / name) as scan:
         scan.check_whole()
 
 

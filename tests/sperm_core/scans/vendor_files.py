@@ -8,11 +8,16 @@ from itertools import product
 
 import cv2
 import numpy as np
+import tifffile
 from PIL import Image
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
 from pylibCZIrw.czi import create_czi
 
 _SHORT, _LONG, _RATIONAL, _SIGNED, _FLOAT = 3, 4, 5, 9, 11
 _MRXS_SIDE = 256
+LABEL = np.full((96, 160, 3), (250, 10, 10), np.uint8)
+TILED = {"tile": (128, 128), "compression": "jpeg", "photometric": "rgb", "metadata": None}
 
 
 def _jpeg(image, **options):
@@ -119,3 +124,132 @@ def write_czi(file, image, um_per_px):
     with create_czi(str(file)) as czi:
         czi.write(image[..., ::-1].copy())
         czi.write_metadata(scale_x=um_per_px / 1e6, scale_y=um_per_px / 1e6)
+
+
+def write_svs(file, image, um_per_px, compression=7):
+    """Aperio's 33003 is JPEG 2000 of Y, Cb and Cr, and its 33005 that of R, G and B."""
+
+    def tiles(level):
+        planes = Image.fromarray(level).convert("YCbCr" if compression == 33003 else "RGB")
+        planes = Image.merge("RGB", planes.split())
+        for y, x in product(range(0, planes.height, 128), range(0, planes.width, 128)):
+            tile = planes.crop((x, y, x + 128, y + 128))
+            tile.save(data := io.BytesIO(), "JPEG2000", no_jp2=True, mct=0)
+            yield data.getvalue()
+
+    about = {"description": f"Aperio Image Library\n|MPP = {um_per_px}"}
+    with tifffile.TiffWriter(file) as tiff:
+        for factor in (1, 4):
+            level = _shrunk(image, factor)
+            options = TILED | about | {"compression": compression}
+            data = level if compression == 7 else tiles(level)
+            tiff.write(data, shape=level.shape, dtype=np.uint8, **options)
+            if factor == 1:
+                tiff.write(_shrunk(image, 8), metadata=None, **about)
+        tiff.write(LABEL, subfiletype=1, description="Aperio\nlabel 160x96", metadata=None)
+
+
+def write_philips(file, image, um_per_px):
+    """As in real files, the levels' pixel size differs a little from the whole's."""
+
+    def spacing(factor):
+        mm = f"&quot;{um_per_px * factor / 1000:.9f}&quot;"
+        return f'<Attribute Name="DICOM_PIXEL_SPACING" PMSVR="IDoubleArray">{mm} {mm}</Attribute>'
+
+    def objects(name, kind, texts):
+        inner = "".join(f'<DataObject ObjectType="{kind}">{text}</DataObject>' for text in texts)
+        array = f"<Array>{inner}</Array>"
+        return f'<Attribute Name="{name}" PMSVR="IDataObjectArray">{array}</Attribute>'
+
+    kind = '<Attribute Name="PIM_DP_IMAGE_TYPE" PMSVR="IString">{}</Attribute>'
+    sequence = "PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE"
+    levels = objects(sequence, "PixelDataRepresentation", map(spacing, (1, 2, 4)))
+    images = kind.format("MACROIMAGE") + spacing(300), kind.format("WSI") + spacing(0.995) + levels
+    inner = objects("PIM_DP_SCANNED_IMAGES", "DPScannedImage", images)
+    xml = f'<DataObject ObjectType="DPUfsImport">{inner}</DataObject>'
+    with tifffile.TiffWriter(file) as tiff:
+        for number, factor in enumerate((1, 2, 4)):
+            level = _shrunk(image, factor)
+            level = np.pad(level, [(0, -side % 128) for side in level.shape[:2]] + [(0, 0)])
+            about = {"description": f"level={number}" if number else xml, "software": "Philips DP"}
+            tiff.write(level, subfiletype=int(number > 0), **about, **TILED)
+        tiff.write(LABEL, subfiletype=1, description="Label", compression="jpeg", metadata=None)
+
+
+def write_ventana(file, image, um_per_px):
+    xmp = f'<Metadata><iScan Magnification="100" ScanRes="{um_per_px}"/></Metadata>'.encode()
+    with tifffile.TiffWriter(file) as tiff:
+        tiff.write(LABEL, description="Label Image", extratags=[(700, 1, len(xmp), xmp)], **TILED)
+        tiff.write(_shrunk(image, 8), description="Thumbnail", **TILED)
+        for level, factor in enumerate((1, 2, 4)):
+            about = f"level={level} mag={100 / factor} quality=90"
+            tiff.write(_shrunk(image, factor), description=about, **TILED)
+
+
+def write_trestle(file, image, um_per_px):
+    """Each tile of 160 pixels repeats 32 of its neighbour's."""
+    ys, xs = (
+        np.add.outer(np.arange(0, side - 32, 128), np.arange(160)).ravel().clip(max=side - 1)
+        for side in image.shape[:2]
+    )
+    about = {"description": "OverlapsXY= 32 32;Objective Power=100", "software": "MedScan v3"}
+    options = TILED | about | {"tile": (160, 160), "resolution": (um_per_px, um_per_px)}
+    with tifffile.TiffWriter(file) as tiff:
+        tiff.write(image[np.ix_(ys, xs)], **options)
+        tiff.write(_shrunk(image, 4), **options)
+
+
+def write_plain_pyramid(file, image, um_per_px):
+    """As libvips does, it gives every level the first one's resolution."""
+    sized = {"resolution": (1e4 / um_per_px,) * 2, "resolutionunit": 3}
+    with tifffile.TiffWriter(file) as tiff:
+        for factor in (1, 2, 16):
+            tiff.write(_shrunk(image, factor), subfiletype=int(factor > 1), **sized, **TILED)
+
+
+def write_dicom(file, image=None, um_per_px=1, kind="VOLUME/NONE", series=1, syntax=None):
+    """Write one file of a scan, in one frame. Without an image it is an annotation."""
+    about = Dataset()
+    about.file_meta = FileMetaDataset()
+    about.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    about.SOPClassUID, about.Modality = uid.MicroscopyBulkSimpleAnnotationsStorage, "ANN"
+    about.SOPInstanceUID = uid.generate_uid(entropy_srcs=[file.name])
+    about.SeriesInstanceUID = f"1.2.3.{series}"
+    if image is not None:
+        about.SOPClassUID, about.Modality = uid.VLWholeSlideMicroscopyImageStorage, "SM"
+        origin = "DERIVED" if "RESAMPLED" in kind else "ORIGINAL"
+        about.ImageType = [origin, "PRIMARY", *kind.split("/")]
+        about.set_pixel_data(image, "RGB", 8, generate_instance_uid=False)
+        about.NumberOfFrames, about.DimensionOrganizationType = 1, "TILED_FULL"
+        about.TotalPixelMatrixRows, about.TotalPixelMatrixColumns = image.shape[:2]
+        about.SharedFunctionalGroupsSequence = [shared := Dataset()]
+        shared.PixelMeasuresSequence = [measures := Dataset()]
+        measures.PixelSpacing = [f"{um_per_px / 1000:.9f}"] * 2
+    if syntax and syntax.is_compressed:
+        about.compress(syntax)
+    elif syntax:
+        about.file_meta.TransferSyntaxUID = syntax
+    file.parent.mkdir(parents=True, exist_ok=True)
+    about.save_as(file, enforce_file_format=True)
+
+
+def write_dicom_scan(file, image, um_per_px, series=1):
+    """The other files' names sort after the given one's."""
+    write_dicom(file, image, um_per_px, series=series)
+    small, label = (file.with_name(f"{file.name}{n}{file.suffix}") for n in (1, 2))
+    write_dicom(small, _shrunk(image, 4), 4 * um_per_px, "VOLUME/RESAMPLED", series)
+    write_dicom(label, LABEL, 30, "LABEL/NONE", series)
+
+
+def write_scenes(file, images, um_per_px):
+    if file.suffix == ".czi":
+        with create_czi(str(file)) as czi:
+            for scene, image in enumerate(images):
+                corner = 1500 * scene - 700, 300 * scene + 50
+                czi.write(image[..., ::-1].copy(), location=corner, scene=scene)
+            czi.write_metadata(scale_x=um_per_px / 1e6, scale_y=um_per_px / 1e6)
+        return
+    with tifffile.TiffWriter(file, ome=True) as tiff:
+        for image in images:
+            sizes = dict.fromkeys(("PhysicalSizeX", "PhysicalSizeY"), um_per_px)
+            tiff.write(image, tile=(128, 128), metadata=sizes)

@@ -3,13 +3,24 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
+import tifffile
+from obstore.store import S3Store
 
+from sperm_core.scans.tiles import Box
 from tasks.inputs.scan_files import scan_at
+from tasks.inputs.sources import find_slides
 from tasks.storage import copies
 from tasks.storage.locations import S3Path, parse_location
 from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
-from tests.sperm_core.scans.vendor_files import write_czi, write_mrxs, write_ndpi
+from tests.sperm_core.scans.vendor_files import (
+    write_czi,
+    write_dicom_scan,
+    write_mrxs,
+    write_ndpi,
+    write_ventana,
+)
 from tests.support import UM_PER_PX, last_run, rows
 
 IN_THIS_PROCESS = "--direct", "--workers", "1"
@@ -108,3 +119,35 @@ def test_processes_share_a_copy_and_none_outlasts_a_kill_or_its_use(
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert not any(copies_folder.rglob("*.ndpi"))
+
+
+def test_an_untiled_scan_is_fetched_in_a_few_requests(
+    upload, s3_url, tmp_path, monkeypatch, copies_folder
+):
+    (tmp_path / "scans").mkdir()
+    image = np.tile(smear_image()[:100], (1, 80, 1))
+    tifffile.imwrite(tmp_path / "scans" / "p1.tif", image)
+    url = f"{upload(tmp_path / 'scans', f'{s3_url}/scans')}/p1.tif"
+    requests, get_range = [], S3Store.get_range
+    monkeypatch.setattr(
+        S3Store, "get_range", lambda *given, **part: requests.append(1) or get_range(*given, **part)
+    )
+    with scan_at(parse_location(url)) as scan:
+        assert np.array_equal(scan.read(Box(700, 0, 500, 100)), image[:, 700:1200])
+    assert 0 < len(requests) < 10
+
+
+def test_dicom_scans_share_a_folder_and_each_fetches_only_its_own_files(
+    upload, s3_url, tmp_path, copies_folder, downloaded
+):
+    images = smear_image()[:128, :128], smear_image()[128:256, :128]
+    for series, image in enumerate(images):
+        write_dicom_scan(tmp_path / "scans" / f"IM{series}", image, UM_PER_PX, series)
+    write_ventana(tmp_path / "scans" / "v.tif", images[0], UM_PER_PX)
+    slides = find_slides(parse_location(upload(tmp_path / "scans", f"{s3_url}/scans"))).slides
+    assert [slide.slide_id for slide in slides] == ["IM0", "IM1", "v"]
+    with scan_at(slides[1].fields[0].image) as scan:
+        assert np.array_equal(scan.read(Box(0, 0, 128, 128)), images[1])
+    assert len(downloaded) == 3
+    with scan_at(slides[2].fields[0].image) as scan:
+        assert (scan.shape, scan.um_per_px) == ((128, 128), UM_PER_PX)
