@@ -7,6 +7,8 @@ import threading
 import webbrowser
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -48,12 +50,15 @@ def serve_review(store: Store, port: int, open_browser: bool) -> None:
         ws="none",
         timeout_graceful_shutdown=5,
     )
-    with _listening(port) as listener:
+    with _listening(port) as listener, TemporaryDirectory() as private:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/{key}/"
         say(f"Review: {url}\nWhoever has this address can give verdicts. Ctrl-C ends it.")
         if open_browser:
+            # Any user can read a program's arguments, so the browser gets the address from a file.
+            page = Path(private, "review.html")
+            page.write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
             # A browser that runs in the terminal would not return.
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+            threading.Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
     desk.write_now(everywhere=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Shape
@@ -48,7 +49,8 @@ def match_labels(
             folders.append(slide_folder(root, alias))
         matched[slide_id] = {}
         for folder in folders:
-            for field_id, files in files_by_field(folder, images).items():
+            for stem, files in files_by_field(folder, images).items():
+                field_id = stem if _file_of(stem, wanted) else unquote(stem)
                 if _file_of(field_id, wanted):
                     matched[slide_id][field_id] = matched[slide_id].get(field_id, ()) + files
 

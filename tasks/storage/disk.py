@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_WAITS_FOR_READERS_S = (0.01, 0.05, 0.2, 0.5, 1, 2, 2, 4)
 _ABANDONED_S = 30
 """A claim is held for two calls to the file system. One that is this old was a killed run's."""
 
@@ -20,9 +21,19 @@ def write_file(file: Path, data: bytes, sync: bool, staging: Path | None = None)
     """Replace a file at once. It is prepared beside itself, or in the folder `staging`."""
     _make_folder(file.parent, sync)
     with _prepared(staging or file.parent, data, sync) as prepared:
-        prepared.replace(file)
+        replace_file(prepared, file)
     if sync:
         _sync_folder(file.parent)
+
+
+def replace_file(prepared: Path, file: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, so wait for them."""
+    for wait_s in _WAITS_FOR_READERS_S:
+        with suppress(PermissionError):
+            prepared.replace(file)
+            return
+        time.sleep(wait_s)
+    prepared.replace(file)
 
 
 def create_file(file: Path, data: bytes, sync: bool) -> bool:
@@ -38,7 +49,7 @@ def create_file(file: Path, data: bytes, sync: bool) -> bool:
             with _claimed(file):
                 if file.exists():
                     return False
-                prepared.replace(file)
+                replace_file(prepared, file)
     if sync:
         _sync_folder(file.parent)
     return True

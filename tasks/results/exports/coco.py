@@ -10,7 +10,7 @@ from sperm_core.geometry.pose import pixels_of
 from tasks.results.exports.placement import as_stored, placement_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields
-from tasks.storage.names import slide_folder
+from tasks.storage.names import file_stem, slide_folder
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
@@ -31,7 +31,7 @@ def export_coco(store: Store, slide: SlideRecord, target: Target) -> None:
         names = {"id": len(images) + 1, "file_name": field.file_name, "field_id": field.field_id}
         if field.tile:
             # Its masks do not fit the scan, but the picture that the LabelMe export writes.
-            names["file_name"] = f"{field.field_id}.png"
+            names["file_name"] = f"{file_stem(field.field_id)}.png"
         images.append(names | {"plane": field.plane, "height": shape[0], "width": shape[1]})
         for sperm_id, cell in numbered(sperm):
             for category, (_, parts) in _CATEGORIES.items():

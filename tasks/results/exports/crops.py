@@ -16,7 +16,7 @@ from sperm_core.grade.results import SlideFlag
 from tasks.results.exports.cells import CELL_COLUMNS, as_csv_cell, sheet_headings
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, published_rows, source_image
-from tasks.storage.names import slide_folder
+from tasks.storage.names import file_stem, slide_folder
 from tasks.storage.parquet import Row
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
@@ -72,7 +72,7 @@ def _write_slide(store: Store, slide: SlideRecord, target: Target) -> Iterator[R
             corner, pictures = _whole(image, sperm, slide.um_per_px)
             files = {}
             for kind, picture in (pictures | _head(image, glass, sperm, slide.um_per_px)).items():
-                file = folder / kind / f"{field.field_id}-{row['sperm_id']}.png"
+                file = folder / kind / f"{file_stem(field.field_id)}-{row['sperm_id']}.png"
                 with target.new_file(file) as partial:
                     partial.write_bytes(encode_png(picture))
                 files[kind] = file.relative_to(target.root).as_posix()

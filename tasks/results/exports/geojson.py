@@ -1,65 +1,76 @@
 """GeoJSON as QuPath imports it: an annotation for each sperm, and a detection for each part."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby, repeat
+from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import shapely
 
-from sperm_core.base.sperm import Part, Sperm, numbered
+from sperm_core.base.sperm import Part, Shape, Sperm, numbered
 from sperm_core.measure.measurements import CENTRELINE_COLUMNS
-from tasks.results.exports.placement import as_stored, placement_of
+from sperm_core.scans.tiles import Box
+from tasks.results.exports.placement import as_stored, placement_of, scenes_of
 from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, published_tables
-from tasks.storage.names import slide_folder
+from tasks.storage.names import file_stem, slide_folder
 from tasks.storage.parquet import Row, each_row
-from tasks.store.slides import SlideRecord
+from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
 
 def export_geojson(store: Store, slide: SlideRecord, target: Target) -> None:
-    sperm = each_row(published_tables(store, slide)["sperm"].drop_columns(CENTRELINE_COLUMNS))
-    rows = {(row["field_id"], row["sperm_id"]): row for row in sperm}
+    table = each_row(published_tables(store, slide)["sperm"].drop_columns(CENTRELINE_COLUMNS))
+    rows = {(row["field_id"], row["sperm_id"]): row for row in table}
     folder = slide_folder(target.root, slide.slide_id)
-    of_fields = _by_field(store, slide, rows, target)
-    # QuPath opens a scan as one image, so its tiles share a file.
-    for name, group in groupby(of_fields, lambda pair: pair[0]):
-        features = (feature for _, of_field in group for feature in of_field)
-        # One by one, since those of a whole smear would not fit into memory.
-        with target.new_file(folder / f"{name}.geojson") as file, file.open("w") as text:
-            text.write('{"type": "FeatureCollection", "features": [')
-            for place, feature in enumerate(features):
-                text.write((", " if place else "") + json.dumps(feature))
-            text.write("]}")
+    scenes = scenes_of(slide, target)
+    # QuPath opens a scan, or each of its scenes, as one image. So tiles share a file.
+    for name, fields in groupby(published_fields(store, slide), lambda item: _image_of(item[0])):
+        with ExitStack() as stack:
+            writers = {}
+            for number in scenes:
+                stem = file_stem(f"{name} - image {number}" if len(scenes) > 1 else name)
+                writers[number] = stack.enter_context(_writer(target, folder / f"{stem}.geojson"))
+            for field, sperm, shape in fields:
+                placement = placement_of(field, target)
+                x, y = field.tile.box[:2] if field.tile else (0, 0)
+                tile = f" of tile {field.tile.number}" if field.tile else ""
+                for sperm_id, cell in numbered(as_stored(sperm, shape, placement.orientation)[0]):
+                    row = rows[field.field_id, sperm_id]
+                    number = _nearest(scenes, x + cell.left, y + cell.top, cell.parts.shape)
+                    left, top = x - scenes[number].left, y - scenes[number].top
+                    cell = replace(cell, left=cell.left + left, top=cell.top + top)
+                    for feature in _features(cell, row, f"sperm {sperm_id}{tile}"):
+                        if placement.z or placement.t:
+                            plane = {"c": -1, "z": placement.z, "t": placement.t}
+                            feature["geometry"]["plane"] = plane
+                        writers[number](feature)
 
 
-def _by_field(
-    store: Store, slide: SlideRecord, rows: dict[tuple[str, int], Row], target: Target
-) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Give each field's features, after the name of the image that they belong on."""
-    for field, sperm, shape in published_fields(store, slide):
-        placement = placement_of(field, target)
-        sperm, _ = as_stored(sperm, shape, placement.orientation)
-        name, tile = field.field_id, ""
-        if field.tile:
-            name, (x, y) = name.rpartition("#")[0], field.tile.box[:2]
-            tile = f" of tile {field.tile.number}"
-            sperm = [replace(cell, left=cell.left + x, top=cell.top + y) for cell in sperm]
-        features = [
-            feature
-            for sperm_id, cell in numbered(sperm)
-            for feature in _features(
-                cell, rows[field.field_id, sperm_id], f"sperm {sperm_id}{tile}"
-            )
-        ]
-        if placement.z or placement.t:
-            for feature in features:
-                feature["geometry"]["plane"] = {"c": -1, "z": placement.z, "t": placement.t}
-        yield name, features
+def _image_of(field: FieldRecord) -> str:
+    return field.field_id.rpartition("#")[0] if field.tile else field.field_id
+
+
+def _nearest(scenes: Mapping[int, Box], left: int, top: int, shape: Shape) -> int:
+    """Give the scene that holds the middle of a box."""
+    middle = shapely.Point(left + shape[1] / 2, top + shape[0] / 2)
+    areas = {n: shapely.box(x, y, x + w, y + h) for n, (x, y, w, h) in scenes.items()}
+    return min(areas, key=lambda number: areas[number].distance(middle))
+
+
+@contextmanager
+def _writer(target: Target, file: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
+    """Take features one by one, since those of a whole smear would not fit into memory."""
+    separators = chain([""], repeat(", "))
+    with target.new_file(file) as partial, partial.open("w") as text:
+        text.write('{"type": "FeatureCollection", "features": [')
+        yield lambda feature: text.write(next(separators) + json.dumps(feature))
+        text.write("]}")
 
 
 def _features(sperm: Sperm, row: Row, name: str) -> list[dict[str, Any]]:

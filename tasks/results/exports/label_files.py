@@ -21,7 +21,7 @@ from tasks.results.exports.target import Target
 from tasks.results.published import published_fields, source_file, source_image
 from tasks.storage.disk import write_file
 from tasks.storage.locations import stored_location
-from tasks.storage.names import slide_folder
+from tasks.storage.names import file_stem, slide_folder
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
@@ -75,13 +75,20 @@ class _LabelMeFolder:
 
     def __init__(self, folder: Path, target: Target) -> None:
         self._folder, self._target = folder, target
+        self._names = {file.name for file in folder.iterdir()}
         # Among someone's own images, copies would become fields.
         is_ours = any((folder / name).exists() for name in (COPIES_MARKER, parsing.RECEIPTS_FILE))
         self._takes_copies = is_ours or not any(map(is_image, folder.glob("[!.]*")))
 
     def files_of(self, record: FieldRecord) -> list[Path]:
-        file = self._folder / f"{record.field_id}.json"
+        file = self._file(record, ".json")
         return [file] if file.exists() else []
+
+    def _file(self, record: FieldRecord, suffix: str) -> Path:
+        is_taken = f"{record.field_id}.json" in self._names
+        return (
+            self._folder / f"{record.field_id if is_taken else file_stem(record.field_id)}{suffix}"
+        )
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
         image, picture = self._copy_picture(record), None
@@ -93,10 +100,10 @@ class _LabelMeFolder:
             if not (is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS):
                 picture = source_image(record)
         data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
-        write_file(self._folder / f"{record.field_id}.json", data, sync=False)
+        write_file(self._file(record, ".json"), data, sync=False)
 
     def restore_picture(self, record: FieldRecord) -> None:
-        if not any((self._folder / f"{record.field_id}{end}").exists() for end in (".jpg", ".png")):
+        if not any(self._file(record, end).exists() for end in (".jpg", ".png")):
             self._copy_picture(record)
 
     def _copy_picture(self, record: FieldRecord) -> str | None:
@@ -111,10 +118,10 @@ class _LabelMeFolder:
         is_jpeg = data.startswith(b"\xff\xd8")
         if not (is_jpeg or record.tile):
             data = encode_png(decode_image(data, record.plane))
-        name = f"{record.field_id}.{'jpg' if is_jpeg else 'png'}"
+        copy = self._file(record, ".jpg" if is_jpeg else ".png")
         (self._folder / COPIES_MARKER).touch()
-        write_file(self._folder / name, data, sync=False)
-        return name
+        write_file(copy, data, sync=False)
+        return copy.name
 
 
 class _ParsingFolder:
@@ -130,11 +137,15 @@ class _ParsingFolder:
         receipt = (
             [self._folder / parsing.RECEIPTS_FILE] if record.field_id in self._receipts else []
         )
-        return self._masks.get(record.field_id, []) + receipt
+        return self._masks.get(self._stem(record.field_id), []) + receipt
+
+    def _stem(self, field_id: str) -> str:
+        return field_id if field_id in self._masks else file_stem(field_id)
 
     def write(self, record: FieldRecord, sperm: list[Sperm], shape: Shape) -> None:
         self._unwritten[record.field_id] = {
-            self._folder / parsing.mask_name(record.field_id, number): parsing.encode_mask(
+            self._folder
+            / parsing.mask_name(self._stem(record.field_id), number): parsing.encode_mask(
                 cell, shape
             )
             for number, cell in numbered(sperm)
@@ -153,7 +164,7 @@ class _ParsingFolder:
             return
         masks = {file: data for files in self._unwritten.values() for file, data in files.items()}
         scores = {
-            parsing.mask_name(field_id, number): cell.confidence
+            parsing.mask_name(self._stem(field_id), number): cell.confidence
             for field_id, receipt in self._receipts.items()
             for number, cell in zip(
                 receipt.sperm_ids or count(1), receipt.sperm.values(), strict=False
@@ -165,7 +176,7 @@ class _ParsingFolder:
             self._folder / parsing.SCORES_FILE: json.dumps(scores, indent=1).encode(),
         }
         for field_id in self._unwritten:
-            for stale in set(self._masks.get(field_id, [])) - set(masks):
+            for stale in set(self._masks.get(self._stem(field_id), [])) - set(masks):
                 stale.unlink()
         self._unwritten = {}
         for file, data in files.items():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tasks.storage.digests import file_digest
+from tasks.storage.disk import replace_file
 
 _WRITTEN = ".spermflow-written.jsonl"
 
@@ -44,7 +45,7 @@ class Target:
                 return
             with (self.root / _WRITTEN).open("a") as log:
                 print(json.dumps([name, file_digest(partial)]), file=log)
-            partial.replace(file)
+            replace_file(partial, file)
             self.n_written += 1
         finally:
             partial.unlink(missing_ok=True)

@@ -1,3 +1,4 @@
+import os
 import shutil
 import socket
 import subprocess
@@ -62,10 +63,11 @@ def start(store):
     """Start `spermflow review`, and give its process and its address."""
 
     @contextmanager
-    def started(*options):
+    def started(*options, browser=None):
         command = [sys.executable, "-c", "from spermflow.cli.main import main; main()"]
-        command += ["review", store, "--no-browser", *options]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        command += ["review", store, *([] if browser else ["--no-browser"]), *options]
+        variables = os.environ | {"BROWSER": browser or ""}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
             try:
                 yield process, process.stdout.readline().split()[-1]
             finally:

@@ -1,6 +1,7 @@
 import json
 import re
 import uuid
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -43,6 +44,17 @@ def test_only_its_own_pages_get_in(start, store):
         early = httpx.post(f"{url}api/finish", json=verdict)
         assert "no verdict yet" in early.json()["message"]
     assert not (store / "verdicts").exists()
+
+
+def test_the_browser_gets_in_without_the_secret_among_its_arguments(start, browser):
+    with start(browser="echo %s") as (process, url), browser.new_page() as page:
+        process.stdout.readline()
+        argument = process.stdout.readline().strip()
+        assert url.split("/")[-2] not in argument
+        assert Path(urlsplit(argument).path).parent.stat().st_mode & 0o077 == 0
+        page.goto(argument, wait_until="commit")
+        page.wait_for_url(url)
+        assert page.get_by_role("textbox").count() == 1
 
 
 def test_two_people_at_once_and_a_kill(start, store, cli, tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from typing import get_args
 
 import duckdb
@@ -198,6 +199,30 @@ def test_a_slides_name_stays_text(first_run, tmp_path, run, store, export, cli):
     assert [row["n_sperm"] for row in rows(store, "slides")] == [1, 2, 2]
     assert {path.name for path in tmp_path.iterdir()} == {"sheet.csv", "store", "out"}
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["put"]
+
+
+def test_every_exported_name_is_legal_on_windows_and_comes_back(tmp_path, run, store, export):
+    ids = ["..\\x", "10:15", "D:17", "aux/p."]
+    for number in range(len(ids)):
+        write_field(tmp_path / str(number) / "10:15?.png", 2)
+    with (tmp_path / "sheet.csv").open("w") as sheet:
+        csv.writer(sheet).writerows([("slide_id", "path"), *zip(ids, "0123", strict=True)])
+    run(tmp_path / "sheet.csv")
+    for form in ("coco", "geojson", "crops", "labelme", "parsing", "parsing"):
+        folder = export(form, store)
+    names = {path.name for path in folder.rglob("*")}
+    assert {"..%5Cx", "10%3A15", "D%3A17", "%61ux", "p%2E", "10%3A15%3F.json"} <= names
+    assert [name for name in names if set(name) & set('<>:"\\|?*')] == []
+    for kind in ("image", "mask", "head_image", "head_mask"):
+        for crops in list(folder.rglob(kind)):
+            shutil.rmtree(crops)
+    (folder / "10%3A15" / "10%3A15%3F-2.png").unlink()
+    # As a person may have named it.
+    (folder / "D%3A17").rename(folder / "D:17")
+    (folder / "D:17" / "10%3A15%3F-2.png").unlink()
+    run(tmp_path / "sheet.csv", "--labels", folder)
+    counts = {row["slide_id"]: row["n_sperm"] for row in rows(store, "slides")}
+    assert counts == dict(zip(ids, (2, 1, 1, 2), strict=True))
 
 
 def test_crops_hold_each_sperms_own_pixels_and_an_upright_head(archive, store, cli, tmp_path):

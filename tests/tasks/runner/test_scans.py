@@ -13,6 +13,7 @@ from PIL import Image
 import spermflow
 from tasks.runner import sampling, tiles
 from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
+from tests.sperm_core.scans.vendor_files import write_scenes
 from tests.support import UM_PER_PX, last_run, rows, write_slide
 
 HEADS_PX = np.array([(cell.head_x_um, cell.head_y_um) for cell in SPERM]) / UM_PER_PX
@@ -186,6 +187,26 @@ def test_geojson_is_one_file_in_the_scans_pixels(scans, cli, store, tmp_path):
     }.values()
     hits = [sum(area.contains(shapely.Point(head)) for area in whole) for head in HEADS_PX]
     assert hits == [1] * len(SPERM)
+
+
+@pytest.mark.parametrize("name", ["p1.czi", "p1.ome.tif"])
+def test_each_scene_is_sampled_and_has_a_geojson_in_its_own_pixels(
+    run, cli, store, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr("sperm_core.scans.czi.LARGEST_CAMERA_PIXELS", 100_000)
+    monkeypatch.setattr("sperm_core.scans.tiff.LARGEST_CAMERA_PIXELS", 100_000)
+    write_scenes(tmp_path / name, [smear_image()[:, :800]] * 2, UM_PER_PX)
+    run(tmp_path / name, um_per_px=None)
+    assert cli("export", store, "--format", "geojson", "--to", tmp_path / "to").exit_status == 0
+    for number in (1, 2):
+        content = json.loads((tmp_path / "to" / "p1" / f"p1 - image {number}.geojson").read_text())
+        whole = [
+            shapely.geometry.shape(feature["geometry"])
+            for feature in content["features"]
+            if feature["properties"]["objectType"] == "annotation"
+        ]
+        hits = [sum(area.contains(shapely.Point(head)) for area in whole) for head in HEADS_PX]
+        assert hits == [1] * len(SPERM)
 
 
 def test_a_verdict_finds_its_sperm_by_the_scans_pixels(scans, run, cli, store, tmp_path):
