@@ -14,10 +14,14 @@ from benchmarks.markdown_table import print_table
 from benchmarks.tail_geometry.drawn_tails import FIELD, KINDS, UM_PER_PX, DrawnTail, random_tail
 from benchmarks.tail_geometry.plain_steger import linked_centre_points
 from sperm_core.base.sperm import Sperm
-from sperm_core.geometry.curves import arc_lengths, unit
-from sperm_core.measure.curves import even_steps, smooth
-from sperm_core.measure.flagellum.endpoints import rebuild_end
-from sperm_core.measure.flagellum.steger import cross_sections, line_sigma_px, margin_px
+from sperm_core.geometry.curves import arc_lengths, evenly_spaced, unit
+from sperm_core.measure.flagellum.centreline import smooth
+from sperm_core.measure.flagellum.steger import (
+    cross_sections,
+    line_sigma_px,
+    margin_px,
+    rebuild_end,
+)
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.measure.settings import MeasureSettings
 
@@ -51,8 +55,8 @@ def steger(sperm: Sperm, width_px: float, filter_outliers: bool, rebuild_ends: b
     centres = linked_centre_points(image, line_sigma_px(width_px))
     widths, cosines = cross_sections(image, centres, width_px)
     keep = cosines >= (_SETTINGS.edge_min_cosine if filter_outliers else 0)
-    points = _resampled(centres.points[keep], 1)
-    points = smooth(points, np.ones(len(points)), _SETTINGS.smoothing_um / UM_PER_PX)
+    points = evenly_spaced(centres.points[keep], 1)
+    points = smooth(points, _SETTINGS.smoothing_um / UM_PER_PX)
     curvature = _mean_curvature_per_px(points)
     if rebuild_ends:
         for _ in range(2):
@@ -65,16 +69,9 @@ def steger(sperm: Sperm, width_px: float, filter_outliers: bool, rebuild_ends: b
 
 def _mean_curvature_per_px(points: np.ndarray) -> float:
     step_um = 0.25
-    points = _resampled(points, step_um / UM_PER_PX)
-    chords = np.diff(
-        smooth(points, np.ones(len(points)), _SETTINGS.curvature_smoothing_um / step_um)
-    )
+    points = evenly_spaced(points, step_um / UM_PER_PX)
+    chords = np.diff(smooth(points, _SETTINGS.curvature_smoothing_um / step_um))
     return abs(np.angle(chords[1:] / chords[:-1])).mean() / abs(chords).mean()
-
-
-def _resampled(points: np.ndarray, step_px: float) -> np.ndarray:
-    arc = arc_lengths(points)
-    return np.interp(even_steps(0, arc[-1], step_px), arc, points)
 
 
 METHODS: dict[str, Callable[[Sperm, float], Estimate]] = {

@@ -57,8 +57,8 @@ class Sperm:
         flags: tuple[str, ...] = (),
     ) -> Sperm:
         """Crop a mask that is not empty, and whose corner lies at (`top`, `left`) in the field."""
-        rows = np.flatnonzero(parts.any(axis=1))
-        columns = np.flatnonzero(parts.any(axis=0))
+        rows = np.flatnonzero(parts.max(axis=1))
+        columns = np.flatnonzero(parts[rows[0] : rows[-1] + 1].max(axis=0))
         box = parts[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         return cls(
             top + int(rows[0]), left + int(columns[0]), box.astype(np.uint8), confidence, flags
@@ -78,6 +78,15 @@ class Sperm:
             mask |= self.parts == np.uint8(part)
         return mask
 
+    def window(self, top: int, left: int, shape: Shape) -> np.ndarray:
+        """Give the parts in any box of the field, with 0 beyond the sperm's own."""
+        window = np.zeros(shape, np.uint8)
+        top, left = top - self.top, left - self.left
+        target = window[max(0, -top) :, max(0, -left) :]
+        seen = self.parts[max(0, top) :, max(0, left) :][: target.shape[0], : target.shape[1]]
+        target[: seen.shape[0], : seen.shape[1]] = seen
+        return window
+
     def without_cytoplasm(self) -> Sperm:
         """Keep the `LEARNED_PARTS` only, in the same box."""
         return replace(self, parts=self.parts * (self.parts != Part.CYTOPLASM))
@@ -92,9 +101,7 @@ class Sperm:
 
     def in_field(self, shape: Shape) -> np.ndarray:
         """Draw the parts on a canvas the size of the field."""
-        canvas = np.zeros(shape, np.uint8)
-        canvas[self.box] = self.parts
-        return canvas
+        return self.window(0, 0, shape)
 
 
 def numbered(sperm: list[Sperm]) -> list[tuple[int, Sperm]]:

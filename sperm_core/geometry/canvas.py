@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import cv2
@@ -20,13 +21,12 @@ class Canvas:
     @classmethod
     def around(cls, maps: Segmentation, points: np.ndarray, margin_um: float) -> Canvas:
         """Take the part of the field within a margin of these points' bounding box."""
-        pixels = _to_field(maps, points)
-        margin = margin_um / maps.field_um_per_px + 1
-        last = np.array(maps.field_shape) - 1
-        low = np.clip(np.floor(pixels.min(axis=0) - margin), 0, last).astype(int)
-        high = np.clip(np.ceil(pixels.max(axis=0) + margin), 0, last).astype(int)
-        height, width = (high + 1 - low).tolist()
-        return cls(maps, int(low[0]), int(low[1]), (height, width))
+        margin = float(margin_um) / maps.field_um_per_px + 1
+        (top, bottom), (left, right) = (
+            [min(max(end, 0), size - 1) for end in _span(pixels, margin)]
+            for pixels, size in zip(_to_field(maps, points), maps.field_shape, strict=True)
+        )
+        return cls(maps, top, left, (bottom + 1 - top, right + 1 - left))
 
     def within(self, outer: Canvas) -> tuple[slice, slice]:
         top, left = self.top - outer.top, self.left - outer.left
@@ -34,10 +34,11 @@ class Canvas:
 
     def map_box(self) -> tuple[slice, slice]:
         """Give the pixels of the maps that `upsample` needs."""
-        scale = _scale(self.maps)
-        low = np.maximum(np.array([self.top, self.left]) / scale - 2, 0).astype(int)
-        high = (np.add([self.top, self.left], self.shape) / scale + 3).astype(int)
-        return slice(low[0], high[0]), slice(low[1], high[1])
+        (y_scale, x_scale), (height, width) = _scale(self.maps), self.shape
+        return (
+            slice(max(int(self.top / y_scale - 2), 0), int((self.top + height) / y_scale + 3)),
+            slice(max(int(self.left / x_scale - 2), 0), int((self.left + width) / x_scale + 3)),
+        )
 
     def upsample(self, crop: np.ndarray) -> np.ndarray:
         """Sample a map, cropped to `map_box`, at each pixel of the canvas."""
@@ -48,7 +49,7 @@ class Canvas:
             [0, 1 / y_scale, (self.top + 0.5) / y_scale - 0.5 - rows.start],
         ]
         return cv2.warpAffine(
-            crop.astype(np.float32),
+            crop.astype(np.float32, copy=False),
             np.array(to_crop),
             self.shape[::-1],
             flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
@@ -57,41 +58,50 @@ class Canvas:
 
     def local(self, points: np.ndarray) -> np.ndarray:
         """Give points of the maps as x + iy in µm from the centre of the canvas's first pixel."""
-        pixels = _to_field(self.maps, points) - (self.top, self.left)
-        return pixels @ [1j, 1] * self.maps.field_um_per_px
+        y, x = _to_field(self.maps, points, self.top, self.left)
+        return (x + 1j * y) * self.maps.field_um_per_px
 
-    def discs(self, points: np.ndarray, radius_um: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """List the rows and columns of the pixels within the radius of any point.
+    def discs(self, points: np.ndarray, radius_um: np.ndarray) -> np.ndarray:
+        """List the flat index of each pixel within the radius of any point.
 
         Every point gets its nearest pixel, so a line stays unbroken however coarse the field is.
         """
         radius = radius_um / self.maps.field_um_per_px
-        y, x = (_to_field(self.maps, points) - (self.top, self.left)).T
+        y, x = _to_field(self.maps, points, self.top, self.left)
         reach = int(radius.max(initial=0) + 0.5)
         # A disc is one run of pixels in each of its rows.
-        rows = np.rint(y) + np.arange(-reach, reach + 1)[:, None]
+        rows = np.rint(y) + np.arange(-reach, reach + 1.0)[:, None]
         room = radius**2 - (rows - y) ** 2
-        half = np.sqrt(np.maximum(room, 0)) - (room < 0)
-        half[reach] = np.maximum(half[reach], abs(np.rint(x) - x))
-        height, width = self.shape
-        starts, stops = np.ceil(x - half).clip(0), (np.floor(x + half) + 1).clip(max=width)
-        is_run = (starts < stops) & (rows >= 0) & (rows < height)
-        starts, stops = ((rows * width + ends)[is_run].astype(int) for ends in (starts, stops))
-        return np.divmod(_in_runs(starts, stops), width)
+        room[reach] = np.maximum(room[reach], (np.rint(x) - x) ** 2 + 1e-9)
+        half, (height, width) = np.sqrt(abs(room)), self.shape
+        starts, stops = np.ceil(x - half).clip(0), np.floor(x + 1 + half).clip(max=width)
+        is_run = (room >= 0) & (starts < stops) & (rows >= 0) & (rows < height)
+        starts, stops = ((rows * width + ends)[is_run].astype(np.int32) for ends in (starts, stops))
+        # Sorted apart, the two ends still cover the same pixels, and no run holds another.
+        starts.sort()
+        stops.sort()
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        is_new = starts < stops
+        stops, lengths = stops[is_new], (stops - starts)[is_new]
+        offsets = (stops - lengths.cumsum()).repeat(lengths)
+        return offsets + np.arange(len(offsets))
 
 
-def _in_runs(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """List each number once that lies in any of these ranges."""
-    # Sorted apart, the two ends still cover the same numbers, and no range holds another.
-    starts, stops = np.sort(starts), np.sort(stops)
-    lengths = np.minimum(stops - starts, np.diff(stops, prepend=0))
-    return np.repeat(stops - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+def _span(pixels: np.ndarray, margin: float) -> tuple[int, int]:
+    return math.floor(pixels.min() - margin), math.ceil(pixels.max() + margin)
 
 
-def _scale(maps: Segmentation) -> np.ndarray:
-    return np.divide(maps.field_shape, maps.channels.shape[1:])
+def _scale(maps: Segmentation) -> tuple[float, float]:
+    _, height, width = maps.channels.shape
+    return maps.field_shape[0] / height, maps.field_shape[1] / width
 
 
-def _to_field(maps: Segmentation, points: np.ndarray) -> np.ndarray:
-    """Convert to rows and columns of the field, not rounded."""
-    return (np.column_stack([points.imag, points.real]) / maps.um_per_px + 0.5) * _scale(maps) - 0.5
+def _to_field(
+    maps: Segmentation, points: np.ndarray, top: int = 0, left: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Convert to rows and columns of the field, counted from a corner and not rounded."""
+    (y_scale, x_scale), um_per_px = _scale(maps), maps.um_per_px
+    return (
+        points.imag * (y_scale / um_per_px) + (y_scale / 2 - 0.5 - top),
+        points.real * (x_scale / um_per_px) + (x_scale / 2 - 0.5 - left),
+    )

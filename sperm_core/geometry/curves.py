@@ -1,4 +1,10 @@
-"""Curves as arrays of complex points, x + iy. The first pixel's centre is the origin."""
+"""Curves as arrays of complex points, x + iy. The first pixel's centre is the origin.
+
+These run thousands of times a second on a few hundred points each. There `np.linspace`,
+`np.gradient` and `np.median` spend most of their time on their options, so plain forms stand in.
+"""
+
+from functools import lru_cache
 
 import numpy as np
 
@@ -6,42 +12,69 @@ import numpy as np
 def arc_lengths(points: np.ndarray) -> np.ndarray:
     """Measure the distance along the curve to each point."""
     arc = np.zeros(len(points) or 1)
-    abs(points[1:] - points[:-1]).cumsum(out=arc[1:])
+    np.add.accumulate(abs(points[1:] - points[:-1]), out=arc[1:])
     return arc
 
 
 def unit(vector: np.ndarray | complex) -> np.ndarray:
     """Give the direction of each vector; +x for a zero."""
-    vector = vector + np.equal(vector, 0)
-    return vector * (1 / abs(vector))
+    vector = vector + 1e-30
+    return vector * (1 / abs(vector))  # type: ignore[return-value]
 
 
-def xy(points: np.ndarray) -> np.ndarray:
-    return np.stack([points.real, points.imag], axis=-1)
+def tangents(curve: np.ndarray) -> np.ndarray:
+    """Give the direction of the curve at each point."""
+    padded = np.concatenate([curve[:1], curve, curve[-1:]])
+    return unit(padded[2:] - padded[:-2])
+
+
+def xy(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Give x and y along a new last axis."""
+    return np.ascontiguousarray(points, np.promote_types(dtype, np.complex64))[..., None].view(
+        dtype
+    )
+
+
+def from_xy(pixels: np.ndarray) -> np.ndarray:
+    """Give the pixels that OpenCV lists, as in a contour, as x + iy."""
+    return pixels.astype(float).ravel().view(complex)
+
+
+def median(values: np.ndarray) -> float:
+    ordered = np.sort(values)
+    return (ordered.item(len(values) // 2) + ordered.item((len(values) - 1) // 2)) / 2
+
+
+def even_steps(start: float, stop: float, step: float) -> np.ndarray:
+    """Go from `start` to `stop` inclusive, about `step` apart."""
+    count = max(1, round((stop - start) / step))
+    return start + np.arange(count + 1.0) * ((stop - start) / count)
 
 
 def evenly_spaced(curve: np.ndarray, step: float) -> np.ndarray:
     """Resample a curve to at least two points, which include both ends."""
     arc = arc_lengths(curve)
-    return np.interp(np.linspace(0, arc[-1], max(2, round(arc[-1] / step) + 1)), arc, curve)
+    return np.interp(even_steps(0, arc.item(-1), step), arc, curve)
 
 
 def smoothed(curve: np.ndarray, sigma_points: float) -> np.ndarray:
     """Gaussian smoothing that leaves both ends in place."""
     reach = min(int(3 * sigma_points) + 1, len(curve) - 1)
     before, after = 2 * curve[0] - curve[reach:0:-1], 2 * curve[-1] - curve[-2 : -reach - 2 : -1]
-    padded = np.concatenate([before, curve, after])
-    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma_points) ** 2)
-    return np.convolve(padded, bell / bell.sum(), "valid")
+    return np.correlate(np.concatenate([before, curve, after]), bell(sigma_points, reach))
+
+
+@lru_cache(maxsize=256)
+def bell(sigma: float, reach: int) -> np.ndarray:
+    """Give the weights of a Gaussian, from `-reach` to `reach`."""
+    weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    return weights / weights.sum()
 
 
 def bridges(
-    start: np.ndarray, leaving: np.ndarray, end: np.ndarray, arriving: np.ndarray, n_points: int
+    start: np.ndarray, leaving: np.ndarray, end: np.ndarray, arriving: np.ndarray, t: np.ndarray
 ) -> np.ndarray:
-    """Cubic Hermite curves between points with unit directions: `n_points` on each, ends aside."""
-    t = (np.arange(n_points) + 0.5) / n_points
-    start, leaving, end, arriving = (
-        np.asarray(column)[..., None] for column in (start, leaving, end, arriving)
-    )
-    bulge = abs(end - start) * t * (1 - t) * ((1 - t) * leaving - t * arriving)
-    return start + (end - start) * t**2 * (3 - 2 * t) + bulge
+    """Find points on cubic Hermite curves between points with unit directions. `t` is 0 to 1."""
+    gap, span = end - start, abs(end - start)
+    out, into = span * leaving, span * arriving
+    return start + t * (out + t * (3 * gap - 2 * out - into + t * (out + into - 2 * gap)))

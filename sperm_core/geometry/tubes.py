@@ -1,12 +1,14 @@
 """A midpiece and tail as a tube: a centreline with a radius at each point."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
+import cv2
 import numpy as np
 from scipy import ndimage
 
 from sperm_core.geometry.canvas import Canvas
-from sperm_core.geometry.curves import evenly_spaced, smoothed, unit
+from sperm_core.geometry.curves import bell, evenly_spaced, smoothed, unit
 
 STEP_UM = 0.1
 """Between the points of a tube."""
@@ -30,32 +32,41 @@ def axis_of(line: np.ndarray) -> np.ndarray:
     return smoothed(evenly_spaced(line, STEP_UM), SMOOTH_UM / STEP_UM)
 
 
-def normals(points: np.ndarray) -> np.ndarray:
-    return 1j * unit(np.gradient(points))
-
-
-def edge_um(profiles: np.ndarray, across_um: np.ndarray, softness: float) -> np.ndarray:
+def edge_um(profiles: np.ndarray, step_um: float, softness: float) -> np.ndarray:
     """Find how far out each profile stays above a half. A soft threshold gets between samples."""
-    inside = np.clip(0.5 + (np.minimum.accumulate(profiles) - _EDGE_LEVEL) / softness, 0, 1)
-    return np.asarray(np.trapezoid(inside, across_um, axis=0))
+    lowest = profiles.copy()
+    # Row by row, this is several times as fast as `np.minimum.accumulate`.
+    for inner, outer in pairwise(lowest):
+        np.minimum(inner, outer, out=outer)
+    inside = (lowest * (1 / softness) + (0.5 - _EDGE_LEVEL / softness)).clip(0, 1)
+    return (inside.sum(axis=0) - (inside[0] + inside[-1]) / 2) * step_um
 
 
 def running_median(values: np.ndarray, valid: np.ndarray, window_um: float) -> np.ndarray:
     """Take the running median of the valid values, and carry it across the gaps."""
     reach = round(window_um / STEP_UM / 2)
-    padded = np.pad(values[valid], reach, mode="symmetric")
-    medians = ndimage.median_filter(padded, 2 * reach + 1)[reach:-reach]
-    return np.interp(np.arange(len(values)), np.flatnonzero(valid), medians)
+    medians = ndimage.median_filter(_mirrored(values[valid], reach), 2 * reach + 1)[reach:-reach]
+    return np.interp(np.arange(len(values)), valid.nonzero()[0], medians)
 
 
-def midpiece_pixels(
-    canvas: Canvas, tube: Tube, min_radius_um: float = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give the rows and columns that the tube's midpiece covers."""
+def running_mean(values: np.ndarray, sigma_um: float) -> np.ndarray:
+    """Blur values along a tube by a Gaussian."""
+    reach = round(4 * sigma_um / STEP_UM)
+    return np.correlate(_mirrored(values, reach), bell(sigma_um / STEP_UM, reach))
+
+
+def _mirrored(values: np.ndarray, reach: int) -> np.ndarray:
+    return cv2.copyMakeBorder(values[None], 0, 0, reach, reach, cv2.BORDER_REFLECT)[0]
+
+
+def midpiece_pixels(canvas: Canvas, tube: Tube, min_radius_um: float = 0) -> np.ndarray:
+    """Give the flat index of each pixel that the tube's midpiece covers."""
     cut = tube.n_midpiece
-    rows, columns = canvas.discs(tube.points[:cut], np.maximum(tube.radius_um[:cut], min_radius_um))
-    before, last = canvas.local(tube.points[cut - 2 : cut])
-    beyond = ((columns + 1j * rows) * canvas.maps.field_um_per_px - last) / unit(last - before)
+    pixels = canvas.discs(tube.points[:cut], np.maximum(tube.radius_um[:cut], min_radius_um))
+    rows, columns = np.divmod(pixels, canvas.shape[1])
+    before, last = canvas.local(tube.points[cut - 2 : cut]).tolist()
+    beyond = ((columns + 1j * rows) * canvas.maps.field_um_per_px - last) * (
+        1 / unit(last - before)
+    )
     # The end is cut square, or the last disc would lengthen the midpiece by its radius.
-    kept = (beyond.real <= 0) | (abs(beyond) > 1)
-    return rows[kept], columns[kept]
+    return pixels[(beyond.real <= 0) | (abs(beyond) > 1)]

@@ -1,7 +1,7 @@
 """Measuring one sperm."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from sperm_core.base.flags import Flag
 from sperm_core.base.lit_area import LitOutline, edge_distance_px
-from sperm_core.base.sperm import HEAD, Part, Shape, Sperm
-from sperm_core.measure.cytoplasm import cytoplasm_area_um2
+from sperm_core.base.sperm import FLAGELLUM, Part, Shape, Sperm
+from sperm_core.geometry.curves import from_xy
 from sperm_core.measure.flagellum.breaks import tail_break_um
 from sperm_core.measure.flagellum.folds import fold_columns, neck_loop_um
 from sperm_core.measure.flagellum.midpiece import midpiece_columns
-from sperm_core.measure.flagellum.tail import bridged_px, hides_clump, tail_columns
+from sperm_core.measure.flagellum.tail import gaps_px, hides_clump, tail_columns
 from sperm_core.measure.flagellum.tips import with_glass_checked, with_tip_checked
-from sperm_core.measure.flagellum.trace import Flagellum, is_clump, trace_flagellum
+from sperm_core.measure.flagellum.trace import Flagellum, trace_flagellum
 from sperm_core.measure.head.head import Head, find_head, head_columns
 from sperm_core.measure.head.shape import classify_shape
 from sperm_core.measure.measurements import Measurements
@@ -30,6 +30,8 @@ _MIN_FLAGGED_GAP_UM = 0.25
 _MAX_UNTRACED_UM = 2.0
 _FULL_TAIL_UM = 30.0
 _LITTLE_TAIL_UM = 15.0
+_CLUMP_MIN_WIDTH_UM = 1.2
+_CLUMP_MAX_ASPECT = 6
 _HEAD_PART_COLUMNS = (
     "acrosome_area_um2",
     "acrosome_fraction",
@@ -97,7 +99,7 @@ def measure_sperm(
     lit: LitOutline = None,
 ) -> Measurements:
     """Measure Table II of Chen et al. (2024). What cannot be measured is null and flagged."""
-    cytoplasm_um2 = cytoplasm_area_um2(sperm, um_per_px)
+    cytoplasm_um2 = _cytoplasm_area_um2(sperm, um_per_px)
     if cytoplasm_um2:
         sperm = sperm.without_cytoplasm()
     to_edge_px = partial(edge_distance_px, shape=field_shape, lit=lit)
@@ -114,10 +116,48 @@ def measure_sperm(
         flags += more_flags
     if whole_head and (loop_um := neck_loop_um(sperm, whole_head, um_per_px)):
         columns["tail_loop_um"] = min(loop_um, columns.get("tail_loop_um", loop_um))
-    has_neck = parts.midpiece_mask.any() or parts.tail_mask.any()
+    has_neck = parts.of_midpiece.area_px or parts.of_tail.area_px
     if whole_head and has_neck and Flag.MIDPIECE_AT_BORDER not in flags:
         columns["cytoplasm_area_um2"] = cytoplasm_um2
     return Measurements(**columns, flags=tuple(dict.fromkeys([*sperm.flags, *map(str, flags)])))
+
+
+def _cytoplasm_area_um2(sperm: Sperm, um_per_px: float) -> float:
+    """Measure the patch as a person sees it, with the stretch of midpiece that it wraps."""
+    if sperm.parts.max() < int(Part.CYTOPLASM):
+        return 0.0
+    pixels = cv2.findNonZero(sperm.mask(Part.CYTOPLASM).view(np.uint8))
+    hull = cv2.fillConvexPoly(np.zeros(sperm.parts.shape, np.uint8), cv2.convexHull(pixels), 1)
+    return (len(pixels) + int(np.count_nonzero(hull & sperm.mask(*FLAGELLUM)))) * um_per_px**2
+
+
+@dataclass(frozen=True, eq=False)
+class _Ribbon:
+    """The midpiece or the tail."""
+
+    mask: np.ndarray
+    """255 on the part, in the sperm's box."""
+    area_px: int
+    perimeter_px: float
+    outline: np.ndarray
+    """Its corners in the field."""
+
+    @classmethod
+    def of(cls, sperm: Sperm, part: Part) -> "_Ribbon":
+        mask = cv2.compare(sperm.parts, int(part), cv2.CMP_EQ)
+        contours = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+        # Summing pixel steps overstates a length by 5.5%, and cuts the corners.
+        perimeter = sum(cv2.arcLength(contour, True) for contour in contours) / 1.055 + 4
+        corners = from_xy(np.concatenate(contours) if contours else np.empty(0))
+        return cls(
+            mask, cv2.countNonZero(mask), perimeter, corners + complex(sperm.left, sperm.top)
+        )
+
+
+def _width_px(*ribbons: _Ribbon) -> float:
+    """Give the width of the rectangle with the same area and perimeter as these together."""
+    half = sum(ribbon.perimeter_px for ribbon in ribbons) / 2
+    return (half - max(half**2 - 4 * sum(ribbon.area_px for ribbon in ribbons), 0) ** 0.5) / 2
 
 
 class _Parts:
@@ -132,23 +172,27 @@ class _Parts:
     ) -> None:
         self.sperm, self.to_edge_px = sperm, to_edge_px
         self.um_per_px, self.settings = um_per_px, settings
-        self.midpiece_mask = self._mask(Part.MIDPIECE)
-        self.tail_mask = self._mask(Part.TAIL)
-        self.tail_is_clump = bool(self.tail_mask.any()) and is_clump(self.tail_mask, um_per_px)
+        self.of_midpiece = _Ribbon.of(sperm, Part.MIDPIECE)
+        self.of_tail = _Ribbon.of(sperm, Part.TAIL)
+        # A tightly coiled tail is a blob with no line in it.
+        width_px = _width_px(self.of_tail)
+        is_wide = width_px * um_per_px > _CLUMP_MIN_WIDTH_UM
+        self.tail_is_clump = is_wide and self.of_tail.area_px < _CLUMP_MAX_ASPECT * width_px**2
 
     def trace(self, head: Head | None) -> Flagellum | None:
-        mask = self.midpiece_mask if self.tail_is_clump else self.midpiece_mask | self.tail_mask
-        if not mask.any():
+        wanted = [self.of_midpiece] if self.tail_is_clump else [self.of_midpiece, self.of_tail]
+        if not (ribbons := [ribbon for ribbon in wanted if ribbon.area_px]):
             return None
+        mask, width_px = ribbons[0].mask | ribbons[-1].mask, max(1.0, _width_px(*ribbons))
         return trace_flagellum(
-            self.sperm, mask, head, self.to_edge_px, self.um_per_px, self.settings
+            self.sperm, mask, width_px, head, self.to_edge_px, self.um_per_px, self.settings
         )
 
     def head(self, head: Head | None, flagellum: Flagellum | None) -> _Result:
         if head is None:
             return {}, [Flag.NO_HEAD]
         place = {"head_x_px": head.centre.real, "head_y_px": head.centre.imag}
-        clearance_um = self._clearance_um(self._mask(*HEAD))
+        clearance_um = self._clearance_um(head.outlines)
         if clearance_um <= self.settings.border_margin_um:
             return place, [Flag.HEAD_AT_BORDER]
         if head.is_degenerate:
@@ -163,10 +207,10 @@ class _Parts:
         return columns | {"head_shape": classify_shape(columns, self.settings)}, flags
 
     def midpiece(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
-        area_px = cv2.countNonZero(self.midpiece_mask)
+        area_px = self.of_midpiece.area_px
         if not area_px:
             return {}, [Flag.NO_MIDPIECE]
-        if self._clearance_um(self.midpiece_mask) <= self.settings.border_margin_um:
+        if self._clearance_um(self.of_midpiece.outline) <= self.settings.border_margin_um:
             return {}, [Flag.MIDPIECE_AT_BORDER]
         columns = flagellum and midpiece_columns(
             flagellum, area_px, head, self.um_per_px, self.settings
@@ -176,7 +220,7 @@ class _Parts:
         return (columns, []) if columns else ({}, [Flag.DEGENERATE_MIDPIECE])
 
     def tail(self, flagellum: Flagellum | None, head: Head | None) -> _Result:
-        if not self.tail_mask.any():
+        if not self.of_tail.area_px:
             return {}, [Flag.NO_TAIL]
         flags = [Flag.TAIL_LEAVES_FIELD] if self._tail_may_leave(flagellum) else []
         if self.tail_is_clump or Flag.TAIL_CLUMPED in self.sperm.flags:
@@ -186,8 +230,7 @@ class _Parts:
             return {}, [*flags, Flag.DEGENERATE_TAIL]
         if flagellum.untraced_px.sum() * self.um_per_px > _MAX_UNTRACED_UM:
             flags.append(Flag.TAIL_PARTLY_TRACED)
-        area_px = cv2.countNonZero(self.tail_mask)
-        if hides_clump(flagellum, area_px, columns["tail_width_um"], self.um_per_px):
+        if hides_clump(flagellum, self.of_tail.area_px, columns["tail_width_um"], self.um_per_px):
             flags.append(Flag.TAIL_CLUMPED)
         folds, ends_on_itself = fold_columns(flagellum, head, self.um_per_px)
         columns |= folds
@@ -198,22 +241,15 @@ class _Parts:
             columns["tail_length_um"] = columns["tail_visible_length_um"]
         if Flag.TAIL_LEAVES_FIELD in flags and columns["tail_visible_length_um"] < _LITTLE_TAIL_UM:
             flags.append(Flag.LITTLE_TAIL_SEEN)
-        if bridged_px(flagellum) * self.um_per_px > _MIN_FLAGGED_GAP_UM:
+        if gaps_px(flagellum)[0] * self.um_per_px > _MIN_FLAGGED_GAP_UM:
             flags.append(Flag.TAIL_GAP_BRIDGED)
         return columns, flags
 
     def _tail_may_leave(self, flagellum: Flagellum | None) -> bool:
-        if self._clearance_um(self.tail_mask) <= self.settings.border_margin_um:
+        if self._clearance_um(self.of_tail.outline) <= self.settings.border_margin_um:
             return True
         tip_margin_px = self.settings.tip_margin_um / self.um_per_px
         return flagellum is not None and flagellum.border_distance_px[-1] <= tip_margin_px
 
-    def _mask(self, *parts: Part) -> np.ndarray:
-        return cv2.inRange(self.sperm.parts, int(min(parts)), int(max(parts))) & 1
-
-    def _clearance_um(self, mask: np.ndarray) -> float:
-        contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        corners = np.concatenate(contours)[:, 0] @ [1, 1j] + complex(
-            self.sperm.left, self.sperm.top
-        )
-        return float(self.to_edge_px(corners).min()) * self.um_per_px
+    def _clearance_um(self, outline: np.ndarray) -> float:
+        return float(self.to_edge_px(outline).min()) * self.um_per_px

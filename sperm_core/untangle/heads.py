@@ -41,9 +41,9 @@ class Head:
 
     def rim(self, towards: np.ndarray) -> np.ndarray:
         """Find where the ellipse meets the rays from its centre through these points."""
-        ray = np.exp(1j * np.angle((towards - self.centre) / self.axis))
-        reach = 1 / np.hypot(ray.real / self.half_length_um, ray.imag / self.half_width_um)
-        return self.centre + ray * self.axis * reach
+        ray = (towards - self.centre) * self.axis.conjugate() + 1e-30
+        radii = np.hypot(ray.real / self.half_length_um, ray.imag / self.half_width_um)
+        return self.centre + ray * (self.axis / radii)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,7 @@ from sperm_core.base.sperm import Part, Sperm
 from sperm_core.engines.parts.heads.draw import draw_head
 from sperm_core.engines.parts.maps import FLAGELLUM_PARTS, LEVELS, PartMaps
 from sperm_core.geometry.canvas import Canvas
-from sperm_core.geometry.tubes import (
-    Tube,
-    midpiece_pixels,
-)
+from sperm_core.geometry.tubes import Tube, midpiece_pixels
 from sperm_core.untangle.con2dis.restore import GAMMA_UM, restore
 from sperm_core.untangle.heads import Head
 
@@ -40,10 +37,10 @@ def assemble(
 
     margin_um = _HEAD_MARGIN_UM + tube.radius_um.max()
     canvas = Canvas.around(maps, np.concatenate([corners, tube.points]), margin_um)
-    parts = (_restored_mask if restored else _tube_mask)(canvas, tube) * np.uint8(Part.TAIL)
+    parts = (_restored if restored else _drawn)(canvas, tube)
     if tube.n_midpiece:
         midpiece = midpiece_pixels(canvas, tube, GAMMA_UM if restored else 0)
-        parts[midpiece] = np.where(parts[midpiece], Part.MIDPIECE, 0)
+        parts.put(midpiece[parts.take(midpiece) > 0], Part.MIDPIECE)
     np.copyto(parts[head_canvas.within(canvas)], head_parts, where=head_parts > 0)
     return Sperm.cropped(parts, canvas.top, canvas.left)
 
@@ -51,16 +48,17 @@ def assemble(
 def draw_tail(maps: PartMaps, tube: Tube) -> Sperm:
     """Draw a tube alone, all as tail."""
     canvas = Canvas.around(maps, tube.points, tube.radius_um.max())
-    return Sperm(canvas.top, canvas.left, _tube_mask(canvas, tube) * np.uint8(Part.TAIL))
+    return Sperm(canvas.top, canvas.left, _drawn(canvas, tube))
 
 
-def _tube_mask(canvas: Canvas, tube: Tube) -> np.ndarray:
-    mask = np.zeros(canvas.shape, bool)
-    mask[canvas.discs(tube.points, tube.radius_um)] = True
-    return mask
+def _drawn(canvas: Canvas, tube: Tube) -> np.ndarray:
+    parts = np.zeros(canvas.shape, np.uint8)
+    parts.ravel()[canvas.discs(tube.points, tube.radius_um)] = Part.TAIL
+    return parts
 
 
-def _restored_mask(canvas: Canvas, tube: Tube) -> np.ndarray:
+def _restored(canvas: Canvas, tube: Tube) -> np.ndarray:
     percent = canvas.maps.channels[FLAGELLUM_PARTS, *canvas.map_box()].sum(axis=0)
     stained = canvas.upsample(percent) > LEVELS / 2
-    return restore(canvas.local(tube.points), stained, canvas.maps.field_um_per_px)
+    mask = restore(canvas.local(tube.points), stained, canvas.maps.field_um_per_px)
+    return mask * np.uint8(Part.TAIL)

@@ -1,13 +1,12 @@
 """From a traced centreline to a tube: centred on the maps, with a width and a midpiece."""
 
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.base.flags import Flag, raised
 from sperm_core.base.sperm import Part
-from sperm_core.engines.parts.maps import TIP, PartMaps, channels_at
-from sperm_core.geometry.curves import evenly_spaced, unit
-from sperm_core.geometry.sampling import border_distance_um, interpolate
+from sperm_core.engines.parts.maps import FLAGELLUM_PARTS, TIP, PartMaps, channels_at
+from sperm_core.geometry.curves import even_steps, evenly_spaced, tangents, unit
+from sperm_core.geometry.sampling import across, border_distance_um, interpolate
 from sperm_core.geometry.tubes import (
     MIN_TAIL_UM,
     SMOOTH_UM,
@@ -15,7 +14,7 @@ from sperm_core.geometry.tubes import (
     Tube,
     axis_of,
     edge_um,
-    normals,
+    running_mean,
     running_median,
 )
 from sperm_core.untangle.heads import Head
@@ -27,11 +26,12 @@ _TOO_SHORT_TO_BELIEVE_UM = 28.0
 """Midpiece included. Longer traces mostly do end where the tail does."""
 
 _ACROSS_UM = np.arange(0, 0.9, 0.05)
+_AHEAD_UM = np.arange(STEP_UM, 4.0, STEP_UM)
 _MIN_RADIUS_UM = 0.14
 _USUAL_RADIUS_UM = 0.23
 _WIDTH_WINDOW_UM = 8.0
 _NECK_UM, _NECK_REACH_UM = 1.2, 1.8
-_AROUND_NECK = np.linspace(-0.8, 0.8, 41)
+_AROUND_NECK = np.exp(1j * np.linspace(-0.8, 0.8, 41))
 _COLLAR_UM = np.linspace(0.1, 0.6, 6)
 _BORDER_REACH_UM = 0.8
 _TIP_LEVEL = 0.55
@@ -56,20 +56,21 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
     points = _without_faded_end(maps, flagellum, points)
     if len(points) * STEP_UM < MIN_TAIL_UM:
         return None
-    normal = normals(points)
-    left, right = (_edge_um(maps, flagellum, points, side * normal) for side in (1, -1))
+    normal = 1j * tangents(points)
+    sides = across(np.concatenate([points, points]), np.concatenate([normal, -normal]), _ACROSS_UM)
+    profiles = interpolate(flagellum, sides, maps.um_per_px)
+    left, right = edge_um(profiles, _ACROSS_UM.item(1), softness=0.3).reshape(2, -1)
     n_midpiece = _midpiece_end(maps, points)
 
     # Where another tail or dirt touches this one, or it fades, its edges say nothing of its width.
-    measured = (left + right) / 2
-    seen = interpolate(flagellum, points, maps.um_per_px)
+    measured, seen = (left + right) / 2, profiles[0, : len(points)]
     radius = _steady(measured, seen > 0.5, n_midpiece)
     clean = (seen > 0.5) & (measured < 1.25 * radius)
-    shift = ndimage.gaussian_filter1d(np.where(clean, (left - right) / 2, 0), SMOOTH_UM / STEP_UM)
-    points = points + shift * normal
+    points = points + running_mean(clean * (left - right) / 2, SMOOTH_UM) * normal
 
     # The neck starts inside the head, so that no gap is left between the two.
-    neck = evenly_spaced(np.array([head.centre, points[0]]), STEP_UM)[:-1]
+    outwards = points.item(0) - head.centre
+    neck = head.centre + unit(outwards) * even_steps(0, abs(outwards), STEP_UM)[:-1]
     neck = neck[-max(1, round(head.half_length_um / 2 / STEP_UM)) :]
     way_out = _way_out(maps, points)
     if n_midpiece and (len(points) - n_midpiece) * STEP_UM < MIN_TAIL_UM:
@@ -77,7 +78,7 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
         n_midpiece = len(points) + len(way_out)
     return Tube(
         np.concatenate([neck, points, way_out]),
-        np.pad(radius, (len(neck), len(way_out)), mode="edge"),
+        radius.take(np.arange(-len(neck), len(points) + len(way_out)), mode="clip"),
         n_midpiece and n_midpiece + len(neck),
         float(seen.mean()),
     )
@@ -89,14 +90,14 @@ def _from_the_neck(maps: PartMaps, head: Head, line: np.ndarray) -> np.ndarray:
     n_first = round(_NECK_UM / STEP_UM)
     if len(points) < 2 * n_first:
         return line
-    rim = head.rim(head.centre + (points[0] - head.centre) * np.exp(1j * _AROUND_NECK))
+    rim = head.rim(head.centre + (points[0] - head.centre) * _AROUND_NECK)
     collar = rim + unit(rim - head.centre) * _COLLAR_UM[:, None]
-    weights = channels_at(maps, collar)[Part.MIDPIECE]
+    weights = channels_at(maps, collar, FLAGELLUM_PARTS)[0]
     weights = np.maximum(weights - 0.2, 0) * (abs(collar - points[n_first]) < _NECK_REACH_UM)
-    if weights.sum() < 3:
+    if (total := weights.sum()) < 3:
         return line
-    neck = complex(np.average(collar, weights=weights))
-    return np.concatenate([head.rim(np.array([neck])), [neck], points[n_first:]])
+    neck = (collar * weights).sum() / total
+    return np.concatenate([[head.rim(neck), neck], points[n_first:]])
 
 
 def _without_faded_end(maps: PartMaps, flagellum: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -104,27 +105,19 @@ def _without_faded_end(maps: PartMaps, flagellum: np.ndarray, points: np.ndarray
     if border_distance_um(maps, points[-1]) < _GRAZING_UM:
         return points
     last = points[::-1][: min(len(points) - 2, round(_MAX_TRIM_UM / STEP_UM))]
-    fading = np.cumsum(_TIP_LEVEL - interpolate(flagellum, last, maps.um_per_px))
-    return points[: len(points) - np.argmax(np.append(0, fading))]
-
-
-def _edge_um(
-    maps: PartMaps, flagellum: np.ndarray, points: np.ndarray, normal: np.ndarray
-) -> np.ndarray:
-    """How far along each normal the flagellum reaches."""
-    profile = interpolate(flagellum, points + normal * _ACROSS_UM[:, None], maps.um_per_px)
-    return edge_um(profile, _ACROSS_UM, softness=0.3)
+    fading = (_TIP_LEVEL - interpolate(flagellum, last, maps.um_per_px)).cumsum()
+    worst = fading.argmax()
+    return points[: -1 - worst] if fading[worst] > 0 else points
 
 
 def _steady(radius_um: np.ndarray, valid: np.ndarray, n_midpiece: int) -> np.ndarray:
     """A running median along the tail. The midpiece, whose bulges are graded, keeps its own."""
-    index = np.arange(len(radius_um))
-    steady = np.full(len(index), _USUAL_RADIUS_UM)
-    tail = valid & (index >= n_midpiece)
+    steady = np.full(len(radius_um), _USUAL_RADIUS_UM)
+    tail = valid & (np.arange(len(valid)) >= n_midpiece)
     if tail.any():
         steady = running_median(radius_um, tail, _WIDTH_WINDOW_UM)
     steady[:n_midpiece] = np.where(valid, radius_um, steady)[:n_midpiece]
-    return np.maximum(ndimage.gaussian_filter1d(steady, 2), _MIN_RADIUS_UM)
+    return np.maximum(running_mean(steady, 0.2), _MIN_RADIUS_UM)
 
 
 def _midpiece_end(maps: PartMaps, points: np.ndarray) -> int:
@@ -142,16 +135,16 @@ def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
     """Points from the tip to the border, if the tail is heading out of the field."""
     tip = points[-1]
     heading = unit(tip - points[-min(len(points), round(1 / STEP_UM))])
-    ahead = tip + heading * np.arange(STEP_UM, 4.0, STEP_UM)
     if border_distance_um(maps, tip) < _GRAZING_UM:
         # A tail that grazes the border is lost before its centre gets there.
         beside = tip + 0.1 * 1j ** np.arange(4)
         heading = unit(heading + 1j ** np.argmin(border_distance_um(maps, beside)))
-        ahead = tip + heading * np.arange(STEP_UM, 4.0, STEP_UM)
-    inside = border_distance_um(maps, ahead) > -maps.um_per_px
-    unseen = 1 - channels_at(maps, ahead[inside])[0]
-    leaves = not inside.all() and unseen.sum() * STEP_UM < _BORDER_REACH_UM
-    return ahead[inside & leaves]
+    ahead = tip + heading * _AHEAD_UM
+    inside = ahead[border_distance_um(maps, ahead) > -maps.um_per_px]
+    if len(inside) == len(ahead):
+        return inside[:0]
+    unseen_um = (1 - channels_at(maps, inside, slice(1))).sum() * STEP_UM
+    return inside if unseen_um < _BORDER_REACH_UM else inside[:0]
 
 
 def tail_doubts(
@@ -169,7 +162,7 @@ def tail_doubts(
         max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1
     ]
     # A tail that ends at another sperm's head may well go on beneath it.
-    is_covered = not np.isin(head_numbers[around], (0, number)).all()
+    is_covered = ((head_numbers[around] != number) & (head_numbers[around] > 0)).any()
     is_lost = not is_certain and maps.channels[TIP][around].max(initial=0) < _CLEAR_TIP_PERCENT
     # One that ends on itself is curled up, and is not going anywhere else.
     is_curled = (abs(tube.points[: -round(_CURL_UM / STEP_UM)] - tip) < 1).any()

@@ -62,6 +62,6 @@ def _draw_flagellum(parts: np.ndarray, canvas: Canvas, head: Head, flagellum: Tu
     points, radius_um, cut = flagellum.points, flagellum.radius_um, flagellum.n_midpiece
     # The neck starts inside the head, so that no gap is left between the two.
     neck = evenly_spaced(np.array([(head.centre + points[0]) / 2, points[0]]), 0.1)
-    parts[canvas.discs(neck, np.full(len(neck), radius_um[0]))] = Part.MIDPIECE
-    parts[canvas.discs(points[cut:], radius_um[cut:])] = Part.TAIL
-    parts[midpiece_pixels(canvas, flagellum)] = Part.MIDPIECE
+    parts.flat[canvas.discs(neck, np.full(len(neck), radius_um[0]))] = Part.MIDPIECE
+    parts.flat[canvas.discs(points[cut:], radius_um[cut:])] = Part.TAIL
+    parts.flat[midpiece_pixels(canvas, flagellum)] = Part.MIDPIECE

@@ -1,12 +1,11 @@
 """How a spliced tail ends, and its width and its midpiece's, from the stain across them."""
 
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.base.segmentation import Segmentation
 from sperm_core.engines.speheatal.enhance import UM_PER_PX
 from sperm_core.engines.speheatal.layers import DYE, HEADS, TAILS
-from sperm_core.geometry.curves import arc_lengths, unit
+from sperm_core.geometry.curves import arc_lengths, tangents, unit
 from sperm_core.geometry.sampling import border_distance_um, interpolate
 from sperm_core.geometry.tubes import (
     MIN_TAIL_UM,
@@ -14,7 +13,7 @@ from sperm_core.geometry.tubes import (
     Tube,
     axis_of,
     edge_um,
-    normals,
+    running_mean,
     running_median,
 )
 from sperm_core.untangle.con2dis.restore import GAMMA_UM
@@ -39,7 +38,7 @@ def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Tube | None:
     A running median keeps dirt and crossing tails from widening it. None if nothing is stained.
     """
     points = axis_of(line)
-    normal = normals(points)
+    normal = 1j * tangents(points)
     left, right = (
         interpolate(stain, points + side * normal * _ACROSS_UM[:, None], UM_PER_PX)
         for side in (1, -1)
@@ -48,14 +47,16 @@ def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Tube | None:
     if not seen.any():
         return None
     peak = np.maximum(left[:4], right[:4]).max(axis=0) + 1e-6
-    radius = np.mean([edge_um(side / peak, _ACROSS_UM, softness=0.2) for side in (left, right)], 0)
+    radius = np.mean(
+        [edge_um(side / peak, _ACROSS_UM[1], softness=0.2) for side in (left, right)], 0
+    )
     has_tail = len(points) * STEP_UM > _MIDPIECE_UM + MIN_TAIL_UM
     n_midpiece = round(_MIDPIECE_UM / STEP_UM) if has_tail else len(points)
     in_tail = seen & (np.arange(len(seen)) >= min(n_midpiece, np.flatnonzero(seen)[-1]))
     steady = np.minimum(running_median(radius, in_tail, _WIDTH_WINDOW_UM), GAMMA_UM)
     # γ would hide every thick midpiece.
     steady[:n_midpiece] = running_median(radius, seen, _MIDPIECE_WINDOW_UM)[:n_midpiece]
-    radius = np.maximum(ndimage.gaussian_filter1d(steady, 2), _MIN_RADIUS_UM)
+    radius = np.maximum(running_mean(steady, 0.2), _MIN_RADIUS_UM)
     return Tube(points, radius, n_midpiece)
 
 

@@ -3,17 +3,21 @@
 A gap in a mask does not show one. People leave gaps at crossings, and the engine bridges all.
 """
 
+import cmath
+
 import cv2
 import numpy as np
 from scipy import ndimage
 
-from sperm_core.geometry.curves import evenly_spaced, unit
-from sperm_core.geometry.sampling import interpolate
+from sperm_core.base.lit_area import edge_distance_px
+from sperm_core.geometry.curves import evenly_spaced, median, tangents
+from sperm_core.geometry.sampling import across, interpolate
 
 _STEP_UM = 0.1
 _ACROSS_UM = np.linspace(-1.2, 1.2, 25)
-_MIDDLE = abs(_ACROSS_UM) < 0.45
-_SIDES = (_ACROSS_UM < -0.75, _ACROSS_UM > 0.75)
+_MIDDLE, _SIDES = slice(8, 17), (slice(5), slice(-5, None))
+"""Within 0.4 µm of the line, and from 0.8 µm on."""
+_GREY = np.full(3, 1 / 3, np.float32)
 _GLASS_UM = 14.0
 _FLANK_UM = 3.0
 _MOST_LEFT = 0.2
@@ -30,40 +34,38 @@ def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -
     flank = round(_FLANK_UM / _STEP_UM)
     if len(points) <= 2 * flank:
         return None
-    contrast, stain, noise = _along(image, points, um_per_px)
-    usual = np.median(contrast)
+    grid = across(points, 1j * tangents(points), _ACROSS_UM / um_per_px)
+    grey = interpolate(image, grid, 1.0).reshape(-1, 3).astype(np.float32).dot(_GREY)
+    light = cv2.GaussianBlur(np.log(grey + 1).reshape(grid.shape), (9, 9), 1.2)
+    left, right = (light[side].sum(axis=0) / len(light[side]) for side in _SIDES)
+    darker, brighter = np.minimum(left, right), np.maximum(left, right)
+    middle = light[_MIDDLE].min(axis=0)
+    contrast = darker - middle
+    usual = median(contrast)
+    noise = median(
+        abs(brighter - cv2.blur(brighter[None], (21, 1), borderType=cv2.BORDER_REFLECT)[0])
+    )
     if usual <= _LEAST_OVER_NOISE * noise:
         return None
-    longest = 0
-    edges = np.flatnonzero(np.diff(contrast < usual / 2, prepend=False, append=False)).tolist()
+
+    longest, is_faint = 0, contrast < usual / 2
+    edges = [0] * int(is_faint[0]) + ((is_faint[1:] != is_faint[:-1]).nonzero()[0] + 1).tolist()
     for run in map(slice, edges[::2], edges[1::2]):
         before, after = slice(run.start - flank, run.start), slice(run.stop, run.stop + flank)
-        if before.start < 0 or after.stop > len(points):
+        if before.start < 0 or after.stop > len(points) or run.stop - run.start <= longest:
             continue
-        level = min(np.median(contrast[before]), np.median(contrast[after]))
+        level = min(median(contrast[before]), median(contrast[after]))
+        # The stain on or by the line is at least its contrast, which costs less to look at.
+        if level < _LEAST_FLANK * usual or median(contrast[run]) > _MOST_LEFT * level:
+            continue
+        # At a crossing both sides are dark, and the glass shows only further along.
+        glass = np.maximum(brighter, ndimage.median_filter(brighter, round(_GLASS_UM / _STEP_UM)))
+        # Where the line is outside the field, nothing says that the tail is missing.
+        inside = (edge_distance_px(grid[:, run], image.shape[:2]) >= 0).all(axis=0)
+        stain = np.where(inside, (glass - np.minimum(middle, darker))[run], np.inf)
         leaving, arriving = (points[side][-1] - points[side][0] for side in (before, after))
-        is_bare = np.median(stain[run]) <= _MOST_LEFT * level
         # A trace that turns in a gap has more likely jumped to another tail.
-        is_in_line = abs(np.angle(arriving * np.conj(leaving))) <= _MOST_TURN
-        if is_bare and is_in_line and level >= _LEAST_FLANK * usual:
-            longest = max(longest, run.stop - run.start)
+        is_in_line = abs(cmath.phase(arriving * leaving.conjugate())) <= _MOST_TURN
+        if is_in_line and median(stain) <= _MOST_LEFT * level:
+            longest = run.stop - run.start
     return round(longest * _STEP_UM, 1)
-
-
-def _along(
-    image: np.ndarray, points: np.ndarray, um_per_px: float
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Give the line's density over both its sides, that of any stain on or by it, and the noise."""
-    grid = points + 1j * unit(np.gradient(points)) * _ACROSS_UM[:, None] / um_per_px
-    strip = interpolate(image, grid, 1.0)
-    light = cv2.GaussianBlur(np.log1p(strip @ np.full(3, 1 / 3, np.float32)), (0, 0), 1.2)
-    darker, brighter = np.sort([light[side].mean(axis=0) for side in _SIDES], axis=0)
-    middle = light[_MIDDLE].min(axis=0)
-    noise = np.median(abs(brighter - ndimage.uniform_filter1d(brighter, 21)))
-    # At a crossing both sides are dark, and the glass shows only further along.
-    glass = np.maximum(brighter, ndimage.median_filter(brighter, round(_GLASS_UM / _STEP_UM)))
-    # Where the line is outside the field, nothing says that the tail is missing.
-    height, width = image.shape[:2]
-    inside = (grid.real >= 0) & (grid.real < width) & (grid.imag >= 0) & (grid.imag < height)
-    stain = np.where(inside.all(axis=0), glass - np.minimum(middle, darker), np.inf)
-    return darker - middle, stain, float(noise)

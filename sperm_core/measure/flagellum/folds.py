@@ -6,9 +6,7 @@ import cv2
 import numpy as np
 
 from sperm_core.base.sperm import Part, Sperm
-from sperm_core.geometry.curves import xy
-from sperm_core.measure.curves import even_steps
-from sperm_core.measure.flagellum.chords import is_in_view
+from sperm_core.geometry.curves import even_steps, unit, xy
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 
@@ -24,6 +22,7 @@ _LEAST_TURN_TO_HEAD = np.radians(150)
 _LIMB_UM = 3.0
 _LEAST_STRAIGHTNESS = 0.94
 """Chord over arc. The sides of a round loop less than 5 µm across fall short of it."""
+_OPPOSITE = float(np.cos(np.radians(150)))
 _WIDEST_FOLD_UM = 5.0
 _LEAST_HAIRPIN_UM = 18.0
 """A tail folded once is longer than this. One that folds within it goes round and round."""
@@ -45,7 +44,7 @@ def fold_columns(
     """
     arc_px = even_steps(0, flagellum.length_px, _STEP_UM / um_per_px)
     points = flagellum.line.at(arc_px) * um_per_px
-    in_view = is_in_view(flagellum, arc_px)
+    in_view = flagellum.is_in_view(arc_px)
     # A fold that turns inside the midpiece is a bent midpiece.
     turns_in_tail = arc_px >= flagellum.junction_px - _LIMB_UM / um_per_px
     gap_um = _fold_gap_um(points, in_view & turns_in_tail)
@@ -54,7 +53,7 @@ def fold_columns(
         start = 0
     if start is None:
         return {"tail_fold_gap_um": gap_um}, False
-    width_um, length_um = sorted(cv2.minAreaRect(xy(points[start:]).astype(np.float32))[1])
+    width_um, length_um = sorted(cv2.minAreaRect(xy(points[start:], np.float32))[1])
     if start * _STEP_UM >= _LEAST_STALK_UM and width_um <= _WIDEST_EYE * length_um:
         return {"tail_fold_gap_um": min(width_um, gap_um or width_um)}, True
     loop_um = float(arc_px[-1] - arc_px[start]) * um_per_px
@@ -82,10 +81,11 @@ def _fold_gap_um(points: np.ndarray, in_view: np.ndarray) -> float | None:
     steps = round(_LIMB_UM / _STEP_UM)
     starts, ends = points[:-steps], points[steps:]
     is_limb = abs(ends - starts) >= _LEAST_STRAIGHTNESS * _LIMB_UM
-    limbs = np.flatnonzero(is_limb & in_view[:-steps] & in_view[steps:])
-    heading = np.angle((ends - starts)[limbs])
-    is_opposite = abs(abs(heading - heading[:, None]) - np.pi) <= np.radians(30)
-    out, back = (limbs[side] for side in np.nonzero(is_opposite))
+    (limbs,) = (is_limb & in_view[:-steps] & in_view[steps:]).nonzero()
+    heading = xy(unit((ends - starts)[limbs]), np.float32)
+    if not (is_opposite := heading.dot(heading.T.copy()) <= _OPPOSITE).any():
+        return None
+    out, back = (limbs[side] for side in is_opposite.nonzero())
     apart_um = np.maximum(abs(starts[out] - ends[back]), abs(starts[back] - ends[out]))
     gap_um = float(apart_um[back - out >= steps].min(initial=np.inf))
     return gap_um if gap_um <= _WIDEST_FOLD_UM else None
@@ -99,10 +99,10 @@ def neck_loop_um(sperm: Sperm, head: Head, um_per_px: float) -> float | None:
     reach = round(_RING_REACH_UM / um_per_px)
     row, column = round(head.centre.imag) - sperm.top, round(head.centre.real) - sperm.left
     top, left = max(0, row - reach), max(0, column - reach)
-    window = np.ascontiguousarray(sperm.parts[top : row + reach, left : column + reach])
+    window = sperm.parts[top : row + reach, left : column + reach]
     outlines, nesting = cv2.findContours(window, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
     loops_um = []
-    for outline, (*_, parent) in zip(outlines, nesting[0], strict=True):
+    for outline, (*_, parent) in zip(outlines, nesting[0].tolist(), strict=True):
         if parent < 0 or min(cv2.minAreaRect(outline)[1]) * um_per_px < _LEAST_EYE_UM:
             continue
         x, y = outline[:, 0].T

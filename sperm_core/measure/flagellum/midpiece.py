@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from sperm_core.base.sperm import Part
-from sperm_core.measure.flagellum.chords import max_angle_deg
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 from sperm_core.measure.settings import MeasureSettings
@@ -38,8 +37,8 @@ def midpiece_columns(
     columns = {
         "midpiece_length_um": length_px * um_per_px,
         "midpiece_width_um": width_px * um_per_px,
-        "midpiece_max_angle_deg": max_angle_deg(
-            flagellum, 0, length_px, settings.bend_chord_um / um_per_px
+        "midpiece_max_angle_deg": flagellum.max_angle_deg(
+            0, length_px, settings.bend_chord_um / um_per_px
         ),
     }
     if head and head.length_px >= _MIN_AXIS_ELLIPTICITY * head.width_px:

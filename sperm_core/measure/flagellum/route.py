@@ -11,11 +11,12 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-from sperm_core.geometry.curves import arc_lengths, unit
-from sperm_core.measure.flagellum.skeleton import Branch, find_branches
+from sperm_core.geometry.curves import arc_lengths, bridges, median, unit
+from sperm_core.geometry.skeleton import neighbours, paths, thin
 
 _MAX_BRANCHES = 40
 _BEAM = 64
+_PRUNING_ROUNDS = 3
 # Lengths below are in line widths.
 _SPUR = 1.2
 _MAX_BUMP = 2.5
@@ -23,6 +24,13 @@ _JUNCTION_REACH = 3.5
 _TURN_COST = 1.5
 _DOUBLE_WIDTH = 1.25
 _MAX_GAP_TURN = np.radians(130)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    points: np.ndarray
+    at_junction: tuple[bool, bool]
+    """Whether the first and the last point meet other branches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +51,7 @@ class Terrain:
 
 def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | None:
     """Find the flagellum's way, or give None if the mask has no stretch longer than it is wide."""
-    found = find_branches(mask, _SPUR * width_px)
+    found = _find_branches(mask, _SPUR * width_px)
     # A crossing thins to two forks and a short bar, which a link steps over.
     branches = [
         branch
@@ -52,11 +60,16 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     ]
     if not branches:
         return None
+    if len(branches) == 1:
+        # Most tails are one plain line, which needs no search.
+        points = branches[0].points
+        at_first, at_last = terrain.start_cost_px(points[[0, -1]])
+        return Route(points if at_first < at_last else points[::-1], [])
     branches.sort(key=lambda branch: -len(branch.points))
     candidates = _with_true_junctions(branches[:_MAX_BRANCHES], width_px)
     entering = [path for branch in candidates for path in _both_ways(branch, width_px)]
     ends = np.array([path[0] for path in entering])
-    reach = max(2, round(1.5 * width_px))
+    reach = round(2 * width_px)
     outward = unit(ends - [path[:reach][-1] for path in entering])
     at_junction = np.array([branch.at_junction for branch in candidates]).ravel()
     is_double = _holds_two_lines(mask, candidates, width_px)
@@ -65,13 +78,15 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     # Where the two sides of a hairpin have merged, the route turns round at the dead end.
     dead_ends = np.flatnonzero(is_double.repeat(2) & ~at_junction)
     costs[dead_ends, dead_ends] = 2 * width_px
-    lengths = [arc_lengths(path)[-1] + width_px for path in entering[::2]]
-    entries = _search(lengths, is_double, terrain.start_cost_px(ends), costs)
+    lengths = [arc_lengths(path).item(-1) + width_px for path in entering[::2]]
+    entries = _search(lengths, is_double.tolist(), terrain.start_cost_px(ends).tolist(), costs)
 
     pieces = [entering[entries[0]]]
     for previous, entry in pairwise(entries):
         left = previous ^ 1
-        pieces += [_bridge(ends[left], outward[left], ends[entry], -outward[entry])]
+        count = int(abs(ends[entry] - ends[left])) + 1
+        t = np.arange(1, count) / count
+        pieces += [bridges(ends[left], outward[left], ends[entry], -outward[entry], t)]
         pieces += [entering[entry]]
     used = {entry // 2 for entry in entries}
     unused = [
@@ -83,12 +98,32 @@ def find_route(mask: np.ndarray, width_px: float, terrain: Terrain) -> Route | N
     return Route(np.concatenate(pieces), unused)
 
 
+def _find_branches(mask: np.ndarray, spur_px: float) -> list[Branch]:
+    """Find the branches of a mask's skeleton, but no spurs under `spur_px`."""
+    skeleton, width = mask.copy(), mask.shape[1]
+    for _ in range(_PRUNING_ROUNDS + 1):
+        junctions = thin(skeleton)
+        beside = set(neighbours(skeleton, junctions).ravel().tolist())
+        skeleton.put(junctions, 0)
+        branches = []
+        for points in paths(skeleton):
+            first, last = (end.real + end.imag * width for end in (points.item(0), points.item(-1)))
+            branches.append(Branch(points, (first in beside, last in beside)))
+        spurs = [b.points for b in branches if sum(b.at_junction) == 1 and len(b.points) < spur_px]
+        if not spurs:
+            break
+        points = np.concatenate(spurs)
+        skeleton[points.imag.astype(int), points.real.astype(int)] = 0
+        skeleton.put(junctions, 1)
+    return branches
+
+
 def _with_true_junctions(branches: list[Branch], width_px: float) -> list[Branch]:
     """Free each end that met only scraps, which are gone now."""
     ends = np.array([branch.points[[0, -1]] for branch in branches]).ravel()
     at_junction = np.array([branch.at_junction for branch in branches]).ravel()
-    neighbours = (abs(ends - ends[:, None]) <= _JUNCTION_REACH * width_px) & at_junction
-    at_junction &= neighbours.sum(axis=1) > 1
+    are_near = (abs(ends - ends[:, None]) <= _JUNCTION_REACH * width_px) & at_junction
+    at_junction &= are_near.sum(axis=1) > 1
     return [
         Branch(branch.points, (first, last))
         for branch, (first, last) in zip(branches, at_junction.reshape(-1, 2).tolist(), strict=True)
@@ -112,7 +147,7 @@ def _holds_two_lines(mask: np.ndarray, branches: list[Branch], width_px: float) 
         for index in dead_ends:
             points = branches[index].points
             widths = 2 * depth[points.imag.astype(int), points.real.astype(int)] - 0.5
-            is_double[index] = np.median(widths) > _DOUBLE_WIDTH * width_px
+            is_double[index] = median(widths) > _DOUBLE_WIDTH * width_px
     return is_double
 
 
@@ -144,10 +179,10 @@ def _link_costs(
 
 
 def _search(
-    lengths: list[float], is_double: np.ndarray, start_costs: np.ndarray, costs: np.ndarray
+    lengths: list[float], is_double: list[bool], start_costs: list[float], costs: np.ndarray
 ) -> list[int]:
     """Beam search for the route that earns most."""
-    links = [[(int(e), row[e]) for e in np.flatnonzero(np.isfinite(row))] for row in costs]
+    links = [[link for link in enumerate(row) if link[1] < np.inf] for row in costs.tolist()]
     beam = [(lengths[end // 2] - cost, [end]) for end, cost in enumerate(start_costs)]
     best = max(beam)
     while beam:
@@ -162,11 +197,3 @@ def _search(
         beam = sorted(longer, reverse=True)[:_BEAM]
         best = max([best, *beam[:1]])
     return best[1]
-
-
-def _bridge(start: complex, leaving: complex, stop: complex, arriving: complex) -> np.ndarray:
-    """Give the inner points of a cubic Hermite curve, about a pixel apart."""
-    span = abs(stop - start)
-    t = np.linspace(0, 1, int(span) + 2)[1:-1]
-    bend = span * t * (1 - t) * ((1 - t) * leaving - t * arriving)
-    return start + (stop - start) * t**2 * (3 - 2 * t) + bend

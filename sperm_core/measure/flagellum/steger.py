@@ -1,18 +1,27 @@
-"""Steger's sub-pixel centre points, and the edges beside them.
+"""Steger's sub-pixel centre points, the edges beside them, and the ends that they miss.
 
 Steger (1998), as Chen et al. (2024), section III-B, use it. Derivatives are taken only at the
 points asked for, never over the whole image. Images are float32, 1 on the line and 0 off it, with
 an empty margin of `margin_px`.
 """
 
+import cmath
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+import cv2
 import numpy as np
 
-from sperm_core.measure.curves import sample
+from sperm_core.geometry.curves import bell, unit, xy
+from sperm_core.geometry.sampling import across
 
 _EDGE_REACH_WIDTHS = 1.5
+_NEIGHBOURS = (1, 1 + 1j, 1j, -1 + 1j, -1, -1 - 1j, -1j, 1 - 1j)
+# w1 and w2, per pixel and per radian. The paper gives no values.
+_DISTANCE_WEIGHT = 1.0
+_ANGLE_WEIGHT = 0.5
+_MAX_END_WIDTHS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,31 +41,36 @@ def margin_px(width_px: float) -> int:
     return int(3.5 * line_sigma_px(width_px) + width_px) + 4
 
 
+def sample(image: np.ndarray, points: np.ndarray, method: int = cv2.INTER_LINEAR) -> np.ndarray:
+    """Read an image at a 1-D or 2-D array of points. It is 0 outside."""
+    places = xy(points.reshape(-1, points.shape[-1]), np.float32)
+    return cv2.remap(image, places, None, method).reshape(points.shape)
+
+
 @lru_cache(maxsize=64)
-def _kernels(sigma_px: float) -> np.ndarray:
-    """Give the weights of a square patch for rx, ry, rxx, rxy and ryy, along the last axis."""
+def _kernels(sigma_px: float) -> tuple[int, np.ndarray]:
+    """Give the reach of a square patch, and its pixels' weights for each of `_derivatives`."""
     reach = int(3.5 * sigma_px)
-    x = np.arange(-reach, reach + 1)
-    bell = np.exp(-(x**2) / (2 * sigma_px**2))
-    bell /= bell.sum()
-    slope = x / sigma_px**2 * bell
-    bend = (x**2 - x**2 @ bell) / sigma_px**4 * bell
-    pairs = [(bell, slope), (slope, bell), (bell, bend), (slope, slope), (bend, bell)]
-    return np.stack([np.outer(*pair) for pair in pairs], axis=-1).astype(np.float32)
+    x, flat = np.arange(-reach, reach + 1), bell(sigma_px, reach)
+    slope = x / sigma_px**2 * flat
+    bend = (x**2 - x**2 @ flat) / sigma_px**4 * flat
+    pairs = [(flat, slope), (slope, flat), (flat, bend), (slope, slope), (bend, flat)]
+    rx, ry, rxx, rxy, ryy = (np.outer(*pair).ravel() for pair in pairs)
+    weights = np.column_stack([rx + 1j * ry, (rxx - ryy) / 2 + 1j * rxy, (rxx + ryy) / 2])
+    return reach, weights.astype(np.complex64).view(np.float32)
 
 
-def derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.ndarray:
-    """Give rx, ry, rxx, rxy and ryy of the smoothed image, at the pixel nearest each point."""
-    kernels = _kernels(sigma_px)
-    side = len(kernels)
+def _derivatives(image: np.ndarray, points: np.ndarray, sigma_px: float) -> np.ndarray:
+    """Give the smoothed image's gradient, and its Hessian's anisotropy and mean, at pixels."""
+    reach, kernels = _kernels(sigma_px)
+    side = 2 * reach + 1
     # A sliding window view whose items are whole rows of a patch, which NumPy copies at one go.
-    last_row, last_column = (length - side for length in image.shape)
-    shape, strides = (last_row + 1, last_column + 1, side), (*image.strides, image.strides[0])
-    patches = np.ndarray(shape, f"V{side * image.itemsize}", image, strides=strides)
-    corners = np.rint(points) - side // 2 * (1 + 1j)
-    rows = np.minimum(np.maximum(corners.imag, 0), last_row).astype(int)
-    columns = np.minimum(np.maximum(corners.real, 0), last_column).astype(int)
-    return (patches[rows, columns].view(image.dtype) @ kernels.reshape(-1, 5)).T.astype(float)
+    height, width = image.shape[0] - 2 * reach, image.shape[1] - 2 * reach
+    strides = (*image.strides, image.strides[0])
+    patches = np.ndarray((height, width, side), f"V{side * image.itemsize}", image, 0, strides)
+    x, y = np.maximum(xy(points) + (0.5 - reach), 0).astype(int).T
+    found = patches[np.minimum(y, height - 1), np.minimum(x, width - 1)].view(image.dtype)
+    return (found @ kernels).view(np.complex64).T
 
 
 def centre_points(image: np.ndarray, near: np.ndarray, sigma_px: float) -> CentrePoints:
@@ -64,13 +78,13 @@ def centre_points(image: np.ndarray, near: np.ndarray, sigma_px: float) -> Centr
 
     The normal is the Hessian's eigenvector with the most negative eigenvalue.
     """
-    rx, ry, rxx, rxy, ryy = derivatives(image, near, sigma_px)
-    anisotropy = (rxx - ryy) / 2 + 1j * rxy
-    normals = 1j * np.exp(0.5j * np.angle(anisotropy))
-    second = (rxx + ryy) / 2 - abs(anisotropy)
-    is_ridge = second * sigma_px**2 < -0.02
-    shifts = -(rx * normals.real + ry * normals.imag) / np.where(is_ridge, second, -np.inf)
-    points = np.rint(near) + np.clip(shifts, -sigma_px, sigma_px) * normals
+    pixels = np.rint(near)
+    gradient, anisotropy, mean = _derivatives(image, pixels, sigma_px)
+    normals = np.sqrt(-unit(anisotropy))
+    second = mean.real - abs(anisotropy)
+    is_ridge = second < -0.02 / sigma_px**2
+    shifts = (gradient * normals.conj()).real / np.where(is_ridge, -second, np.inf)
+    points = pixels + np.minimum(np.maximum(shifts, -sigma_px), sigma_px) * normals
     return CentrePoints(points, normals, np.where(is_ridge, abs(shifts), np.inf))
 
 
@@ -81,20 +95,67 @@ def cross_sections(
 
     Both are 0 where a point is off the line or an edge is out of reach.
     """
-    step = 0.5
-    reach = np.arange(0, _EDGE_REACH_WIDTHS * width_px + 2, step)
-    origins = np.tile(centres.points, 2)
+    step, count = 0.5, len(centres.points)
+    origins = np.concatenate([centres.points, centres.points])
     directions = np.concatenate([centres.normals, -centres.normals])
-    profiles = sample(image, origins[:, None] + directions[:, None] * reach)
-    first_out = (profiles < 0.5).argmax(axis=1)
-    rays = np.arange(len(origins))
-    inner, outer = profiles[rays, first_out - 1], profiles[rays, first_out]
+    reach = np.arange(0, _EDGE_REACH_WIDTHS * width_px + 1.5, step)
+    profiles = sample(image, across(origins, directions, reach))
+    first_out = (profiles < 0.5).argmax(axis=0)
+    rays = np.arange(2 * count)
+    inner, outer = profiles[first_out - 1, rays], profiles[first_out, rays]
     has_edge = first_out > 0
-    overshoot = (0.5 - outer) / np.where(has_edge, inner - outer, np.inf)
-    distances = (first_out - overshoot) * step
+    distances = (first_out - (0.5 - outer) / np.where(has_edge, inner - outer, np.inf)) * step
 
-    rx, ry = derivatives(image, origins + directions * distances, line_sigma_px(width_px / 2))[:2]
-    one_side, other_side = np.arctan2(ry, rx).reshape(2, -1)
-    has_edges = has_edge.reshape(2, -1).all(axis=0)
-    widths = distances.reshape(2, -1).sum(axis=0)
-    return widths * has_edges, abs(np.cos(one_side - other_side)) * has_edges
+    edges = origins + directions * distances
+    slopes = unit(_derivatives(image, edges, line_sigma_px(width_px / 2))[0])
+    has_edges = has_edge[:count] & has_edge[count:]
+    cosines = abs((slopes[:count] * slopes[count:].conj()).real)
+    return (distances[:count] + distances[count:]) * has_edges, cosines * has_edges
+
+
+def rebuild_end(
+    image: np.ndarray, start: complex, direction: complex, width_px: float, momentum: float
+) -> np.ndarray:
+    """Find the points after `start`, up to where the line ends. Chen et al. (2024), Eq. 6.
+
+    On the centreline the gradient lies along the line. Each step takes the better of the two
+    neighbouring pixels that it points between, and blends that pixel's gradient into its own.
+    The point itself stays on the gradient's ray, so that rounding errors do not add up.
+    """
+    sigma_px = line_sigma_px(width_px)
+    reach, kernels = _kernels(sigma_px)
+    # Gradients are in units of that at a straight edge, and point out of the line.
+    slope = kernels[:, :2] * (-sigma_px * math.sqrt(2 * math.pi))
+
+    def gradient(pixel: complex) -> complex:
+        patch = cv2.getRectSubPix(image, (2 * reach + 1,) * 2, (pixel.real, pixel.imag))
+        return complex(*patch.ravel().dot(slope).tolist())
+
+    path, (height, width) = [complex(start)], image.shape
+    for _ in range(int(_MAX_END_WIDTHS * width_px) + 2):
+        here = path[-1]
+        x, y = round(here.real), round(here.imag)
+        if not (0 <= y < height and 0 <= x < width and image[y, x] > 0):
+            break
+        octant, options = math.floor(cmath.phase(direction) / (math.pi / 4)), []
+        for turn in (octant, octant + 1):
+            candidate = complex(x, y) + _NEIGHBOURS[turn % 8]
+            step, pull = (candidate - here) / direction, gradient(candidate)
+            angle = abs(cmath.phase(pull / direction))
+            options.append((_DISTANCE_WEIGHT * abs(step.imag) + _ANGLE_WEIGHT * angle, step, pull))
+        _, step, pull = min(options, key=lambda option: option[0])
+        path.append(here + direction * max(step.real, 0.5))
+        direction = complex(unit(momentum * direction + (1 - momentum) * pull))
+    return _cut_at_edge(image, np.array([*path, path[-1] + direction]))[1:]
+
+
+def _cut_at_edge(image: np.ndarray, path: np.ndarray) -> np.ndarray:
+    """Keep the path up to the place between two points at which the image falls to a half."""
+    values = sample(image, path).tolist()
+    first = next((index for index, value in enumerate(values) if value < 0.5), None)
+    if first is None:
+        return path
+    if first:
+        share = (0.5 - values[first]) / (values[first - 1] - values[first])
+        path[first] += share * (path[first - 1] - path[first])
+    return path[: first + 1]

@@ -1,5 +1,6 @@
 """The head: its ellipse, its outline, and the parts inside it."""
 
+import cmath
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ import cv2
 import numpy as np
 
 from sperm_core.base.sperm import HEAD, Part, Sperm
+from sperm_core.geometry.curves import arc_lengths, bell, from_xy, xy
 from sperm_core.geometry.lobes import split_lobes
-from sperm_core.measure.head.outline import Outline, measure_outline
 from sperm_core.measure.settings import MeasureSettings
 
 # Parts drawn one by one leave slivers between them, up to twice this wide.
@@ -20,6 +21,13 @@ _MIN_CAP_FRACTION = 0.1
 _MIN_CUT_HEAD_SOLIDITY = 0.85
 # An outline that fills less of its own ellipse is a scribble, not a head.
 _MIN_ELLIPSE_FILL = 0.6
+_SMOOTHING_UM = 0.1
+_SHAPE_BLUR = 0.08
+"""As a share of the head's length."""
+_PROFILE_AT = (-0.42, -0.3, -0.15, 0.15, 0.3, 0.42)
+_UPRIGHT = np.linspace(-0.75, 0.75, 61)
+"""The rows and columns of a head that is turned upright, in lengths from its centre."""
+_CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +35,13 @@ class Head:
     """One solid head. Points in this package are complex numbers, x + iy, in pixels."""
 
     parts: np.ndarray
-    """The parts in a box around the head, 0 outside it."""
+    """The sperm's parts in a box around the head."""
     solid: np.ndarray
+    area_px: int
     corner: complex
     """Where the box lies in the field."""
+    outlines: np.ndarray
+    """The corners in the field of every piece of head in the mask."""
     count: int
     in_pieces: bool
     centre: complex
@@ -42,12 +53,13 @@ class Head:
     @property
     def is_degenerate(self) -> bool:
         ellipse_area = np.pi / 4 * self.length_px * self.width_px
-        return self.width_px < _MIN_WIDTH_PX or self.solid.sum() < _MIN_ELLIPSE_FILL * ellipse_area
+        return self.width_px < _MIN_WIDTH_PX or self.area_px < _MIN_ELLIPSE_FILL * ellipse_area
 
-    def rim(self) -> np.ndarray:
-        """List the pixels of the field just outside the head."""
-        cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-        rows, columns = np.nonzero(cv2.dilate(self.solid, cross, iterations=2) > self.solid)
+    def contact(self) -> np.ndarray:
+        """List the pixels of the flagellum just outside the head."""
+        rim = cv2.dilate(self.solid, _CROSS, iterations=2) > self.solid
+        (pixels,) = (rim & (self.parts >= int(Part.MIDPIECE))).ravel().nonzero()
+        rows, columns = np.divmod(pixels, rim.shape[1])
         return self.corner + columns + 1j * rows
 
     def distance_px(self, points: np.ndarray) -> np.ndarray:
@@ -59,66 +71,56 @@ class Head:
 
 def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
     """Find the largest head in the mask, with the ellipse that has the same second moments."""
-    mask = cv2.inRange(sperm.parts, int(min(HEAD)), int(max(HEAD)))
-    left, top, width, height = cv2.boundingRect(mask)
+    left, top, width, height = cv2.boundingRect(_is_head(sperm.parts))
     if not width:
         return None
     reach = max(1, round(_SLIVER_UM / um_per_px))
-    pad = 4 * reach + 2
-    box = np.s_[top : top + height, left : left + width]
-    parts = cv2.copyMakeBorder(sperm.parts[box] & mask[box], *[pad] * 4, cv2.BORDER_CONSTANT)
-    solid, count, in_pieces = _largest_solid(parts, reach)
+    pad = 2 * reach + 2
+    top, left = sperm.top + top - pad, sperm.left + left - pad
+    parts = sperm.window(top, left, (height + 2 * pad, width + 2 * pad))
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2)
+    closed = cv2.morphologyEx(_is_head(parts), cv2.MORPH_CLOSE, disc)
+    pieces = cv2.findContours(closed, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    outline, count = _largest(pieces)
+    solid = cv2.drawContours(np.zeros(closed.shape, np.uint8), [outline], 0, 1, cv2.FILLED)
     if (lobes := split_lobes(solid, parts == int(Part.ACROSOME), um_per_px)) is not None:
         larger = 1 + np.bincount(lobes.ravel())[1:].argmax()
         solid, count = (lobes == larger).view(np.uint8), count + 1
 
-    corner = complex(sperm.left + left - pad, sperm.top + top - pad)
-    moments = cv2.moments(solid, binaryImage=True)
+    corner = complex(left, top)
+    moments = cv2.moments(solid)
     area = moments["m00"]
     mean_variance = (moments["mu20"] + moments["mu02"]) / (2 * area)
     stretch = complex(moments["mu20"] - moments["mu02"], 2 * moments["mu11"]) / (2 * area)
     return Head(
-        parts=parts * solid,
+        parts=parts,
         solid=solid,
+        area_px=round(area),
         corner=corner,
+        outlines=from_xy(np.concatenate(pieces)) + corner,
         count=count,
-        in_pieces=in_pieces,
+        in_pieces=len(pieces) > 1,
         centre=corner + complex(moments["m10"], moments["m01"]) / area,
-        axis=complex(np.exp(0.5j * np.angle(stretch))),
+        axis=cmath.rect(1, cmath.phase(stretch) / 2),
         length_px=4 * (mean_variance + abs(stretch)) ** 0.5,
         width_px=4 * max(mean_variance - abs(stretch), 0) ** 0.5,
     )
 
 
-def _largest_solid(parts: np.ndarray, reach: int) -> tuple[np.ndarray, int, bool]:
-    """Give the largest head without holes, the number of heads, and whether it was in pieces."""
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2)
-    closed = cv2.morphologyEx((parts > 0).view(np.uint8), cv2.MORPH_CLOSE, disc)
-    pieces = cv2.findContours(closed, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-    areas = np.array([cv2.contourArea(piece) for piece in pieces])
-    outline = pieces[areas.argmax()]
-    count = int((areas >= _MIN_PIECE_FRACTION * areas.max()).sum())
+def _is_head(parts: np.ndarray) -> np.ndarray:
+    return cv2.inRange(parts, int(min(HEAD)), int(max(HEAD)))
+
+
+def _largest(pieces: list[np.ndarray]) -> tuple[np.ndarray, int]:
+    """Give the outline of the largest head, and the number of heads."""
+    areas = [cv2.contourArea(piece) for piece in pieces]
+    outline = pieces[areas.index(largest := max(areas))]
+    count = sum(area >= _MIN_PIECE_FRACTION * largest for area in areas)
     if len(pieces) > 1:
         hull = cv2.convexHull(np.concatenate(pieces))
-        if areas.sum() >= _MIN_CUT_HEAD_SOLIDITY * cv2.contourArea(hull) > 0:
+        if sum(areas) >= _MIN_CUT_HEAD_SOLIDITY * cv2.contourArea(hull) > 0:
             outline, count = hull, 1
-    solid = cv2.drawContours(np.zeros_like(closed), [outline], 0, 1, cv2.FILLED)
-    return solid, count, len(pieces) > 1
-
-
-def _outline(head: Head, neck: complex | None, um_per_px: float) -> Outline:
-    """Orient it: the rear is away from the acrosome, else at the neck, else the narrower pole."""
-    centre = head.centre - head.corner
-    outline = measure_outline(head.solid, centre, head.axis, head.length_px, um_per_px)
-    rows, columns = np.nonzero(head.parts == int(Part.ACROSOME))
-    if _MIN_CAP_FRACTION < len(rows) / head.solid.sum() < 1 - _MIN_CAP_FRACTION:
-        backwards = centre - complex(columns.mean(), rows.mean())
-    elif neck is not None:
-        backwards = neck - head.centre
-    else:
-        backwards = outline.taper * head.axis
-    is_reversed = (backwards / head.axis).real < 0
-    return outline.reversed() if is_reversed else outline
+    return outline, count
 
 
 def head_columns(
@@ -128,11 +130,13 @@ def head_columns(
     margin = settings.head_margin_um
     length, width = head.length_px * um_per_px - margin, head.width_px * um_per_px - margin
     area_kept = length * width / ((length + margin) * (width + margin))
-    area = int(head.solid.sum()) * um_per_px**2 * area_kept
-    outline = _outline(head, neck, um_per_px)
-    perimeter = outline.perimeter_um - np.pi * margin
-    profile = tuple(across / head.width_px for across in outline.widths_px)
-    inside = _inner_columns(head.parts, um_per_px, settings)
+    area = head.area_px * um_per_px**2 * area_kept
+    parts = head.parts * head.solid
+    perimeter = _perimeter_px(head.solid, um_per_px) * um_per_px - np.pi * margin
+    taper, asymmetry, profile = _form(head)
+    if _lies_backwards(head, parts, neck, taper):
+        taper, profile = -taper, profile[::-1]
+    inside = _inner_columns(parts, um_per_px, settings)
     inside |= {name: inside[name] * area_kept for name in ("acrosome_area_um2", "nucleus_area_um2")}
     return inside | {
         "head_count": head.count,
@@ -145,11 +149,59 @@ def head_columns(
         "head_elongation": (length - width) / (length + width),
         "head_roughness": 4 * np.pi * area / perimeter**2,
         "head_regularity": np.pi * length * width / (4 * area),
-        "head_taper": outline.taper,
-        "head_asymmetry": outline.asymmetry,
+        "head_taper": taper,
+        "head_asymmetry": asymmetry,
         "head_width_profile": profile,
         "acrosome_fraction": inside["acrosome_area_um2"] / area,
     }
+
+
+def _form(head: Head) -> tuple[float, float, tuple[float, ...]]:
+    """Measure how the outline departs from an ellipse: taper, asymmetry and widths along `axis`."""
+    step = _UPRIGHT.item(1) - _UPRIGHT.item(0)
+    down = head.axis * head.length_px * step
+    corner = head.centre - head.corner + down * _UPRIGHT.item(0) / step * (1 + 1j)
+    first_px = 0.7 * max(1, abs(down))
+    upright = cv2.warpAffine(
+        cv2.GaussianBlur(
+            head.solid.astype(np.float32), (0, 0), first_px, borderType=cv2.BORDER_CONSTANT
+        ),
+        xy(np.array([1j * down, down, corner])).T,
+        (len(_UPRIGHT), len(_UPRIGHT)),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+    )
+    # The same blur for any pixel size, or the steps of coarse pixels would pass for shape.
+    blur = max(_SHAPE_BLUR**2 - (first_px / head.length_px) ** 2, 1e-4) ** 0.5 / step
+    upright = cv2.GaussianBlur(upright, (0, 0), blur)
+    widths = upright.sum(axis=1)
+    front, rear, *profile = np.interp([-0.25, 0.25, *_PROFILE_AT], _UPRIGHT, widths).tolist()
+    return (
+        (front - rear) / max(front, rear, 1),
+        float(abs(upright - upright[:, ::-1]).sum() / (2 * widths.sum())),
+        tuple(width * abs(down) / head.width_px for width in profile),
+    )
+
+
+def _lies_backwards(head: Head, parts: np.ndarray, neck: complex | None, taper: float) -> bool:
+    """The rear is away from the acrosome, else at the neck, else the narrower pole."""
+    cap = cv2.moments((parts == int(Part.ACROSOME)).view(np.uint8))
+    if _MIN_CAP_FRACTION < cap["m00"] / head.area_px < 1 - _MIN_CAP_FRACTION:
+        backwards = head.centre - head.corner - complex(cap["m10"], cap["m01"]) / cap["m00"]
+    else:
+        backwards = taper * head.axis if neck is None else neck - head.centre
+    return (backwards / head.axis).real < 0
+
+
+def _perimeter_px(solid: np.ndarray, um_per_px: float) -> float:
+    """Smoothing takes out the staircase, which would add 5% to the length."""
+    contour = max(cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=len)
+    sigma_px = max(1.0, _SMOOTHING_UM / um_per_px)
+    reach = round(5 * sigma_px)
+    # The second factor undoes the shrinking that a Gaussian alone causes.
+    weights = bell(sigma_px, reach) * (1.5 - (np.arange(-reach, reach + 1) / sigma_px) ** 2 / 2)
+    around = from_xy(contour).take(np.arange(-reach, len(contour) + reach + 1), mode="wrap")
+    # The centres of the outermost pixels lie 0.45 px inside the edge, on average over directions.
+    return arc_lengths(np.correlate(around, weights)).item(-1) + 2 * np.pi * 0.45
 
 
 def _inner_columns(
@@ -157,13 +209,15 @@ def _inner_columns(
 ) -> dict[str, Any]:
     """Measure the head's parts. A vacuole adds its area to the part with most of its rim."""
     px_area = um_per_px**2
-    areas = np.bincount(parts.ravel(), minlength=len(Part) + 1) * px_area
-    count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))
+    areas = {part: int(np.count_nonzero(parts == int(part))) * px_area for part in HEAD}
+    count, labels = 1, parts
+    if areas[Part.VACUOLE]:
+        count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))
     hosts, vacuole_areas = [], []
     for label in range(1, count):
         vacuole = (labels == label).view(np.uint8)
-        rim = np.bincount(parts[cv2.dilate(vacuole, None, iterations=2) > 0], minlength=len(areas))
-        host = Part.NUCLEUS if rim[Part.NUCLEUS] > rim[Part.ACROSOME] else Part.ACROSOME
+        rim = parts[cv2.dilate(vacuole, None, iterations=2).view(bool)].tolist()
+        host = Part.NUCLEUS if rim.count(Part.NUCLEUS) > rim.count(Part.ACROSOME) else Part.ACROSOME
         area = cv2.countNonZero(vacuole) * px_area
         areas[host] += area
         if area >= settings.vacuole_min_area_um2:

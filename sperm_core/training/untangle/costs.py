@@ -61,9 +61,9 @@ def _loss(weights: dict[str, Tensor], lesson: Lesson, spreads: dict[str, Tensor]
         weights,
         tensors["node_features"],
         tensors["join_features"],
-        (tensors["source"], tensors["target"]),
+        ends := (tensors["source"], tensors["target"]),
         tensors["reverse"],
-        _add_up,
+        lambda rows: torch.cat([_add_up(rows, end, len(lesson.reverse)) for end in ends]),
     )
     logits = step_logits(weights, joins[tensors["option_join"]], tensors["option_features"])
     step = tensors["option_step"]

@@ -11,8 +11,8 @@ from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
 from sperm_core.engines.parts.heads.find import find_heads
 from sperm_core.engines.parts.joins.costs import twins
 from sperm_core.engines.parts.joins.graph import Graph
+from sperm_core.engines.parts.joins.search import Walk
 from sperm_core.engines.parts.joins.trace import field_graph
-from sperm_core.engines.parts.joins.walkers import Walkers
 from sperm_core.engines.parts.maps import PartMaps
 from sperm_core.geometry.curves import xy
 from sperm_core.untangle.heads import Head
@@ -53,17 +53,19 @@ def make_lesson(maps: PartMaps, sperm: list[Sperm]) -> Lesson | None:
         graph.joins.target[np.concatenate([*routes.values()])], minlength=len(reverse)
     )
     walking = np.array(list(routes))
-    walkers = Walkers.at_heads(graph)[walking]
+    walk, node = Walk(graph), len(graph.pieces) + walking
+    memory = walk.at_heads()[:, walking]
     options, n_steps = [], 0
     for depth in range(1 + max(map(len, routes.values()))):
         goes_on = np.array([depth < len(routes[head]) for head in walking])
-        right = np.searchsorted(graph.joins.source, walkers.node)
+        right = np.searchsorted(graph.joins.source, node)
         right[goes_on] = [routes[head][depth] for head in walking[goes_on]]
-        owner, join = graph.options(walkers.node)
-        features = walkers.features(graph, owner, join)
+        owner, join = graph.options(node)
+        features = walk.features(memory[:, owner], join)
         options.append((n_steps + owner, join, features, join == right[owner]))
         n_steps += len(walking)
-        walking, walkers = walking[goes_on], walkers[goes_on].advanced(graph, right[goes_on])
+        walking, node = walking[goes_on], graph.joins.target[right[goes_on]]
+        memory = walk.advanced(memory[:, goes_on], right[goes_on])
     return Lesson(
         graph.looks.features,
         graph.join_features,

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from sperm_core.measure.flagellum.endpoints import rebuild_end
 from sperm_core.measure.flagellum.steger import (
     CentrePoints,
     centre_points,
     cross_sections,
     line_sigma_px,
+    rebuild_end,
 )
 
 WIDTH, HALF_LENGTH, CENTRE = 10, 50, 100.3 + 99.6j

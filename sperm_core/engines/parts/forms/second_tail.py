@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from sperm_core.engines.parts.joins.branches import STEP_UM as BRANCH_STEP_UM
+from sperm_core.engines.parts.joins.pieces import STEP_UM as BRANCH_STEP_UM
 from sperm_core.engines.parts.maps import FLOW, PartMaps, channels_at
-from sperm_core.geometry.curves import evenly_spaced, unit, xy
+from sperm_core.geometry.curves import evenly_spaced, tangents, unit, xy
 from sperm_core.geometry.tubes import STEP_UM, Tube
 
 _TAKEN_UM = 0.3
@@ -66,8 +66,8 @@ def _long_lines(maps: PartMaps, branches: list[np.ndarray]) -> Iterator[np.ndarr
     """Give the long branches whose direction is clear, each running from head to tip."""
     for branch in branches:
         if len(branch) * BRANCH_STEP_UM >= _LEAST_LENGTH_UM:
-            x, y = channels_at(maps, branch)[FLOW]
-            flow = np.mean(((x + 1j * y) / unit(np.gradient(branch))).real)
+            x, y = channels_at(maps, branch, FLOW)
+            flow = np.mean(((x + 1j * y) / tangents(branch)).real)
             if abs(flow) >= _LEAST_FLOW:
                 yield branch if flow > 0 else branch[::-1]
 

@@ -19,13 +19,13 @@ def embed(
     join_features: Array,
     ends: tuple[Array, Array],
     reverse: Array,
-    add_up: Callable[[Array, Array, int], Array],
+    add_up: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """Give a vector for each join, and the log odds that each node holds more than one tail.
 
     A join is judged against its rivals: the others out of its source, those into its target, and
     those that would run through either the other way. `ends` is each join's source and target,
-    and `reverse` each node's twin.
+    and `reverse` each node's twin. `add_up` sums rows of joins by source, then by target.
     """
     source, target = ends
     nodes = _relu(_dense(weights, "node", node_features))
@@ -36,7 +36,7 @@ def embed(
             + _dense(weights, f"source{turn}", nodes)[source]
             + _dense(weights, f"target{turn}", nodes)[target]
         )
-        outgoing, incoming = (add_up(joins, end, len(nodes)) / 4 for end in ends)
+        outgoing, incoming = add_up(joins).reshape(2, len(nodes), -1) / 4
         heard = _relu(
             _dense(weights, f"out{turn}", outgoing) + _dense(weights, f"in{turn}", incoming)
         )
@@ -61,7 +61,9 @@ def twins(n_pieces: int, n_heads: int) -> np.ndarray:
 
 
 def _dense(weights: Weights, name: str, inputs: Array) -> Array:
-    return inputs @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+    outputs = inputs @ weights[f"{name}.weight"]
+    outputs += weights[f"{name}.bias"]
+    return outputs
 
 
 def _relu(values: Array) -> Array:

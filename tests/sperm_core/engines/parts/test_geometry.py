@@ -16,7 +16,7 @@ def test_discs_are_the_pixels_within_reach_and_the_nearest_each_once(most_radius
     radius = rng.uniform(0, most_radius, 60)
     pixels = (np.arange(50) + 1j * np.arange(40)[:, None])[..., None]
     expected = ((abs(pixels - points) <= radius) | (pixels == np.rint(points))).any(axis=2)
-    assert np.array_equal(canvas.discs(points, radius), np.nonzero(expected))
+    assert np.array_equal(canvas.discs(points, radius), np.flatnonzero(expected))
 
 
 @pytest.mark.parametrize(
