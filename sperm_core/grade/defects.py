@@ -96,12 +96,13 @@ HEAD_AND_NECK_RULES = {
     rule.setting: rule for rule in RULES if PART_OF[rule.defect] in ("head", "midpiece")
 }
 
-_HIDDEN_BY_A_COIL = ("irregular_midpiece", "thin_midpiece", "asymmetric_insertion")
+_LIKE_A_BEND = ("asymmetric_insertion", "thin_midpiece")
+_LIKE_A_COIL = ("irregular_midpiece", "bent_midpiece", "hairpin_tail", "bent_tail", "short_tail")
 _IMPLIES = {
     "pyriform_head": ("tapered_head", "round_head"),
     "amorphous_head": ("tapered_head", "round_head"),
-    "bent_midpiece": ("asymmetric_insertion",),
-    "coiled_tail": ("hairpin_tail", "bent_tail", "short_tail", *_HIDDEN_BY_A_COIL),
+    "bent_midpiece": _LIKE_A_BEND,
+    "coiled_tail": _LIKE_A_BEND + _LIKE_A_COIL,
     "hairpin_tail": ("bent_tail", "irregular_midpiece"),
 }
 """One form gets one name: a coil has bends, and a pear may be long."""

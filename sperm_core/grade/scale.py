@@ -29,8 +29,8 @@ _HUMAN_TAIL_UM = (35.0, 52.0)
 _ENOUGH_FOR_A_MEDIAN = 5
 _MOST_HEAD_FACTOR = 1.7
 
-# Real slides reach 0.04 in both. Findings that chance could well explain are ignored.
-_MOST_FIELD_SPREAD, _MOST_STRETCH = 0.075, 0.06
+# Real slides reach 0.05 and 0.03. Findings that chance could well explain are ignored.
+_MOST_FIELD_SPREAD, _MOST_STRETCH = 0.075, 0.05
 _CHANCE, _ENOUGH_FOR_A_TEST = 1e-4, 10
 _ROUND = 1.15
 """The direction of a rounder head is mostly that of the pixels."""

@@ -19,7 +19,7 @@ _USUAL_LIMITS = {
     "vacuole_max_single_fraction": 0.13,
     "midpiece_min_length_um": 2.3,
     "midpiece_max_length_um": 8.0,
-    "midpiece_min_width_um": 0.4,
+    "midpiece_min_width_um": 0.3,
     "midpiece_max_width_um": 1.0,
     "midpiece_max_offset_um": 0.7,
     "neck_max_angle_deg": 45.0,
@@ -69,7 +69,7 @@ class GradeSettings(Section):
     midpiece_max_length_um: float | None = Field(None, ge=0, le=30)
     """So is a longer one. Ours: 8."""
     midpiece_min_width_um: float | None = Field(None, ge=0, le=5)
-    """A narrower midpiece is thin. Ours: 0.4."""
+    """A narrower midpiece is thin. Ours: 0.3."""
     midpiece_max_width_um: float | None = Field(None, ge=0, le=5)
     """A wider midpiece is thick. Ours: 1.0."""
     midpiece_max_offset_um: float | None = Field(None, ge=0, le=5)

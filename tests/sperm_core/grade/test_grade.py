@@ -71,7 +71,7 @@ ONE_DEFECT = [
     ("double_head", {"head_count": 2}),
     ("asymmetric_insertion", {"midpiece_offset_um": 1.0}),
     ("thick_midpiece", BAD_MIDPIECE),
-    ("thin_midpiece", {"midpiece_width_um": 0.3}),
+    ("thin_midpiece", {"midpiece_width_um": 0.25}),
     ("bent_midpiece", {"head_midpiece_angle_deg": 80.0}),
     ("bent_midpiece", {"head_midpiece_angle_deg": 80.0, "midpiece_offset_um": 1.0}),
     ("coiled_tail", {"tail_loop_um": 9.0, "midpiece_width_um": None, "flags": ("no_midpiece",)}),
