@@ -23,14 +23,18 @@ def with_pixel_sizes(slides: list[SlideSource], um_per_px: float | None) -> list
         return slide if slide.is_scan else _sized_by_metadata(slide)
 
     sized = list(overlapped(slides[0].location, with_size, slides)) if slides else []
-    unsized = (slide for slide in sized if not (slide.um_per_px or slide.error or slide.is_scan))
-    if missing := [slide.slide_id for slide in unsized]:
-        raise InputError(
-            f"The pixel size of {listed(missing)} is missing: the images have none in OME or "
-            "ImageJ metadata, and a DPI tag is not one. Give it with --um-per-px. "
-            f"{HOW_TO_FIND}"
-        )
-    return sized
+    unsized = [s.slide_id for s in sized if not (s.um_per_px or s.error or s.is_scan)]
+    if unsized and not any(slide.is_scan for slide in sized):
+        raise InputError(_missing(listed(unsized)))
+    # Among scans, they may be a scanner's snapshots, or a scan that is as small as a field.
+    return [replace(s, error=_missing(s.slide_id)) if s.slide_id in unsized else s for s in sized]
+
+
+def _missing(slides: str) -> str:
+    return (
+        f"The pixel size of {slides} is missing: the images have none in OME or ImageJ metadata, "
+        f"and a DPI tag is not one. Give it with --um-per-px. {HOW_TO_FIND}"
+    )
 
 
 def check_usable(slide: SlideSource) -> None:

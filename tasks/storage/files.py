@@ -10,7 +10,7 @@ from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location, S3Path
 
 _Place = TypeVar("_Place", Path, S3Path)
-_DICOM = (".dcm", ".dicom")
+_DICOM = (".dcm", ".dicom", ".dic")
 
 
 def suffix_of(file: Location) -> str:

@@ -7,6 +7,7 @@ from tasks.inputs.sources import find_slides
 from tasks.storage.files import image_stamp
 from tests.scan_files import smear_image, write_scan
 from tests.sperm_core.scans.vendor_files import LABEL, write_dicom, write_dicom_scan
+from tests.support import last_run
 
 IMAGE = smear_image()[:64, :64]
 
@@ -94,8 +95,10 @@ def test_what_leica_saves_beside_an_export_is_no_slide(tmp_path):
     assert found(tmp_path) == {"p1": ["a.png"]}
 
 
-def test_a_small_scan_without_a_pixel_size_fails_alone(tmp_path, run):
+def test_among_scans_whatever_has_no_pixel_size_fails_alone(tmp_path, run, store):
     write_scan(tmp_path / "in" / "p1.tif", um_per_px=None)
     write_scan(tmp_path / "in" / "p2.tif")
+    write(tmp_path / "in", "snapshots/1.jpg")
     outcome = run(tmp_path / "in", um_per_px=None, expect=3)
     assert "Published 1 slide" in outcome.out
+    assert {problem.slide_id for problem in last_run(store).problems} == {"p1", "snapshots"}
