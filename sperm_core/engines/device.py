@@ -6,7 +6,7 @@ from functools import cache
 from loky import cpu_count
 
 from sperm_core.base.errors import InputError
-from sperm_core.engines.driver import usable_gpus, why_gpu_is_unused
+from sperm_core.engines.driver import sleep_while_waiting, usable_gpus, why_gpu_is_unused
 from sperm_core.engines.extra import require_extra
 
 
@@ -28,6 +28,7 @@ def choose_device(name: str) -> str:
         return "cpu"
     import torch
 
+    sleep_while_waiting()
     try:
         torch.ones(1, device="cuda").item()
     except RuntimeError as error:

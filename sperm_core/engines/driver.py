@@ -16,6 +16,7 @@ from sperm_core.engines.extra import HOW_TO_INSTALL, has_pytorch
 
 Version = tuple[int, int]
 
+_CU_CTX_SCHED_BLOCKING_SYNC = 4
 _CAPABILITIES = {(13, 0): ((7, 5), 99), (12, 8): ((7, 0), 99), (1, 0): ((5, 0), 9)}
 """From each version of CUDA on, PyTorch's wheels have code for GPUs from this compute capability
 up to that generation."""
@@ -43,6 +44,13 @@ def gpu_memory() -> list[int]:
 def why_gpu_is_unused() -> str | None:
     """Give cause and remedy if there is a GPU, but no PyTorch that can use it."""
     return _survey()[1]
+
+
+def sleep_while_waiting() -> None:
+    """Have this process sleep while it waits for its GPU, instead of spinning. It starts CUDA."""
+    if library := _library():
+        library.cuInit(0)
+        library.cuDevicePrimaryCtxSetFlags_v2(0, _CU_CTX_SCHED_BLOCKING_SYNC)
 
 
 def _survey() -> tuple[list[Gpu], str | None]:
@@ -105,11 +113,16 @@ def _visible_gpus() -> list[Gpu]:
 
 
 @cache
+def _library() -> ctypes.CDLL | None:
+    with suppress(OSError):
+        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    return None
+
+
 def _cuda_of_driver() -> int:
     version = ctypes.c_int(0)
-    for library in ("libcuda.so.1", "nvcuda.dll"):
-        with suppress(OSError):
-            ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(version))
+    if library := _library():
+        library.cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000
 
 

@@ -1,5 +1,6 @@
 """Each engine gives on a GPU what it gives on the CPU. These tests need `sperm_core` alone."""
 
+import ctypes
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.segmentation import StainedField
+from sperm_core.engines.device import choose_device
 from sperm_core.engines.driver import usable_gpus
 from sperm_core.engines.registry import ENGINES
 from sperm_core.measure.measure import measure_sperm
@@ -98,6 +100,13 @@ def test_many_fields_take_no_more_memory_than_one():
         segment("parts", [field(seed % 6) for seed in range(n_fields)], GPU)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] < 2 * peaks[0]
+
+
+def test_waiting_for_the_gpu_is_set_to_block():
+    assert choose_device("auto") == GPU
+    flags = ctypes.c_uint()
+    ctypes.CDLL("libcuda.so.1").cuCtxGetFlags(ctypes.byref(flags))
+    assert flags.value & 7 == 4
 
 
 def test_the_driver_lists_the_gpus_that_pytorch_uses():
