@@ -42,7 +42,6 @@ COLUMNS = {
     "vacuole_count": 2,
     "vacuole_area_um2": 2,
     "head_midpiece_angle_deg": 1,
-    "midpiece_length_um": 2,
     "midpiece_width_um": 2,
     "midpiece_max_angle_deg": 1,
     "tail_length_um": 1,

@@ -10,11 +10,11 @@ import numpy as np
 
 from sperm_core.base.flags import Flag
 from sperm_core.base.lit_area import LitOutline, edge_distance_px
-from sperm_core.base.sperm import FLAGELLUM, Part, Shape, Sperm
+from sperm_core.base.sperm import ENGINE, FLAGELLUM, Part, Shape, Sperm
 from sperm_core.geometry.curves import from_xy
 from sperm_core.measure.flagellum.breaks import tail_break_um
 from sperm_core.measure.flagellum.folds import fold_columns, neck_loop_um
-from sperm_core.measure.flagellum.midpiece import midpiece_columns
+from sperm_core.measure.flagellum.midpiece import end_is_seen, midpiece_columns
 from sperm_core.measure.flagellum.tail import gaps_px, hides_clump, tail_columns
 from sperm_core.measure.flagellum.tips import with_glass_checked, with_tip_checked
 from sperm_core.measure.flagellum.trace import Flagellum, trace_flagellum
@@ -57,7 +57,7 @@ def measure_field(
         sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
     measured = measure_masks(sperm, field.shape, um_per_px, settings, field.lit)
     return [
-        _with_break(with_glass_checked(cell, mask, image, um_per_px), image, um_per_px)
+        _with_image(cell, mask, image, um_per_px)
         for cell, mask in zip(measured, sperm, strict=True)
     ]
 
@@ -83,12 +83,20 @@ def measure_masks(
     ]
 
 
-def _with_break(sperm: Measurements, image: np.ndarray, um_per_px: float) -> Measurements:
-    """Add the one column that needs the image. A doubtful trace may span two sperm's tails."""
-    if sperm.centreline_x_px is None or Flag.UNCERTAIN_TAIL in sperm.flags:
+def _with_image(
+    sperm: Measurements, mask: Sperm, image: np.ndarray, um_per_px: float
+) -> Measurements:
+    """Settle what needs the image. A person's own midpiece keeps its length."""
+    sperm = with_glass_checked(sperm, mask, image, um_per_px)
+    tail = np.array(sperm.centreline_x_px or ()) + 1j * np.array(sperm.centreline_y_px or ())
+    may_be_guessed = mask.source == ENGINE and sperm.midpiece_length_um is not None
+    if may_be_guessed and not (len(tail) and end_is_seen(image, tail, um_per_px)):
+        flags = (*sperm.flags, Flag.MIDPIECE_END_UNSEEN.value)
+        sperm = replace(sperm, midpiece_length_um=None, flags=flags)
+    # A doubtful trace may span two sperm's tails.
+    if not len(tail) or Flag.UNCERTAIN_TAIL in sperm.flags:
         return sperm
-    centreline = np.array(sperm.centreline_x_px) + 1j * np.array(sperm.centreline_y_px)
-    return replace(sperm, tail_break_um=tail_break_um(image, centreline, um_per_px))
+    return replace(sperm, tail_break_um=tail_break_um(image, tail, um_per_px))
 
 
 def measure_sperm(

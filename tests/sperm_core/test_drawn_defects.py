@@ -65,6 +65,21 @@ def test_a_break_has_its_drawn_length():
     assert sperm.tail_break_um == pytest.approx(1.5, abs=0.3)
 
 
+@pytest.mark.parametrize("length_um", [3.0, 6.5, 10.0])
+def test_a_midpiece_whose_end_shows_has_its_drawn_length(length_um):
+    (sperm,) = analysed(picture(replace(PLAIN, midpiece_length_um=length_um))).measurements
+    assert sperm.midpiece_length_um == pytest.approx(length_um, abs=0.6)
+
+
+def test_a_midpiece_that_looks_like_its_tail_has_no_length_and_is_still_judged():
+    # The synthetic midpiece is darker than the tail, so this flagellum is drawn as all tail.
+    even = replace(PLAIN, midpiece_length_um=0, tail_length_um=34)
+    found = analysed(picture(even))
+    (sperm,), (grade,) = found.measurements, found.grades
+    assert sperm.midpiece_length_um is None and "midpiece_end_unseen" in sperm.flags
+    assert sperm.midpiece_width_um is not None and grade.fully_assessed
+
+
 def test_a_crossing_at_the_midpiece_is_no_break_and_no_second_tail():
     across = SpermGeometry(5, 5, 0.75, tail_length_um=16)
     found = analysed(picture(PLAIN, across))

@@ -1,10 +1,12 @@
-"""The midpiece: its rectangle, and how it joins the head."""
+"""The midpiece: its rectangle, how it joins the head, and whether its end can be seen."""
 
 from typing import Any
 
 import numpy as np
 
 from sperm_core.base.sperm import Part
+from sperm_core.geometry.curves import unit
+from sperm_core.geometry.sampling import interpolate
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 from sperm_core.measure.settings import MeasureSettings
@@ -12,6 +14,9 @@ from sperm_core.measure.settings import MeasureSettings
 _MIN_LENGTH_PX = 3
 _MAX_UNTRACED_SHARE = 0.15
 _MIN_AXIS_ELLIPTICITY = 1.25
+_ACROSS_UM = np.linspace(-1.2, 1.2, 25)[:, None, None]
+_FROM_END_UM = np.array([-1, 1])[:, None] * np.linspace(0.4, 2.0, 17)
+_LEAST_STEP = 1.5
 
 
 def midpiece_columns(
@@ -49,3 +54,21 @@ def midpiece_columns(
         columns["head_midpiece_angle_deg"] = float(np.degrees(angle))
         columns["midpiece_offset_um"] = float(abs(from_centre.imag)) * um_per_px
     return columns
+
+
+def end_is_seen(image: np.ndarray, tail: np.ndarray, um_per_px: float) -> bool:
+    """Tell whether the stain steps down where a tail's centreline, as x + iy, begins.
+
+    In most sperm it does not. An engine then ends the midpiece where most labels do, which is a
+    guess. The stain is summed across the line, so that a step in width counts too.
+    """
+    backwards = unit(tail[0] - tail[min(2, len(tail) - 1)])
+    grid = tail[0] - backwards * (_FROM_END_UM + 1j * _ACROSS_UM) / um_per_px
+    strip = interpolate(image, grid.reshape(len(grid), -1), 1.0)
+    light = np.log1p(strip.mean(axis=2, dtype=np.float32)).reshape(grid.shape)
+    beside = np.array([light[:3].mean(axis=0), light[-3:].mean(axis=0)])
+    glass = np.median(beside)
+    before, after = np.sort((glass - light[5:-5]).mean(axis=0))
+    # A crossing tail or debris makes a step too, but also darkens the glass beside the line.
+    is_clean = abs(glass - beside).max() < before[1] - after[-2]
+    return bool(is_clean and after[0] > 0 and before[1] >= _LEAST_STEP * after[-2])

@@ -16,7 +16,6 @@ _CHARTS = (
     ("head_ellipticity", "Head length / width", (1, 2.5), "head_{}_ellipticity"),
     ("head_area_um2", "Head area, µm²", (3, 21), "head_{}_area_um2"),
     ("acrosome_fraction", "Acrosome's share", (0, 0.9), "acrosome_{}_fraction"),
-    ("midpiece_length_um", "Midpiece length, µm", (0, 9), ""),
     ("midpiece_width_um", "Midpiece width, µm", (0, 1.5), "midpiece_{}_width_um"),
     ("tail_length_um", "Whole tails, µm", (0, 60), "tail_{}_length_um"),
 )
