@@ -65,7 +65,7 @@ def main():
     more = views + [flipped(view, 0) for view in views]
     timed(more + [flipped(view, 1) for view in more])
     print("All pairs:")
-    suggest._MOST_HEADS_FOR_ALL_PAIRS = 10**9
+    suggest._MOST_HEADS_FOR_ALL_PAIRS = suggest._SHORTLIST = suggest._BORDER_SHORTLIST = 10**9
     exact = timed(views)
     lost = [views[field].sperm[number] for field, number in exact.keys() - found.keys()]
     print(f"Shortlists lose {len(lost)}, of which {sum(not c.flags for c in lost)} are whole heads")

@@ -3,6 +3,8 @@
 Sperm fill little of a field, and of their own boxes, so only their pixels are visited.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from sperm_core.base.sperm import Shape, Sperm, numbered
@@ -15,8 +17,9 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
     taken: list[np.ndarray] = []
     drawn = []
     for number, cell in numbered(sperm):
-        rows, columns = np.divmod(inside := np.flatnonzero(cell.parts > 0), cell.parts.shape[1])
-        pixels = (rows + cell.top) * shape[1] + columns + cell.left
+        (inside,) = (cell.parts > 0).ravel().nonzero()
+        skipped = inside // cell.parts.shape[1] * (shape[1] - cell.parts.shape[1])
+        pixels = inside + skipped + (cell.top * shape[1] + cell.left)
         free = (place for place, layer in enumerate(taken) if not layer[pixels].any())
         if (place := next(free, len(taken))) == len(taken):
             taken.append(np.zeros(shape[0] * shape[1], bool))
@@ -24,24 +27,25 @@ def to_layers(sperm: list[Sperm], shape: Shape) -> np.ndarray:
         drawn.append((place, pixels, cell.parts.take(inside) + dtype(10 * number)))
     layers = np.zeros((max(len(taken), 1), *shape), dtype)
     for place, pixels, labels in drawn:
-        layers[place].put(pixels, labels)
+        layers[place].ravel()[pixels] = labels
     return layers
 
 
 def from_layers(layers: np.ndarray) -> list[Sperm]:
     """Give the masks alone, in the order in which they were given."""
-    _, rows, columns = labelled = _where(layers)
-    numbers, parts = np.divmod(layers[labelled], 10)
-    order = np.argsort(numbers, kind="stable")
+    _, height, width = layers.shape
+    (pixels,) = (layers.ravel() > 0).nonzero()
+    labels = layers.take(pixels)
+    order = (labels // 10).argsort(kind="stable")
+    pixels, labels = pixels[order], labels[order]
+    numbers, rows = labels // 10, pixels // width
+    parts, columns = (labels - 10 * numbers).astype(np.uint8), pixels - rows * width
+    lasts = (numbers != np.append(numbers[1:], np.uint8(0))).nonzero()[0].tolist()
     sperm = []
-    for own in np.split(order, np.unique(numbers[order], return_index=True)[1])[1:]:
-        top, left = int(rows[own].min()), int(columns[own].min())
-        mask = np.zeros((rows[own].max() + 1 - top, columns[own].max() + 1 - left), np.uint8)
-        mask[rows[own] - top, columns[own] - left] = parts[own]
-        sperm.append(Sperm(top, left, mask, sperm_id=int(numbers[own[0]])))
+    for first, stop in pairwise([0, *(last + 1 for last in lasts)]):
+        y, x = rows[first:stop] - rows[first], columns[first:stop]
+        left = int(x.min())
+        mask = np.zeros((y[-1] + 1, x.max() + 1 - left), np.uint8)
+        mask.ravel()[y * mask.shape[1] + (x - left)] = parts[first:stop]
+        sperm.append(Sperm(int(rows[first]) % height, left, mask, sperm_id=int(numbers[first])))
     return sperm
-
-
-def _where(image: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Do what `np.nonzero` does, which is several times slower but on flat booleans."""
-    return np.unravel_index(np.flatnonzero(image > 0), image.shape)

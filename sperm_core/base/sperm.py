@@ -78,6 +78,11 @@ class Sperm:
             mask |= self.parts == np.uint8(part)
         return mask
 
+    def meets_box_of(self, other: Sperm) -> bool:
+        (height, width), (other_height, other_width) = self.parts.shape, other.parts.shape
+        down, right = other.top - self.top, other.left - self.left
+        return -other_height < down < height and -other_width < right < width
+
     def window(self, top: int, left: int, shape: Shape) -> np.ndarray:
         """Give the parts in any box of the field, with 0 beyond the sperm's own."""
         window = np.zeros(shape, np.uint8)
@@ -86,6 +91,11 @@ class Sperm:
         seen = self.parts[max(0, top) :, max(0, left) :][: target.shape[0], : target.shape[1]]
         target[: seen.shape[0], : seen.shape[1]] = seen
         return window
+
+    def on(self, other: Sperm, *parts: Part) -> np.ndarray:
+        """Mark where in the box this mask lies on these parts of another."""
+        under = Sperm(0, 0, other.window(self.top, self.left, self.parts.shape))
+        return under.mask(*parts) & (self.parts > 0)
 
     def without_cytoplasm(self) -> Sperm:
         """Keep the `LEARNED_PARTS` only, in the same box."""

@@ -1,4 +1,7 @@
-"""Adding each sperm's cytoplasm to its mask."""
+"""Adding each sperm's cytoplasm to its mask.
+
+It also undoes an engine's mistakes: a dark droplet drawn as a head, or as the rear of one.
+"""
 
 from dataclasses import replace
 
@@ -8,13 +11,21 @@ import numpy as np
 from sperm_core.base.flags import Flag
 from sperm_core.base.segmentation import StainedField
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Part, Sperm
-from sperm_core.cytoplasm.false_heads import is_false_head, joined, with_head_cut_back
 from sperm_core.cytoplasm.outline import outline_cytoplasm
-from sperm_core.cytoplasm.pixels import parts_under, pixels_of
+from sperm_core.geometry.pose import points_of
 
 _FILM_UM = 0.11
 _LEAST_WRAPPED_UM2 = 0.5
 """Of the flagellum. A patch that covers less only touches it, and is debris."""
+_LEAST_COVERED = 0.5
+_MOST_STUMP_UM2 = 5.0
+_SHARED_TAIL = 0.7
+_LEAST_SWALLOWED_UM2 = 1.0
+"""Less is only a disagreement on where the head ends, which the engine knows better."""
+_LEAST_DROPLET_SHARE = 0.33
+_LEAST_HEAD_UM2 = 4.0
+_SLIVER_UM = 1.0
+_MIDPIECE_WIDTH_UM = 0.65
 
 
 def with_cytoplasm(sperm: list[Sperm], field: StainedField) -> list[Sperm]:
@@ -24,15 +35,17 @@ def with_cytoplasm(sperm: list[Sperm], field: StainedField) -> list[Sperm]:
     patches = outline_cytoplasm(in_view, field)
     kept, um_per_px = dict(enumerate(sperm)), field.um_per_px
     # A head and its dark droplet may each claim the other. The head has more of an acrosome.
-    for index in sorted(patches, key=lambda index: -len(pixels_of(sperm[index], Part.ACROSOME))):
+    for index in sorted(patches, key=lambda index: -len(points_of(sperm[index], Part.ACROSOME))):
         if index not in kept:
             continue
         owner, patch = kept.pop(index), patches[index]
-        for other, cell in list(kept.items()):
-            if is_false_head(cell, owner, patch, um_per_px):
-                owner = joined(owner, kept.pop(other), um_per_px)
+        for other, cell in [entry for entry in kept.items() if patch.meets_box_of(entry[1])]:
+            if not (covered := patch.on(cell, *HEAD)).any():
+                continue
+            if _is_false_head(cell, owner, int(covered.sum()), um_per_px):
+                owner = _joined(owner, kept.pop(other), um_per_px)
             else:
-                patch = replace(patch, parts=patch.parts * ~parts_under(patch, cell).mask(*HEAD))
+                patch = replace(patch, parts=patch.parts * ~covered)
         kept[index] = _painted(owner, patch, um_per_px)
     return [kept[index] for index in sorted(kept)]
 
@@ -40,11 +53,64 @@ def with_cytoplasm(sperm: list[Sperm], field: StainedField) -> list[Sperm]:
 def _painted(sperm: Sperm, patch: Sperm, um_per_px: float) -> Sperm:
     if not patch.parts.any() or sperm.parts.max() <= max(HEAD):
         return sperm
-    sperm = with_head_cut_back(sperm, patch, um_per_px)
-    wrapped = patch.parts * parts_under(patch, sperm).mask(*FLAGELLUM)
+    sperm = _with_head_cut_back(sperm, patch, um_per_px)
+    wrapped = patch.parts * patch.on(sperm, *FLAGELLUM)
     if np.count_nonzero(wrapped) * um_per_px**2 < _LEAST_WRAPPED_UM2:
         return sperm
     # A wide midpiece may fill the patch, whose outline must still show on both sides of it.
     reach = max(1, round(_FILM_UM / um_per_px))
     film = cv2.dilate(wrapped, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * reach + 1,) * 2))
     return sperm.over(replace(patch, parts=np.maximum(patch.parts, film)))
+
+
+def _is_false_head(other: Sperm, owner: Sperm, covered_px: int, um_per_px: float) -> bool:
+    """Tell whether the head of `other` is the owner's droplet, and they have one tail in all."""
+    if covered_px < _LEAST_COVERED * len(points_of(other, *HEAD)):
+        return False
+    fewer, more = sorted((points_of(cell, *FLAGELLUM) for cell in (owner, other)), key=len)
+    is_stump = len(fewer) * um_per_px**2 <= _MOST_STUMP_UM2
+    return len(more) > 0 and bool(is_stump or np.isin(fewer, more).mean() >= _SHARED_TAIL)
+
+
+def _joined(owner: Sperm, droplet: Sperm, um_per_px: float) -> Sperm:
+    """Give the owner a false head as its cytoplasm, with the flagellum if that one is longer."""
+    cytoplasm = droplet.mask(*HEAD) * np.uint8(Part.CYTOPLASM)
+    if len(points_of(droplet, *FLAGELLUM)) <= len(points_of(owner, *FLAGELLUM)):
+        return owner.over(replace(droplet, parts=cytoplasm))
+    head = replace(owner, parts=owner.parts * owner.mask(*HEAD), flags=droplet.flags)
+    whole = head.over(replace(droplet, parts=np.maximum(droplet.parts, cytoplasm)))
+    return _linked(whole, points_of(droplet, *HEAD).mean(), um_per_px)
+
+
+def _with_head_cut_back(sperm: Sperm, patch: Sperm, um_per_px: float) -> Sperm:
+    """Take a large droplet out of the head's mask. A small one may be the head's own shape."""
+    if np.count_nonzero(patch.on(sperm, *HEAD)) * um_per_px**2 < _LEAST_SWALLOWED_UM2:
+        return sperm
+    is_head = sperm.mask(*HEAD)
+    swallowed = is_head & sperm.on(patch, Part.CYTOPLASM)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (round(_SLIVER_UM / um_per_px) | 1,) * 2)
+    rest = cv2.morphologyEx((is_head & ~swallowed).view(np.uint8), cv2.MORPH_OPEN, disc)
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(rest)
+    areas = stats[1:, cv2.CC_STAT_AREA]
+    most_head_px = np.count_nonzero(patch.parts) / _LEAST_DROPLET_SHARE
+    if not _LEAST_HEAD_UM2 / um_per_px**2 <= areas.max(initial=0) <= most_head_px:
+        return sperm
+    kept = pieces == 1 + areas.argmax()
+    # The opening also shaves specks off the head's front, and those stay.
+    near_kept, near_droplet = (cv2.dilate(m.view(np.uint8), disc) > 0 for m in (kept, swallowed))
+    cut = is_head & ~kept & (near_droplet | ~near_kept)
+    sperm = replace(sperm, parts=np.where(cut, np.uint8(Part.CYTOPLASM), sperm.parts))
+    return _linked(sperm, points_of(sperm, Part.CYTOPLASM).mean(), um_per_px)
+
+
+def _linked(sperm: Sperm, droplet: complex, um_per_px: float) -> Sperm:
+    """Run the midpiece on from the head, through the droplet, to the flagellum beyond it."""
+    beyond = points_of(sperm, *FLAGELLUM)
+    nearest = beyond[np.argsort(abs(beyond - droplet))[: round(0.3 / um_per_px**2) + 1]].mean()
+    way = np.array([points_of(sperm, *HEAD).mean(), droplet, nearest])
+    way -= complex(sperm.left, sperm.top)
+    corners = np.rint([way.real, way.imag]).T.astype(np.int32, order="C")
+    width_px = max(1, round(_MIDPIECE_WIDTH_UM / um_per_px) - 1)
+    link = cv2.polylines(np.zeros_like(sperm.parts), [corners], False, 1, width_px) > 0
+    parts = np.where(link & ~sperm.mask(*HEAD), np.uint8(Part.MIDPIECE), sperm.parts)
+    return replace(sperm, parts=parts, flags=(*sperm.flags, Flag.MIDPIECE_END_UNSEEN.value))

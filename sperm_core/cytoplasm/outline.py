@@ -5,7 +5,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from scipy.special import expit, logit
 
 from sperm_core.base.segmentation import StainedField
 from sperm_core.base.sperm import Part, Sperm
@@ -39,7 +38,7 @@ def outline_cytoplasm(sperm: dict[int, Sperm], field: StainedField) -> dict[int,
     patches = {}
     for first in range(0, len(frames), _NECKS_AT_ONCE):
         batch = frames[first : first + _NECKS_AT_ONCE]
-        crops = np.stack([network_input(cut_density(field, frame)) for _, frame in batch])
+        crops = np.array([network_input(cut_density(field, frame)) for _, frame in batch])
         for (key, frame), crop, logits in zip(batch, crops, _network()(crops)[0], strict=True):
             if logits.max() < _WORTH_A_SECOND_LOOK:
                 continue
@@ -50,11 +49,11 @@ def outline_cytoplasm(sperm: dict[int, Sperm], field: StainedField) -> dict[int,
 
 
 def _largest_patch(logits: np.ndarray, frame: Frame, field: StainedField) -> Sperm | None:
-    chance = expit(logits.max())
+    chance = 1 / (1 + np.exp(-logits.max()))
     if chance < _LEAST_CHANCE:
         return None
     # Doubt whether there is a droplet lowers all its pixels alike, and must not shrink its outline.
-    logits = logits - logit(chance / 2)
+    logits = logits - np.log(chance / (2 - chance))
     x, y, width, height = cv2.boundingRect((logits > 0).view(np.uint8))
     around = [
         (across, down, 1) for across in (x - 2, x + width + 1) for down in (y - 2, y + height + 1)

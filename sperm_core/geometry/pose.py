@@ -1,8 +1,12 @@
 """Which way a sperm lies."""
 
+import cmath
+
+import cv2
 import numpy as np
 
 from sperm_core.base.sperm import Part, Sperm
+from sperm_core.geometry.curves import from_xy
 
 _MIN_ELLIPTICITY = 1.15
 """A rounder head has no long axis to speak of."""
@@ -10,19 +14,27 @@ _MIN_ELLIPTICITY = 1.15
 
 def pixels_of(sperm: Sperm, *parts: Part) -> np.ndarray:
     """List the x and y in the field of each pixel of these parts."""
-    rows, columns = np.divmod(np.flatnonzero(sperm.mask(*parts)), sperm.parts.shape[1])
-    return np.column_stack([columns + sperm.left, rows + sperm.top])
+    found = cv2.findNonZero(sperm.mask(*parts).view(np.uint8))
+    pixels = np.zeros((0, 2), int) if found is None else found.reshape(-1, 2)
+    return pixels + np.array([sperm.left, sperm.top])
+
+
+def points_of(sperm: Sperm, *parts: Part) -> np.ndarray:
+    """List the same as x + iy."""
+    return from_xy(pixels_of(sperm, *parts))
 
 
 def towards_tail(head: np.ndarray, flagellum: np.ndarray, um_per_px: float) -> np.ndarray:
     """Find the unit vector along the head's long axis that points to its neck."""
-    offsets = head - head.mean(axis=0)
-    variances, axes = np.linalg.eigh(offsets.T @ offsets)
-    if not len(flagellum):
-        return axes[:, 1]
-    around = flagellum - head.mean(axis=0)
-    distances = np.hypot(*around.T)
-    neck = around[distances <= distances.min() + 0.5 / um_per_px].mean(axis=0)
-    if variances[1] < _MIN_ELLIPTICITY**2 * variances[0] and neck.any():
-        return neck / np.hypot(*neck)
-    return axes[:, 1] if axes[:, 1] @ neck >= 0 else -axes[:, 1]
+    centre = from_xy(head).sum() / len(head)
+    offsets, around = from_xy(head) - centre, from_xy(flagellum) - centre
+    spread, stretch = np.vdot(offsets, offsets).real, complex(offsets.dot(offsets))
+    axis = cmath.rect(1, cmath.phase(stretch) / 2)
+    if len(around):
+        distances = abs(around)
+        neck = complex(around[distances <= distances.min() + 0.5 / um_per_px].sum())
+        if spread + abs(stretch) < _MIN_ELLIPTICITY**2 * (spread - abs(stretch)) and neck:
+            axis = neck / abs(neck)
+        elif (neck / axis).real < 0:
+            axis = -axis
+    return np.array([axis.real, axis.imag])

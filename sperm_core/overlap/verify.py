@@ -1,11 +1,12 @@
 """Which of the suggested shifts are true overlaps."""
 
+import math
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from scipy.spatial import KDTree
 
+from sperm_core.geometry.curves import from_xy, median
 from sperm_core.measure.measurements import Measurements
 from sperm_core.overlap.suggest import suggest_shifts
 from sperm_core.overlap.view import HEAD_RADIUS_UM, SAME_CUT_HEAD_UM, View
@@ -24,7 +25,7 @@ def find_overlaps(views: Sequence[View], um_per_px: float) -> dict[tuple[int, in
         if not _heads_agree(ours, theirs, shift, um_per_px):
             continue
         # Where the stage seems not to have moved, dust agrees too. So the tails have to.
-        has_moved = np.linalg.norm(shift) * um_per_px > HEAD_RADIUS_UM
+        has_moved = math.hypot(*shift) * um_per_px > HEAD_RADIUS_UM
         if has_moved or _tails_agree(ours.sperm[own], theirs.sperm[other], shift, um_per_px):
             likeness = _likeness(ours, theirs, own, shift, um_per_px, has_moved)
             if likeness > best.get((first, second), (_LEAST_LIKENESS,))[0]:
@@ -38,8 +39,8 @@ def _tails_agree(
     if not (own.centreline_x_px and other.centreline_x_px):
         return not (own.centreline_x_px or other.centreline_x_px)
     ours, theirs = (np.array([s.centreline_x_px, s.centreline_y_px]).T for s in (own, other))
-    shared = ours[: len(theirs)] + shift
-    return bool(np.median(KDTree(theirs).query(shared)[0]) * um_per_px < _SAME_TAIL_UM)
+    apart_px = abs(from_xy(ours[: len(theirs)] + shift)[:, None] - from_xy(theirs)).min(axis=1)
+    return median(apart_px) * um_per_px < _SAME_TAIL_UM
 
 
 def _without_dust(first: View, second: View) -> tuple[np.ndarray, np.ndarray]:
@@ -47,19 +48,18 @@ def _without_dust(first: View, second: View) -> tuple[np.ndarray, np.ndarray]:
     ours, theirs = first.detail, second.detail
     if ours.shape != theirs.shape:
         return ours, theirs
-    dust = cv2.min(cv2.max(ours, np.minimum(theirs, 0)), np.maximum(theirs, 0))
+    dust = cv2.min(cv2.max(ours, cv2.min(theirs, 0)), cv2.max(theirs, 0))
     return ours - dust, theirs - dust
 
 
 def _heads_agree(first: View, second: View, shift: np.ndarray, um_per_px: float) -> bool:
     """Test quickly whether most heads that both fields would show are in both."""
     margin = HEAD_RADIUS_UM / um_per_px
-    moved = first.heads + shift
-    shared = moved[
-        ((moved > margin) & (moved < np.subtract(second.shape[::-1], margin))).all(axis=1)
-    ]
-    near = np.linalg.norm(shared[:, None] - second.heads, axis=2) < SAME_CUT_HEAD_UM / um_per_px
-    return 2 * int(near.any(axis=1).sum()) >= len(shared)
+    right, bottom = second.shape[1] - margin, second.shape[0] - margin
+    moved = from_xy(first.heads + shift).tolist()
+    shared = [head for head in moved if margin < head.real < right and margin < head.imag < bottom]
+    near = abs(np.array(shared)[:, None] - from_xy(second.heads)) < SAME_CUT_HEAD_UM / um_per_px
+    return 2 * int(np.count_nonzero(near.any(axis=1))) >= len(shared)
 
 
 def _likeness(
@@ -68,19 +68,20 @@ def _likeness(
     """Correlate the area that both would show, without the head that suggested it."""
     scale, offset = second.shrink / first.shrink, shift * second.shrink
     offset += (scale - 1) / 2
-    rows, columns = first.detail.shape
-    low = np.clip(np.ceil((1 - offset) / scale), 1, (columns, rows)).astype(int)
-    high = (np.subtract(second.detail.shape[::-1], 1) - offset) / scale
-    high = np.clip(high, 0, (columns - 1, rows - 1)).astype(int)
-    thumbnail_um = um_per_px / first.shrink.mean()
-    centre = (first.heads[head] + 0.5) * first.shrink - 0.5
-    x, y = (np.arange(low[axis], high[axis]) - centre[axis] for axis in (0, 1))
-    around = x**2 > (HEAD_RADIUS_UM / thumbnail_um) ** 2 - y[:, None] ** 2
+    last = np.array([first.detail.shape[::-1], second.detail.shape[::-1]]) - 1
+    left, top = np.maximum(np.ceil((1 - offset) / scale), 1).astype(int).tolist()
+    right, bottom = np.minimum((last[1] - offset) / scale, last[0]).astype(int).tolist()
+    thumbnail_um = 2 * um_per_px / first.shrink.sum()
+    head_x, head_y = ((first.heads[head] + 0.5) * first.shrink - 0.5).tolist()
+    x = np.arange(left, right, dtype=np.float32) - head_x
+    y = np.arange(top, bottom, dtype=np.float32) - head_y
+    around = x**2 > float(HEAD_RADIUS_UM / thumbnail_um) ** 2 - y[:, None] ** 2
     if np.count_nonzero(around) * thumbnail_um**2 < _LEAST_EVIDENCE_UM2:
         return 0.0
     ours, theirs = _without_dust(first, second) if has_moved else (first.detail, second.detail)
-    warp = np.column_stack([np.diag(scale), offset + scale * low])
+    warp = np.array([[scale[0], 0, 0], [0, scale[1], 0]])
+    warp[:, 2] = offset + scale * (left, top)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    theirs = cv2.warpAffine(theirs, warp, around.shape[::-1], flags=flags)[around]
-    ours = ours[low[1] : high[1], low[0] : high[0]][around]
-    return float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-6))
+    theirs = (cv2.warpAffine(theirs, warp, around.shape[::-1], flags=flags) * around).ravel()
+    ours = (ours[top:bottom, left:right] * around).ravel()
+    return float(ours.dot(theirs)) / (math.sqrt(ours.dot(ours) * theirs.dot(theirs)) + 1e-6)

@@ -8,6 +8,7 @@ import numpy as np
 
 from sperm_core.base.flags import Flag
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
+from sperm_core.geometry.pose import points_of
 from sperm_core.geometry.sampling import interpolate
 from sperm_core.measure.measurements import Measurements
 
@@ -33,8 +34,10 @@ def with_tip_checked(
     if tip is None or Flag.TAIL_TIP_UNSEEN in measured.flags:
         return measured
     may_leave = to_edge_px(np.array([tip]))[0] * um_per_px < _NEAR_EDGE_UM
-    others = (other for other in field if other is not sperm)
-    if may_leave or any(_has_head_at(other, tip, _NEAR_HEAD_UM / um_per_px) for other in others):
+    reach = round(_NEAR_HEAD_UM / um_per_px)
+    near = Sperm(round(tip.imag) - reach, round(tip.real) - reach, np.ones((2 * reach + 1,) * 2))
+    others = (other for other in field if other is not sperm and near.meets_box_of(other))
+    if may_leave or any(near.on(other, *HEAD).any() for other in others):
         return _with_tip_unseen(measured)
     return measured
 
@@ -46,7 +49,7 @@ def with_glass_checked(
     tip = _doubted_tip(measured, sperm)
     if tip is None or Flag.TAIL_TIP_UNSEEN in measured.flags:
         return measured
-    own = _flagellum_points(sperm)
+    own = points_of(sperm, *FLAGELLUM)
     last = own[abs(own - tip) <= abs(own - tip).min() + 2 / um_per_px]
     fan = tip + np.exp(1j * np.angle(tip - last.mean())) * _AROUND_UM / um_per_px
     light = cv2.GaussianBlur(interpolate(image, fan, 1.0).mean(axis=2), (0, 0), 1.2)
@@ -62,10 +65,6 @@ def _with_tip_unseen(measured: Measurements) -> Measurements:
     return replace(measured, tail_length_um=None, flags=flags)
 
 
-def _flagellum_points(sperm: Sperm) -> np.ndarray:
-    return np.argwhere(sperm.mask(*FLAGELLUM)) @ [1j, 1] + complex(sperm.left, sperm.top)
-
-
 def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
     """Give where a short tail or a stump ends, as x + iy."""
     if measured.centreline_x_px and measured.centreline_y_px:
@@ -75,15 +74,7 @@ def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
             if is_short
             else None
         )
-    stump = _flagellum_points(sperm)
+    stump = points_of(sperm, *FLAGELLUM)
     if not len(stump) or measured.head_x_px is None or measured.head_y_px is None:
         return None
     return complex(stump[abs(stump - complex(measured.head_x_px, measured.head_y_px)).argmax()])
-
-
-def _has_head_at(sperm: Sperm, point: complex, reach_px: float) -> bool:
-    rows, columns = (
-        slice(max(0, round(at - reach_px)), max(0, round(at + reach_px) + 1))
-        for at in (point.imag - sperm.top, point.real - sperm.left)
-    )
-    return bool(np.isin(sperm.parts[rows, columns], HEAD).any())
