@@ -47,11 +47,11 @@ _CANDIDATES = (
     ("thick_midpiece", "midpiece_relative_width", 1),
     ("bent_midpiece", "midpiece_max_angle_deg", 1),
     ("asymmetric_insertion", "midpiece_relative_offset", 1),
-    ("amorphous_head", "head_rear_excess", 1),
     ("amorphous_head", "head_rear_width", 1),
+    ("amorphous_head", "head_rear_excess", 1),
     ("amorphous_head", "head_base_width", 1),
 )
-_LEAST_GAIN = 2.0
+_LEAST_GAIN = 4.0
 """A candidate stays if it raises the log likelihood of left-out verdicts by this much."""
 _KNOTS = (0.35, 0.65, 0.85, 0.97)
 """As shares of the normal sperm that lie on the usual side."""
@@ -75,8 +75,8 @@ _FIXED_SPREADS = {"midpiece_missing": 1 / MOST_SPREADS, "cytoplasm_fraction": 0.
 _STRICT_IMPORTANCE = 3
 """HuSHeM is small, but three specialists agreed on each head."""
 _STRICT_NORMAL_PASSED = 0.83
-_AMORPHOUS_HANDICAP = 0.75
-"""In log odds. HuSHeM has only clear cases, but on a slide many heads are a little uneven."""
+_NORMAL_HEAD_START = 1.5
+"""In log odds. HuSHeM has only clear cases, but on a slide many heads are only a little off."""
 
 
 def fit_normality(judged: Judged) -> Score:
@@ -154,7 +154,7 @@ def fit_shapes(judged: Judged) -> Weights:
     model = LogisticRegression(C=3, class_weight="balanced").fit((rows - mean) / spread, classes)
     slopes = np.ascontiguousarray(model.coef_ / spread)
     offsets = model.intercept_ - slopes @ mean
-    offsets[LEARNED_SHAPES.index("amorphous")] -= _AMORPHOUS_HANDICAP
+    offsets[LEARNED_SHAPES.index(NORMAL)] += _NORMAL_HEAD_START
     return {"slopes": slopes, "offsets": offsets}
 
 

@@ -59,7 +59,7 @@ ONE_DEFECT = [
     ("pyriform_head", {"head_shape": "pyriform", "head_taper": 0.3}),
     ("pyriform_head", {"head_shape": "pyriform", "head_taper": 0.3, "head_ellipticity": 2.3}),
     ("borderline_head", {"head_ellipticity": 1.85}),
-    ("borderline_midpiece", {"midpiece_max_angle_deg": 40.0}),
+    ("borderline_midpiece", {"head_midpiece_angle_deg": 44.0}),
     ("tapered_head", {"head_ellipticity": 2.1}),
     ("round_head", {"head_ellipticity": 1.2}),
     ("amorphous_head", {"head_shape": "amorphous", "head_asymmetry": 0.07}),
