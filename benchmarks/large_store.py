@@ -9,8 +9,10 @@ import io
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -27,21 +29,25 @@ from tasks.publishing.upgrade import upgrade
 from tasks.publishing.write import write_tables
 from tasks.results.exports.export import export
 from tasks.runner.analysis import describe_analysis
-from tasks.runner.cache import find_or_compute, stage_key
+from tasks.runner.cache import Batch, advance, join, stage_key, whole_slide
+from tasks.runner.direct import InThisThread
 from tasks.runner.finished import check_slides
-from tasks.runner.progress import SlideProgress
 from tasks.stages.ingest import ingest
-from tasks.stages.mapper import InProcess
 from tasks.stages.publish import describe_result, publish
-from tasks.stages.table import CACHED_STAGES
+from tasks.stages.table import CACHED_STAGES, DEDUPE, FIELD_STAGES, GRADE, MEASURE
 from tasks.stages.work import Job, Slide
 from tasks.storage.parquet import decode_rows
-from tasks.store.artifacts import commit_artifact
+from tasks.store.artifacts import Artifact, commit_artifact
 from tasks.store.layout import table_path
 from tasks.store.store import Store, create_store
 from tasks.store.tables import TABLES
 
 UM_PER_PX = 0.106
+
+
+class Model(NamedTuple):
+    slide: Slide
+    artifacts: dict[str, Artifact]
 
 
 def listed(archive: Path) -> list[SlideSource]:
@@ -51,25 +57,28 @@ def listed(archive: Path) -> list[SlideSource]:
 def admitted(job: Job, archive: Path) -> Iterator[Slide]:
     sources = listed(archive)
     admission = Admission(job, sources)
-    return (admission.admit(one, ingest(job, one, InProcess(), True)) for one in sources)
+    mapper = partial(InThisThread().map, name="")
+    return (admission.admit(one, ingest(job, one, mapper, True)) for one in sources)
 
 
-def real_slide(job: Job, folder: Path) -> SlideProgress:
+def real_slide(job: Job, folder: Path) -> Model:
     folder.mkdir()
     Image.fromarray(random_smear(0, 2, shape=(288, 384), um_per_px=UM_PER_PX).image).save(
         folder / "field-0.png"
     )
     upgrade(job.store)
     (slide,) = admitted(job, folder)
-    progress = SlideProgress(slide)
-    for stage in CACHED_STAGES:
-        find_or_compute(progress, stage, InProcess(), True)
-    publish(slide, progress.artifacts, run_id="")
-    return progress
+    batch, artifacts = advance(Batch([slide.work(slide.images[0])]), MEASURE, True), {}
+    for stage in FIELD_STAGES:
+        artifacts[stage.name] = join(slide, stage, [batch], artifacts)
+    for last in (DEDUPE, GRADE):
+        artifacts[last.name], _ = whole_slide(slide, last, artifacts)
+    publish(slide, artifacts, run_id="")
+    return Model(slide, {name: artifact.parts[0] for name, artifact in artifacts.items()})
 
 
 def add_slides(
-    model: SlideProgress, folder: Path, numbers: range, n_fields: int, also_in: Sequence[Store] = ()
+    model: Model, folder: Path, numbers: range, n_fields: int, also_in: Sequence[Store] = ()
 ) -> None:
     store, picture = model.slide.job.store, io.BytesIO()
     Image.new("RGB", (4, 4)).save(picture, "BMP")
@@ -85,7 +94,7 @@ def add_slides(
             artifacts, key = {}, None
             for stage in CACHED_STAGES:
                 key = stage_key(slide, stage, key)
-                artifacts[stage.name] = commit_artifact(
+                artifacts[stage.name], _ = commit_artifact(
                     store, stage.name, key, files[stage.name], {}
                 )
             record = describe_result(slide, artifacts)

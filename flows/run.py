@@ -9,18 +9,25 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from contextvars import copy_context
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from flows.cluster.local import connect, own_cluster
-from flows.servers.abandoned import close_abandoned
+from flows.servers.abandoned import close_abandoned, flow_runs_open
 from flows.servers.prefect_server import check_given_server, own_server, use_given_server
 from flows.servers.processes import workspace
 from tasks.errors import ServiceError
 from tasks.inputs.sources import SlideSource
 from tasks.processes.child import call_in_child
+from tasks.processes.machine import worker_environments
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, check_model, prepare
-from tasks.runner.run import carry_out
+from tasks.runner.run import carry_out, slides_to_do
+from tasks.runner.slides import Runner, in_groups
+from tasks.runner.workers import result_of
+
+if TYPE_CHECKING:
+    from flows.stage_tasks import RunRef, SlideRef
 
 _WIND_DOWN_S = 5
 
@@ -43,9 +50,15 @@ def prepare_for_servers(request: Request, watcher: Watcher) -> Run:
 def analyse_on_servers(run: Run, todo: list[SlideSource]) -> None:
     close_abandoned(run.job.store)
     if todo:
-        _orchestrate(run, todo)
+        _run_flows(run, todo)
         # The server has recorded our tasks, and so all that a killed run sent before them.
         close_abandoned(run.job.store)
+
+
+def slides_for_a_flow(stack: ExitStack, run: Run) -> list["SlideRef"]:
+    """Give the slides that need work, to a flow that calls the stages' tasks itself."""
+    todo = slides_to_do(run)
+    return _start(stack, run, todo)[0].admit(todo) if todo else []
 
 
 def is_in_flow_run() -> bool:
@@ -56,49 +69,87 @@ def is_in_flow_run() -> bool:
     return flow_run.id is not None
 
 
-def _orchestrate(run: Run, todo: list[SlideSource]) -> None:
-    import httpx
-
+def _start(
+    stack: ExitStack, run: Run, todo: list[SlideSource]
+) -> tuple["RunRef", Callable[[], None]]:
+    """Start what the user has not given, and wait for the workers. Prefect may take longer."""
     job, request = run.job, run.request
     run.watcher.working("Starting Prefect and Dask", 0)
+    where = cache(lambda: stack.enter_context(workspace()))
+    if os.environ.get("PREFECT_API_URL") or is_in_flow_run():
+        use_given_server()
+        wait_for_server = check_given_server
+    else:
+        wait_for_server = stack.enter_context(own_server(where(), n_slides=len(todo)))
+    if request.scheduler is None:
+        needs = job.engine.needs(job.settings.segment)
+        cluster = own_cluster(where(), worker_environments(needs, request.workers, job.device))
+        connect_to_cluster = stack.enter_context(cluster)
+    else:
+        connect_to_cluster = partial(connect, request.scheduler)
+    # Dask and Prefect take seconds to import, so that is done while the other processes start.
+    from flows.cluster.workers import DaskWorkers
+
+    # What goes wrong reaches the user through the summary, without tracebacks.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+    client = stack.enter_context(connect_to_cluster())
+    workers = stack.enter_context(closing(DaskWorkers(client, job, run.recorder.note)))
+    import flows.pipeline  # noqa: F401
+    from flows.stage_tasks import RunRef
+
+    workers.wait_until_ready()
+    return RunRef.of(Runner(run, todo, workers)), wait_for_server
+
+
+def _run_flows(run: Run, todo: list[SlideSource]) -> None:
+    import httpx
+
     with ExitStack() as stack:
-        where = cache(lambda: stack.enter_context(workspace()))
-        # Both start first, so that the workers load the model while the server and Prefect load.
-        if os.environ.get("PREFECT_API_URL") or is_in_flow_run():
-            use_given_server()
-            wait_for_server = check_given_server
-        else:
-            wait_for_server = stack.enter_context(own_server(where(), n_slides=len(todo)))
-        if request.scheduler is None:
-            needs = job.engine.needs(job.settings.segment)
-            cluster = own_cluster(where(), needs, request.workers, job.device)
-            connect_to_cluster = stack.enter_context(cluster)
-        else:
-            connect_to_cluster = partial(connect, request.scheduler)
-        # Prefect and Dask take seconds to import.
-        from flows.cluster.pool import Pool
-
-        # What goes wrong reaches the user through the summary, without tracebacks.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
-        client = stack.enter_context(connect_to_cluster())
-        pool = stack.enter_context(closing(Pool(client, job, run.recorder.note)))
-        from flows.pipeline import FlowRunner
-
-        runner = FlowRunner(run, todo, pool)
-        (first,) = runner.group(todo[:1])
-        stack.callback(runner.close)
+        server_outlives_us = bool(os.environ.get("PREFECT_API_URL"))
+        ours, wait_for_server = _start(stack, run, todo)
         try:
-            if wait_for_server is not check_given_server:
-                runner.head_start(first)
-            # `publish` would import it at the very end, while all else waits.
-            import sperm_core.grade.grade  # noqa: F401
-
-            wait_for_server()
-            pool.wait_until_ready()
-            outlives_us = wait_for_server is check_given_server and "PREFECT_API_URL" in os.environ
-            _interruptible(partial(runner.run_flows, todo, first, outlives_us), runner.stop)
+            work = partial(_run_groups, ours, todo, cache(wait_for_server), server_outlives_us)
+            _interruptible(work, ours.runner.stop)
         except httpx.HTTPError as error:
             raise ServiceError(f"The Prefect server failed ({type(error).__name__}).") from error
+
+
+def _run_groups(
+    ours: "RunRef", todo: list[SlideSource], wait_for_server: Callable[[], None], is_shared: bool
+) -> None:
+    """Each group of slides is a flow run."""
+    from prefect.context import SyncClientContext
+    from prefect.runtime import flow_run
+    from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
+
+    from flows.pipeline import HEARTBEAT_S, analyse_slides
+    from flows.servers.flow_runs import send_remaining_events, settle_tasks
+
+    with ExitStack() as stack:
+        stack.enter_context(temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S}))
+        if is_shared:
+            wait_for_server()
+            stack.enter_context(flow_runs_open(ours.runner.run.job.store, ours.run_id, flow_run.id))
+        client = stack.enter_context(SyncClientContext.get_or_create()).client
+        # Each flow run is settled after the next, by when the server has long caught up.
+        settle: Callable[[], None] = lambda: None  # noqa: E731
+        for sources in in_groups(todo):
+            slides = ours.admit(sources)
+            if ours.runner.stop.is_set():
+                break
+            wait_for_server()
+            # This client waits for a server that is restarting. A subflow's new one would not.
+            client.hello()
+            state = analyse_slides(ours, slides, return_state=True)
+            if state.is_crashed() or state.name == "Failed":
+                raise ServiceError(f"The flow run ended as {state.name}: {state.message}")
+            settle()
+            assert state.state_details.flow_run_id is not None
+            settle = partial(
+                settle_tasks, client, state.state_details.flow_run_id, ours.take_endings()
+            )
+        send_remaining_events(ours.run_id)
+        settle()
 
 
 def _interruptible(work: Callable[[], None], stop: threading.Event) -> None:
@@ -115,7 +166,7 @@ def _interruptible(work: Callable[[], None], stop: threading.Event) -> None:
     # With the caller's context, the flow runs are subflows of the caller's.
     threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     try:
-        outcome.result()
+        result_of(outcome)
     except BaseException:
         stop.set()
         with suppress(Exception):

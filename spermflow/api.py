@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from sperm_core.base.wording import counted, listed
 from tasks.errors import ABORTED, ServiceError
 
 if TYPE_CHECKING:
+    from flows.stage_tasks import SlideRef
     from spermflow.results import Results
     from tasks.runner.request import Request
     from tasks.store.runs import RunRecord
@@ -109,41 +110,64 @@ def run(
     IncompleteWarning
         If some fields or slides could not be done.
     """
+    given = dict(locals())
     with _as_a_library():
-        from sperm_core.settings import read_given
         from spermflow.results import Results
-        from tasks.runner.request import Request
-        from tasks.storage.locations import STORAGE_ERRORS, cause, parse_location
+        from tasks.storage.locations import STORAGE_ERRORS, cause
         from tasks.store.analyses import open_analysis
 
-        if isinstance(set, Mapping):
-            set = [f"{name}={value}" for name, value in set.items()]
-        request = Request(
-            input=parse_location(os.fspath(input)),
-            out=parse_location(os.fspath(out)),
-            um_per_px=um_per_px,
-            engine=engine,
-            settings=read_given(
-                Path(config) if config else None, [set] if isinstance(set, str) else set
-            ),
-            sheet=parse_location(os.fspath(sheet)) if sheet else None,
-            labels=Path(labels) if labels else None,
-            drop_labels=drop_labels,
-            prefix=prefix,
-            replace=replace,
-            analysis=analysis,
-            sperm=sperm,
-            workers=workers,
-            device=device,
-            scheduler=scheduler,
-            field_timeout_s=field_timeout,
-        )
+        request = _request(given)
         try:
             record = _carry_out(request, direct)
         except (ServiceError, *STORAGE_ERRORS) as error:
             raise UnfinishedError(f"{cause(error)}. Call it again to finish.") from error
         _tell_what_is_left(record)
         return Results(open_analysis(request.out, analysis), record)
+
+
+@contextmanager
+def slides(input: Place, out: Place, **options: Any) -> Iterator[list["SlideRef"]]:
+    """In a Prefect flow, give the slides that need work, for the tasks of `flows.pipeline`.
+
+    Use it in a `with`, which keeps the workers and the run's record. It takes the options of `run`,
+    but for `direct`, and raises and warns as that does.
+    """
+    from flows.run import is_in_flow_run, prepare_for_servers, slides_for_a_flow
+    from tasks.runner.progress import Watcher
+    from tasks.runner.run import carrying_out
+
+    given = signature(run).bind(input, out, **options)
+    given.apply_defaults()
+    if given.arguments["direct"] or not is_in_flow_run():
+        raise InputError("`slides` works only in a Prefect flow. Elsewhere, use `spermflow.run`.")
+    with _as_a_library():
+        accepted = prepare_for_servers(_request(given.arguments), Watcher())
+    with carrying_out(accepted), ExitStack() as stack:
+        yield slides_for_a_flow(stack, accepted)
+    _tell_what_is_left(accepted.recorder.record)
+
+
+def _request(given: dict[str, Any]) -> "Request":
+    """Make it from the arguments of `run`."""
+    from sperm_core.settings import read_given
+    from tasks.runner.request import Request
+    from tasks.storage.locations import parse_location
+
+    assignments, config = given["set"], given["config"]
+    if isinstance(assignments, Mapping):
+        assignments = [f"{name}={value}" for name, value in assignments.items()]
+    elif isinstance(assignments, str):
+        assignments = [assignments]
+    as_given = ("um_per_px", "engine", "drop_labels", "prefix", "replace", "analysis", "sperm")
+    return Request(
+        input=parse_location(os.fspath(given["input"])),
+        out=parse_location(os.fspath(given["out"])),
+        settings=read_given(Path(config) if config else None, assignments),
+        sheet=parse_location(os.fspath(given["sheet"])) if given["sheet"] else None,
+        labels=Path(given["labels"]) if given["labels"] else None,
+        field_timeout_s=given["field_timeout"],
+        **{name: given[name] for name in (*as_given, "workers", "device", "scheduler")},
+    )
 
 
 def open(store: Place, analysis: str | None = None) -> "Results":
@@ -175,10 +199,7 @@ def _carry_out(request: "Request", direct: bool) -> "RunRecord":
     if not direct and not is_in_flow_run():
         # Prefect reads its settings once for a process, and the caller's may not be ours.
         return call_in_child(_record_of, request, direct)
-    record = _record_of(request, direct)
-    if record.was_interrupted:
-        raise KeyboardInterrupt
-    return record
+    return _record_of(request, direct)
 
 
 def _record_of(request: "Request", direct: bool) -> "RunRecord":
@@ -188,6 +209,8 @@ def _record_of(request: "Request", direct: bool) -> "RunRecord":
 
 
 def _tell_what_is_left(record: "RunRecord") -> None:
+    if record.was_interrupted:
+        raise KeyboardInterrupt
     problems = [problem.describe() for problem in record.problems]
     if record.exit_code == ABORTED:
         causes = " ".join([*record.notes[-1:], *problems[:1]])

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tasks.storage.digests import digest_of, file_digest
+from tasks.storage.digests import digest_of, source_digest
 from tasks.storage.disk import cache_folder, write_file
 
 ROOT = Path(__file__).parents[1]
-_OWN_DIGEST = file_digest(Path(__file__))
+_OWN_DIGEST = source_digest(Path(__file__))
 _CHOOSERS = ("sperm_core.engines.registry", "sperm_core.settings")
 """What these choose, an engine and its settings, is in each key already."""
 
@@ -37,7 +37,7 @@ def code_digest(*modules: str) -> str:
 def weights_digests(*modules: str) -> dict[str, str]:
     """Digest each shipped weights file that the code names, by its name."""
     named = {text for file in code_files(*modules) for text in _read(file).strings}
-    return {file.name: file_digest(file) for file in _weights_in(ROOT) if file.name in named}
+    return {file.name: source_digest(file) for file in _weights_in(ROOT) if file.name in named}
 
 
 def code_files(*modules: str) -> set[Path]:
@@ -93,7 +93,19 @@ def _parse(code: str) -> _Module:
             imports += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             strings.add(node.value)
-    return _Module(digest_of(ast.unparse(tree)), imports, sorted(strings))
+    return _Module(digest_of(_plain(tree)), imports, sorted(strings))
+
+
+def _plain(node: object) -> object:
+    """Describe syntax alike in every version of Python. Later ones add parts that are empty."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return ["f", *(part for part in map(_plain, node.values) if part != "''")]
+    if isinstance(node, ast.AST):
+        parts = {name: _plain(part) for name, part in ast.iter_fields(node) if part}
+        return [type(node).__name__, parts]
+    return [*map(_plain, node)] if isinstance(node, list) else node
 
 
 class _WithoutWords(ast.NodeTransformer):

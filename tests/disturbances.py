@@ -1,6 +1,7 @@
 """Things that happen to a store while a run writes to it."""
 
 import os
+import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from spermflow.cli.main import execute
+from tasks.runner.direct import InThisThread
 from tasks.storage import s3
 from tasks.store import leases
 from tasks.store.runs import RunRecord
@@ -33,6 +35,15 @@ def after_writing(monkeypatch, prefix, action, method="write"):
 
     monkeypatch.setattr(Store, method, write)
     return once.locked
+
+
+class Elsewhere(InThisThread):
+    """Each stage of a batch is done on another worker, to which no pixels travel."""
+
+    keeps_results = True
+
+    def result(self, submitted):
+        return pickle.loads(pickle.dumps(submitted()))
 
 
 class Killed(BaseException):

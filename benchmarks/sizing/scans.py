@@ -31,12 +31,14 @@ UM_PER_PX, SIDE = 0.106, 1024
 MAIN = "from spermflow.cli.main import main; main()"
 REPEAT_FIRST_TILE = """
 from dataclasses import replace
-from tasks.runner.tiles import Screening, TileWork
-analyse, first = TileWork.run, []
-def repeat(work):
-    first[:] = first or [analyse(work)]
-    return replace(first[0], digest=work.digest or f"{work.tile.number:064}")
-TileWork.run, Screening.run = repeat, lambda call: [None] * len(call.tiles)
+from tasks.runner import sampling
+analyse, first = sampling._analyse_tile, []
+def repeat(*arguments):
+    first[:] = first or [analyse(*arguments)]
+    (tile, digest), batch = arguments[-1], first[0].batch
+    work = replace(batch.works[0], digest=digest or f"{tile.number:064}")
+    return replace(first[0], batch=replace(batch, works=[work]))
+sampling._analyse_tile, sampling._screen = repeat, lambda _, tiles: [None] * len(tiles)
 """
 
 

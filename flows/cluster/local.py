@@ -3,40 +3,30 @@
 import json
 import os
 import shutil
-import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flows.servers.processes import Workspace, owned, start_module
-from sperm_core.engines.driver import usable_gpus
-from sperm_core.engines.parts.spec import PARTS
-from sperm_core.engines.settings import SegmentSettings
-from sperm_core.engines.spec import Needs
 from tasks.errors import ServiceError
-from tasks.processes.quick_start import THREAD_VARIABLES, WORKER_ENVIRONMENT, start_quickly
+from tasks.processes.quick_start import GPU_VARIABLE, start_quickly
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_QUIET_WHEN_IDLE = {
+_CONFIGURATION = {
+    # Several of these would cost an idle worker CPU time.
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.system-monitor.gil.enabled": False,
-    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.work-stealing-interval": "100ms",
     "distributed.scheduler.active-memory-manager.start": False,
     "distributed.worker.profile.enabled": False,
 }
 # Dask would dismiss a nanny whose worker is down 15 s after a death, even if that is a later one.
 KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "365d"}
-_MOST_BYTES = 8e9
-"""For a local run, or for each of its GPUs, unless the user asks for more workers."""
-_GPU_WORKER_BYTES = 2.5e9
-_BYTES_BESIDE_WORKERS = 1e9
 _SCRATCH = "dask"
 _CONNECTION = "connection.json"
 _ORDER_VARIABLE = "SPERMFLOW_CLUSTER"
@@ -63,14 +53,14 @@ def connect(address: str, **options: Any) -> Iterator["Client"]:
 
 @contextmanager
 def own_cluster(
-    where: Workspace, needs: Needs, n_workers: int | None, device: str
+    where: Workspace, environments: list[dict[str, str]]
 ) -> Iterator[Callable[[], AbstractContextManager["Client"]]]:
     """Start it, and yield a function that waits for the cluster and connects to it."""
     shutil.rmtree(where.folder / _SCRATCH, ignore_errors=True)
-    order = {_ORDER_VARIABLE: json.dumps([asdict(needs), n_workers, device])}
-    process = start_module(
-        __name__, where, "dask_cluster", {**os.environ, **WORKER_ENVIRONMENT, **order}
-    )
+    # Workers inherit these, since libraries read them when they load. Only their GPUs differ.
+    shared = {name: value for name, value in environments[0].items() if name != GPU_VARIABLE}
+    order = {_ORDER_VARIABLE: json.dumps([one.get(GPU_VARIABLE) for one in environments])}
+    process = start_module(__name__, where, "dask_cluster", {**os.environ, **shared, **order})
 
     def wait_and_connect() -> AbstractContextManager["Client"]:
         from distributed import Security
@@ -85,64 +75,18 @@ def own_cluster(
         yield wait_and_connect
 
 
-def worker_options(
-    needs: Needs, n_workers: int | None, gpus: list[str], n_cores: int, memory_bytes: float
-) -> list[dict[str, Any]]:
-    """List each worker's options. With GPUs, only one worker for each GPU holds the model."""
-    if gpus:
-        # Without a model, a worker needs no more than the lightest engine does.
-        needs = PARTS.needs(SegmentSettings())
-        n_workers = n_workers or _default_workers(needs, n_cores, memory_bytes, len(gpus))
-        return [{"env": {"CUDA_VISIBLE_DEVICES": ""}}] * n_workers + [
-            {"env": {"CUDA_VISIBLE_DEVICES": gpu}, "resources": {"GPU": 1}} for gpu in gpus
-        ]
-    n_workers = n_workers or _default_workers(needs, n_cores, memory_bytes)
-    n_threads = max(1, n_cores // n_workers) if needs.gains_from_threads else 1
-    return [{"env": dict.fromkeys(THREAD_VARIABLES, str(n_threads))}] * n_workers
+def _worker_options(gpu: str | None) -> dict[str, Any]:
+    if gpu is None:
+        return {}
+    return {"env": {GPU_VARIABLE: gpu}, "resources": {"GPU": 1} if gpu else None}
 
 
-def _default_workers(needs: Needs, n_cores: int, memory_bytes: float, n_gpus: int = 0) -> int:
-    room = min(memory_bytes, _MOST_BYTES * max(1, n_gpus))
-    room -= _BYTES_BESIDE_WORKERS + n_gpus * _GPU_WORKER_BYTES
-    return max(1, min(n_cores, int(room / needs.worker_bytes)))
-
-
-def _visible_gpus() -> list[str]:
-    return [gpu.uuid for gpu in usable_gpus()]
-
-
-def _fork_workers(environment: dict[str, str]) -> None:
-    """Have one process import all that workers need, and make them as copies of itself."""
-    from multiprocessing import forkserver, util
-
+def _serve(gpus: list[str | None]) -> None:
+    """Start a worker for each entry."""
     import dask
-
-    def end(*_: object) -> None:
-        # It holds the socket on which copies are ordered.
-        shutil.rmtree(util.get_temp_dir(), ignore_errors=True)
-        os._exit(0)
-
-    signal.signal(signal.SIGTERM, end)
-    os.environ.update(environment)
-    forkserver.set_forkserver_preload(["flows.cluster.template"])
-    forkserver.ensure_running()
-    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-
-
-def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
-    import dask
-    from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, Security, SpecCluster
-    from distributed.system import MEMORY_LIMIT
 
-    gpus = [] if device == "cpu" else _visible_gpus()
-    workers = worker_options(Needs(**needs), n_workers, gpus, CPU_COUNT, MEMORY_LIMIT)
-    # Libraries read their thread counts when they load, before a worker sets its own variables.
-    before_start = WORKER_ENVIRONMENT | ({} if gpus else workers[0]["env"])
-    dask.config.set(_QUIET_WHEN_IDLE | KEEP_NANNIES)
-    dask.config.set({"distributed.nanny.pre-spawn-environ": before_start})
-    if sys.platform == "linux":
-        _fork_workers(before_start)
+    dask.config.set(_CONFIGURATION | KEEP_NANNIES | {"distributed.nanny.pre-spawn-environ": {}})
     # Whoever reaches a scheduler can run code as this user, so even loopback needs a key.
     security = Security.temporary()
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": security}
@@ -152,7 +96,7 @@ def _serve(needs: dict[str, Any], n_workers: int | None, device: str) -> None:
     cluster = SpecCluster(
         scheduler={"cls": Scheduler, "options": shared | {"port": 0, "allowed_failures": 0}},
         workers={
-            n: {"cls": Nanny, "options": nanny | options} for n, options in enumerate(workers)
+            n: {"cls": Nanny, "options": nanny | _worker_options(gpu)} for n, gpu in enumerate(gpus)
         },
         security=security,
     )
@@ -169,4 +113,4 @@ if __name__ in ("__main__", "__mp_main__"):
     start_quickly()
 if __name__ == "__main__":
     with owned():
-        _serve(*json.loads(os.environ[_ORDER_VARIABLE]))
+        _serve(json.loads(os.environ[_ORDER_VARIABLE]))

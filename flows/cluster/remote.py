@@ -1,26 +1,24 @@
 """What runs on a worker. The scheduler imports this too, so it imports little."""
 
-import faulthandler
 import pickle
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tasks.storage.digests import folder_digest
+from sperm_core.base.errors import InputError
+from tasks.processes.time_limit import ending_if_hung
+from tasks.storage.digests import file_digest, folder_digest
+
+if TYPE_CHECKING:
+    from tasks.stages.work import Job
 
 _CODE = ("sperm_core/**/*.py", "sperm_core/**/weights/*", "tasks/**/*.py", "flows/cluster/*.py")
-_STDERR = 2
 
 # Taken on import: an upgrade changes the files, but not what a running worker has loaded.
 _DIGEST = folder_digest(Path(__file__).parents[2], *_CODE)
 _INSTALLATION = f"spermflow {version('spermflow')} (code {_DIGEST[:12]})"
-_deadlines: list[float] = []
-_deadlines_lock = threading.Lock()
 
 
 def installation() -> str:
@@ -33,46 +31,82 @@ class Sealed:
 
     pickled: bytes
     timeout_s: float
+    installation: str
+
+
+@dataclass(frozen=True, repr=False)
+class Answer:
+    """An error travels as a value too: Dask logs exceptions, and their text may name a patient."""
+
+    value: Any = None
+    error: bytes | None = None
+
+    def open(self) -> Any:
+        if self.error:
+            raise pickle.loads(self.error)
+        return self.value
 
 
 def seal(function: Callable[[Any], Any], item: Any, timeout_s: float) -> Sealed:
-    return Sealed(pickle.dumps((function, item)), timeout_s)
+    return Sealed(pickle.dumps((function, item)), timeout_s, installation())
 
 
-def run_sealed(call: Sealed) -> Any:
-    from tasks.stages.mapper import attempt
-
-    with _exit_after(call.timeout_s):
-        return attempt(_open_and_run, call)
-
-
-def _open_and_run(call: Sealed) -> Any:
-    function, item = pickle.loads(call.pickled)
-    return function(item)
-
-
-@contextmanager
-def _exit_after(seconds: float) -> Iterator[None]:
-    """End the process, since a thread cannot be stopped. Its nanny starts another.
-
-    faulthandler's timer fires even if the hang holds the GIL, and logs where each thread was.
-    """
-    deadline = time.monotonic() + seconds
-    with _deadlines_lock:
-        _deadlines.append(deadline)
-        _set_timer()
+def run_sealed(call: Sealed, before: Answer | None = None) -> Answer:
+    """Call the function on its item, or on what the call before it has left on this worker."""
     try:
-        yield
-    finally:
-        with _deadlines_lock:
-            _deadlines.remove(deadline)
-            _set_timer()
+        if call.installation != installation():
+            raise InputError(
+                f"It has {installation()}, and this run {call.installation}. Install the same, "
+                "and restart it."
+            )
+        with ending_if_hung(call.timeout_s):
+            function, item = pickle.loads(call.pickled)
+            return Answer(function(before.open() if before else item))
+    except Exception as error:
+        return Answer(error=_pickled(error))
 
 
-def _set_timer() -> None:
-    """Set the process's one timer, however many calls its threads run."""
-    if _deadlines:
-        seconds = max(min(_deadlines) - time.monotonic(), 0.001)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
-    else:
-        faulthandler.cancel_dump_traceback_later()
+def _pickled(error: Exception) -> bytes:
+    try:
+        pickle.loads(pickled := pickle.dumps(error))
+    except Exception:
+        # As with the storage library's errors.
+        from tasks.storage.locations import cause
+
+        return pickle.dumps(OSError(cause(error)))
+    return pickled
+
+
+def check_worker(job: "Job") -> None:
+    """Raise InputError with the cause, if this worker may not have any of the run's work."""
+    from tasks.runner.slides import load_stages
+    from tasks.storage.locations import check_reach
+    from tasks.store.layout import MARKER
+
+    check_reach(job.store.root)
+    if job.store.size(MARKER) is None:
+        raise InputError(f"It does not see the store at {job.store.root}.")
+    load_stages(job)
+
+
+def check_network(job: "Job") -> bool:
+    """Raise an error if this worker cannot segment, and tell whether it would use a GPU."""
+    import numpy as np
+
+    from sperm_core.base.segmentation import StainedField
+    from sperm_core.engines.device import choose_device
+    from sperm_core.preprocess.preprocess import preprocess
+
+    check_worker(job)
+    segmenter, settings = job.engine.segmenter(), job.settings.segment
+    segmenter.check(settings, job.device)
+    file = job.engine.weights_file(settings)
+    if file and file_digest(file) != job.analysis.weights["segment.weights"]:
+        raise InputError(f"Its {file} holds other weights than the run's.")
+    if choose_device(job.device) != "cuda":
+        return False
+    # Weights load even on a GPU that cannot run them.
+    blank, um_per_px = np.full((256, 256, 3), 200, np.uint8), 0.1
+    glass = preprocess(blank, um_per_px, job.settings.preprocess).glass
+    segmenter.segment([StainedField(blank, glass, um_per_px)], settings, job.device)
+    return True

@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import StateType
 from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
@@ -19,18 +18,6 @@ _FINISHED = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANC
 _DIED = "The process that ran it ended, or lost this server. The next run does what is left."
 
 Filter = dict[str, Any]
-
-
-class Ending(NamedTuple):
-    """Of a task run. Unlike its state, it holds no result or error."""
-
-    task_run_id: UUID | None
-    kind: StateType
-    name: str | None
-
-    @classmethod
-    def of(cls, state: State) -> "Ending":
-        return cls(state.state_details.task_run_id, state.type, state.name)
 
 
 def named(run_id: str) -> Filter:
@@ -49,12 +36,10 @@ def send_remaining_events(run_id: str) -> None:
     APILogWorker.drain_all(timeout=_DRAIN_S)
 
 
-def settle_tasks(
-    client: SyncPrefectClient, flow_run_id: UUID, states: Mapping[str, Ending]
-) -> None:
+def settle_tasks(client: SyncPrefectClient, flow_run_id: UUID, states: Mapping[str, State]) -> None:
     """Task states reach the server late, as events, and a restart loses those that it held.
 
-    Waits as long as they keep arriving, and then sets the missing ones. `states` is by task name.
+    Waits as long as they keep arriving, and then ends those that still run. `states` is by name.
     """
     ours = with_id(flow_run_id)
     n_before, deadline = -1, 0.0
@@ -69,18 +54,7 @@ def settle_tasks(
             break
         time.sleep(0.1)
     for task in list(_unfinished_tasks(client, ours)):
-        ending = states.get(task["name"])
-        state = State(type=ending.kind, name=ending.name) if ending else Crashed()
-        client.set_task_run_state(UUID(task["id"]), state, force=True)
-    # A task that ran wholly within an outage is not there at all.
-    recorded = {task["name"] for task in _pages(client, "/task_runs/filter", {"flow_runs": ours})}
-    for task_name, (task_run_id, kind, name) in states.items():
-        if task_name not in recorded:
-            lost = dict.fromkeys(("name", "task_key", "dynamic_key"), task_name)
-            # With its own id, so that events which do arrive after all make no second task.
-            lost |= {"id": str(task_run_id), "flow_run_id": str(flow_run_id)}
-            body = {**lost, "state": {"type": kind.value, "name": name}}
-            client.request("POST", "/task_runs/", json=body)
+        client.set_task_run_state(UUID(task["id"]), states.get(task["name"], Crashed()), force=True)
 
 
 def unfinished(client: SyncPrefectClient, which: Filter) -> list[UUID]:

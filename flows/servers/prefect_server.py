@@ -11,7 +11,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -38,29 +38,14 @@ _SERVER = {
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
 }
-_FOR_A_RUN = {
-    # Without the UI and the periodic services. Unlike Prefect's ephemeral mode, we own its life.
-    "PREFECT__SERVER_EPHEMERAL": "1",
-    "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
-}
+_FOR_A_RUN = {"PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false"}
 _FOR_THE_UI = {
-    "PREFECT__SERVER_WEBSERVER_ONLY": "1",
     "PREFECT_SERVER_UI_API_URL": "/api",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
 _RESTARTS = 3
 _FEW_SLIDES = 2
 """Recording their task states one by one takes less time than waiting for the last batch."""
-_ASKED_BY_A_RUN = (
-    "/flows",
-    "/flow_runs",
-    "/task_runs",
-    "/logs",
-    "/artifacts",
-    "/events",
-    "/admin",
-    "",
-)
 
 
 def use_given_server() -> None:
@@ -130,8 +115,11 @@ def own_server(
             if where.is_ours:
                 close_dead_flow_runs()
 
-        with closing(process):
+        try:
             yield wait
+        finally:
+            # A run has waited until all was in the database, and SQLite needs no farewell.
+            process.close(grace_s=0)
 
 
 def close_dead_flow_runs() -> None:
@@ -165,15 +153,12 @@ def _serve(listener: int) -> None:
     # A run waits for this start, a fifth of which would go on searching for garbage.
     gc.disable()
     import uvicorn
-    from prefect.server.api import server as api
+    from prefect.server.api.server import create_app
 
-    # FastAPI builds each router that a request passes on its way, which takes 0.4 s for them all.
-    routers = list(getattr(api, "API_ROUTERS", ()))
-    routers.sort(key=lambda router: router.prefix not in _ASKED_BY_A_RUN)
-    api.API_ROUTERS = tuple(routers)
-    server = uvicorn.Server(uvicorn.Config(api.create_app(), log_level="warning"))
-    # A run has waited until all was in the database, and SQLite needs no farewell.
-    server.handle_exit = lambda *_: os._exit(0)  # type: ignore[method-assign]
+    # A run needs neither the UI nor the periodic services, and the UI needs no service.
+    is_for_ui = os.environ.items() >= _FOR_THE_UI.items()
+    app = create_app(ephemeral=not is_for_ui, webserver_only=is_for_ui)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     gc.freeze()
     gc.enable()
     server.run([socket.socket(fileno=listener)])

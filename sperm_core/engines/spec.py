@@ -55,8 +55,6 @@ class Engine:
     """The values of `untangle.method` that it takes, besides `auto`."""
     reads_stain: bool = False
     """Whether a slide's stain profile changes its segmentation."""
-    takes_batches: bool = False
-    """Whether a GPU gains from being given many fields at once."""
 
     def weights_file(self, settings: SegmentSettings) -> Path | None:
         """Give the file that `segment` loads, or None if it fetches its weights by name."""

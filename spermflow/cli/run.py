@@ -67,8 +67,8 @@ def run(
     direct
         Work without Prefect or Dask. It starts sooner, and gives the same results.
     workers
-        Worker processes. By default one per core, as far as they fit in 8 GB, or with `--direct` in
-        half of the memory. A small direct run uses threads instead.
+        Worker processes. By default one per core, as far as memory allows. A small direct run uses
+        threads instead.
     device
         Where the network runs.
     scheduler

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
-from queue import SimpleQueue
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from subprocess import PIPE
 from typing import Any, TypeVar
 
@@ -27,55 +27,38 @@ Result = TypeVar("Result")
 GRACE_S = 4
 
 
-class ChildLostError(ServiceError):
-    """It died before it answered."""
-
-
-class Child:
-    """A process that calls functions for us, one at a time. It starts at once."""
-
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        # It must find the code that we found, and no tasks.py of the user's in its place.
-        path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=PIPE,
-            stdout=PIPE,
-            env={**os.environ, **path, **(environment or {})},
-            **apart(),
-        )
-
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Give what the function returns there, or raise what it raises."""
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests and answers
-        try:
-            # Twice, so that the child's main thread does the imports that it needs.
-            pickle.dump(pickle.dumps((function, arguments)), requests)
-            requests.flush()
-            has_returned, outcome = pickle.load(answers)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise ChildLostError("A process of the run died, perhaps for lack of memory.") from None
-        if not has_returned:
-            raise outcome
-        return outcome
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def close(self) -> None:
-        """Interrupt what it does, and wait until it has ended."""
-        assert self._process.stdin and self._process.stdout
-        with suppress(OSError):
-            self._process.stdin.close()
-        self._process.wait()
-        self._process.stdout.close()
-
-
 def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call a function in a new process."""
-    with closing(Child()) as child:
-        return child.call(function, *arguments)
+    """Call a function in a new process. Give what it returns, or raise what it raises."""
+    # It must find the code that we found, and no tasks.py of the user's in its place.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, **apart())
+    assert child.stdin and child.stdout
+    try:
+        pickle.dump(pickle.dumps((function, arguments)), child.stdin)
+        child.stdin.flush()
+        has_returned, outcome = pickle.load(child.stdout)
+    except (EOFError, OSError, pickle.UnpicklingError):
+        raise ServiceError("A process of the run died, perhaps for lack of memory.") from None
+    finally:
+        # That interrupts it, if it is still at work.
+        child.communicate()
+    if not has_returned:
+        raise outcome
+    return outcome
+
+
+def follow_parent(pipe: Connection) -> None:
+    """Set up a process of a pool. It leaves Ctrl-C to its parent, and ends when the pipe does."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            pipe.recv()
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+    start_quickly()
 
 
 def apart(sockets: Sequence[int] = ()) -> dict[str, Any]:
@@ -88,24 +71,19 @@ def apart(sockets: Sequence[int] = ()) -> dict[str, Any]:
     return {"start_new_session": True, "pass_fds": sockets}
 
 
-def end_with_parent(and_children: bool) -> SimpleQueue[bytes | None]:
-    """End this process when the parent closes its pipe. Give what it sends, and then None."""
+def end_with_parent(and_children: bool) -> None:
+    """End this process when the parent closes its standard input."""
     # On Windows, a read that waits on the standard input itself would block imports.
-    pipe, this = os.fdopen(os.dup(0), "rb"), psutil.Process()
+    pipe, this = os.dup(0), psutil.Process()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    requests: SimpleQueue[bytes | None] = SimpleQueue()
 
     def watch() -> None:
-        with suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                requests.put(pickle.load(pipe))
-        requests.put(None)
+        os.read(pipe, 1)
         for end in (psutil.Process.terminate, psutil.Process.kill):
             for_each(end, [*(this.children(recursive=True) if and_children else ()), this])
             time.sleep(GRACE_S)
 
     threading.Thread(target=watch, daemon=True).start()
-    return requests
 
 
 def for_each(action: Callable[[psutil.Process], None], processes: Iterable[psutil.Process]) -> None:
@@ -118,19 +96,17 @@ def _answer_parent() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Pickled twice, so that the parent is watched while the imports that it needs go on.
+    request = pickle.load(sys.stdin.buffer)
     # Its own children are servers, which it stops in order.
-    requests = end_with_parent(and_children=False)
-    while request := requests.get():
-        pickle.dump(_outcome(request), answers)
-        answers.flush()
-
-
-def _outcome(request: bytes) -> tuple[bool, Any]:
+    end_with_parent(and_children=False)
     try:
         function, arguments = pickle.loads(request)
-        return True, function(*arguments)
+        outcome = True, function(*arguments)
     except BaseException as error:
-        return False, error
+        outcome = False, error
+    pickle.dump(outcome, answers)
+    answers.flush()
 
 
 if __name__ == "__main__":

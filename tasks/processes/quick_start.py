@@ -7,6 +7,7 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     "OPENCV_FOR_THREADS_NUM",

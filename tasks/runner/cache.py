@@ -1,121 +1,210 @@
-"""Caching by content, the same for each stage from preprocess to grade."""
+"""Batches, and caching by content. A worker finds or makes each artifact, and writes it itself."""
 
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakSet
 
+from pydantic import BaseModel
+
+from sperm_core.engines.device import n_cores
 from tasks.errors import TransientError
-from tasks.runner.fields import run_fields
-from tasks.runner.progress import SlideProgress
-from tasks.stages.mapper import Mapper
-from tasks.stages.table import CACHED_STAGES, CachedStage, FieldStage, SlideStage
-from tasks.stages.work import Slide
+from tasks.processes.machine import memory_bytes
+from tasks.processes.time_limit import time_limit
+from tasks.stages.mapper import attempt
+from tasks.stages.table import CACHED_STAGES, FIELD_STAGES, MEASURE, FieldStage, SlideStage
+from tasks.stages.work import FieldWork, InMemory, Job, Slide
 from tasks.storage.digests import digest_of
-from tasks.store.artifacts import (
-    Artifact,
-    Artifacts,
-    Failure,
-    Files,
-    commit_artifact,
-    find_artifact,
-)
+from tasks.storage.threads import overlapped
+from tasks.store.artifacts import Artifact, Artifacts, Failure, commit_artifact, find_artifact
+from tasks.store.layout import INDEX, record_path
+from tasks.store.store import Store
+
+_BATCHES = f"{INDEX}/batches"
+_LEAST_BYTES_KEPT = 5e8
+
+_kept: WeakSet[InMemory] = WeakSet()
+_kept_lock = threading.Lock()
 
 
 @dataclass(frozen=True, repr=False)
-class WholeSlide:
-    """A worker's call for a stage that takes all fields at once."""
+class Batch:
+    """Some fields of one slide, or a tile of a scan, and how far they have come."""
 
-    stage: SlideStage
-    slide: Slide
-    artifacts: Artifacts
+    works: Sequence[FieldWork]
+    field_timeout_s: float | None = None
+    artifacts: Artifacts = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Of each stage that was not cached."""
 
-    def run(self) -> Files:
-        return self.stage.run(self.slide, self.artifacts)
+    def timeout_s(self, works: Sequence[FieldWork]) -> float:
+        """Say how long a stage may take over these fields before they count as hung."""
+        job, size = works[0].job, sum(work.size for work in works)
+        needs = job.engine.needs(job.settings.segment)
+        if self.field_timeout_s:
+            return self.field_timeout_s * size
+        return needs.call_s + needs.field_s * size
 
 
-def stage_key(slide: Slide, stage: CachedStage, key_before: str | None) -> str:
-    """Digest all that goes into a stage. A change reaches all later stages, and no earlier."""
-    inputs = key_before or [slide.um_per_px, [image.digest for image in slide.images]]
-    own = slide.job.analysis.stage_digest(stage.name)
-    return digest_of(stage.name, inputs, own, stage.from_slide(slide))
+class _Members(BaseModel):
+    images: list[str]
 
 
-def find_or_compute(
-    progress: SlideProgress, stage: FieldStage[Any] | SlideStage, mapper: Mapper, is_last_try: bool
-) -> int | None:
-    """Give the slide this stage's artifact. On the last try, fields that still fail do so alone.
+def divide(store: Store, works: Sequence[FieldWork], size: float) -> list[list[FieldWork]]:
+    """Divide a slide's images into batches. Those that were a batch before are one again."""
+    left = {store.key(work.digest): work for work in works}
+    paths = (record_path(_BATCHES, image) for image in list(left))
+    known = overlapped(store.root, lambda path: store.load_disposable(path, _Members), paths)
+    batches = [
+        [left.pop(image) for image in members.images]
+        for members in filter(None, known)
+        if left.keys() >= set(members.images)
+    ]
+    new = list(_runs_of(list(left.values()), size))
+    remember(store, new)
+    return sorted(batches + new, key=lambda batch: batch[0].digest)
 
-    Returns how many fields failed in it, or None if it was cached.
+
+def remember(store: Store, batches: Sequence[Sequence[FieldWork]]) -> None:
+    """Note each batch under its first image, where any slide that has it will look."""
+
+    def save(works: Sequence[FieldWork]) -> None:
+        images = [store.key(work.digest) for work in works]
+        store.save(record_path(_BATCHES, images[0]), _Members(images=images))
+
+    list(overlapped(store.root, save, batches))
+
+
+def _runs_of(works: Sequence[FieldWork], size: float) -> Iterator[list[FieldWork]]:
+    """Cut them into even runs of at most so many usual fields, or of one large field."""
+    per_run = max(1, int(size / max((work.size for work in works), default=1)))
+    n_runs = -(-len(works) // per_run)
+    for number in range(n_runs):
+        yield list(works[len(works) * number // n_runs : len(works) * (number + 1) // n_runs])
+
+
+def stage_key(slide: Slide, stage: FieldStage[Any] | SlideStage, key_before: str | None) -> str:
+    """Digest all that goes into a stage, however the slide is divided into batches.
+
+    A change reaches all later stages, and no earlier.
     """
-    slide, position = progress.slide, CACHED_STAGES.index(stage)
-    before = progress.artifacts[CACHED_STAGES[position - 1].name] if position else None
-    key = stage_key(slide, stage, before.key if before else None)
-    if cached := find_artifact(slide.job.store, stage.name, key):
-        progress.artifacts[stage.name] = cached
-        return None
-    if before and CACHED_STAGES[position - 1] in progress.unsaved:
-        # Another run made that artifact first. What was worked out ahead may not match it.
-        progress.unsaved.clear()
-    inherited = before.failures if before else {}
     if isinstance(stage, FieldStage):
-        artifact = _by_field(progress, stage, key, inherited, mapper, is_last_try)
-    else:
-        # On a worker, or finding overlaps would set the pace of a whole cluster.
-        (files,) = mapper(WholeSlide.run, [WholeSlide(stage, slide, progress.artifacts)])
+        return _key(slide.job, stage, [*map(slide.work, slide.images)], key_before)
+    own = slide.job.analysis.stage_digest(stage.name)
+    return digest_of(stage.name, key_before, own, stage.from_slide(slide))
+
+
+def _key(job: Job, stage: FieldStage[Any], works: Sequence[FieldWork], before: str | None) -> str:
+    inputs = before or [(work.digest, work.um_per_px) for work in works]
+    own = job.analysis.stage_digest(stage.name)
+    return digest_of(stage.name, inputs, own, [*map(stage.from_field, works)])
+
+
+def join(slide: Slide, stage: FieldStage[Any], batches: list[Batch], before: Artifacts) -> Artifact:
+    """List the batches' artifacts as the slide's. `before` has those of the earlier stages."""
+    places = {
+        work.digest: (number, index)
+        for number, batch in enumerate(batches)
+        for index, work in enumerate(batch.works)
+    }
+    key = stage_key(slide, stage, list(before.values())[-1].key if before else None)
+    parts = [batch.artifacts[stage.name] for batch in batches]
+    in_order = [places[image.digest or ""] for image in slide.images]
+    artifact = Artifact.of_parts(stage.name, key, parts, in_order)
+    return artifact.model_copy(update={"key": _after_failures(key, artifact.failures)})
+
+
+def _after_failures(key: str, failures: dict[int, Failure]) -> str:
+    """The next run looks under the usual key, finds nothing, and tries such fields again."""
+    transient = {index: failure.message for index, failure in failures.items() if failure.transient}
+    return digest_of(key, transient) if transient else key
+
+
+def advance(
+    batch: Batch, last: FieldStage[Any], is_last_try: bool, given_up: Failure | None = None
+) -> Batch:
+    """Take a batch through each stage that it lacks, up to `last`.
+
+    On the last try, fields that still fail do so alone. `given_up` fails them all untried.
+    """
+    for stage in FIELD_STAGES[len(batch.artifacts) : FIELD_STAGES.index(last) + 1]:
+        batch = _find_or_compute(batch, stage, is_last_try, given_up)
+    _keep_or_drop([work.in_memory for work in batch.works], is_needed=last is not MEASURE)
+    return batch
+
+
+def _find_or_compute(
+    batch: Batch, stage: FieldStage[Any], is_last_try: bool, given_up: Failure | None
+) -> Batch:
+    job, before = batch.works[0].job, [None, *batch.artifacts.values()][-1]
+    # The folder stands for the very files that the stage builds on.
+    key = _key(job, stage, batch.works, before.folder if before else None)
+    artifact, is_ours, seconds = find_artifact(job.store, stage.name, key), False, batch.seconds
+    if artifact is None:
+        began = time.monotonic()
+        failures = dict(before.failures) if before else {}
+        if given_up:
+            failures = dict.fromkeys(range(len(batch.works)), given_up) | failures
+        outcomes = _run(batch, stage, [i for i in range(len(batch.works)) if i not in failures])
+        own = {i: failure for i, failure in outcomes.items() if isinstance(failure, Failure)}
+        if not is_last_try and any(failure.transient for failure in own.values()):
+            raise TransientError
+        failures |= own
+        results = {index: result for index, result in outcomes.items() if index not in own}
+        files = stage.files(results, batch.works[0].um_per_px)
+        key = _after_failures(key, failures)
+        artifact, is_ours = commit_artifact(job.store, stage.name, key, files, failures)
+        seconds = seconds | {stage.name: time.monotonic() - began}
+    works = batch.works
+    if not is_ours:
+        # Later stages must build on what is stored.
+        works = [replace(work, in_memory=InMemory(work.in_memory.image)) for work in works]
+    artifacts = {**batch.artifacts, stage.name: artifact}
+    return replace(batch, works=works, artifacts=artifacts, seconds=seconds)
+
+
+def _run(batch: Batch, stage: FieldStage[Any], indices: list[int]) -> dict[int, Any]:
+    """Give each of these fields' result, or its Failure."""
+
+    def run(works: list[FieldWork]) -> list[Any]:
+        with time_limit(batch.timeout_s(works)):
+            outcomes = attempt(stage.run, works)
+        if not isinstance(outcomes, Failure):
+            return list(outcomes)
+        return [outcomes] if len(works) == 1 else [run([work])[0] for work in works]
+
+    works = [replace(batch.works[i], index=i, artifacts=batch.artifacts) for i in indices]
+    outcomes = (outcome for few in _runs_of(works, stage.fields_at_once) for outcome in run(few))
+    return dict(zip(indices, outcomes, strict=True))
+
+
+def _keep_or_drop(fields: list[InMemory], is_needed: bool) -> None:
+    """Keep the pixels for the next stage, while this worker has room. Maps are quicker to read."""
+
+    def is_full() -> bool:
+        with _kept_lock:
+            _kept.update(fields)
+            arrays = [one.image for one in _kept]
+            arrays += [maps.channels for one in _kept if (maps := one.segmentation)]
+        n_bytes = sum(array.nbytes for array in arrays if array is not None)
+        return n_bytes > max(_LEAST_BYTES_KEPT, memory_bytes() / n_cores() / 4)
+
+    for name in ("segmentation", "image"):
+        if not is_needed or is_full():
+            for one in fields:
+                setattr(one, name, None)
+
+
+def whole_slide(slide: Slide, stage: SlideStage, artifacts: Artifacts) -> tuple[Artifact, bool]:
+    """Find or make the artifact of a stage that takes all fields, and tell whether it was made."""
+    store, before = slide.job.store, artifacts[CACHED_STAGES[CACHED_STAGES.index(stage) - 1].name]
+    key = stage_key(slide, stage, before.key)
+    own_key = digest_of(key, [part.folder for part in before.parts])
+    if not (part := (found := find_artifact(store, stage.name, own_key))):
+        files = attempt(lambda _: stage.run(slide, artifacts), None)
         if isinstance(files, Failure):
             raise TransientError(files.message)
-        artifact = commit_artifact(slide.job.store, stage.name, key, files, inherited)
-    progress.artifacts[stage.name] = artifact
-    return len(artifact.failures.keys() - inherited.keys())
-
-
-def work_ahead(progress: SlideProgress, mapper: Mapper) -> None:
-    """Work on a new slide's fields. The first stage takes over their results."""
-    slide, first = progress.slide, CACHED_STAGES[0]
-    assert isinstance(first, FieldStage)
-    key = stage_key(slide, first, None)
-    if slide.scan or find_artifact(slide.job.store, first.name, key):
-        return
-    stages = _stages_at_once(slide, first, key, mapper)
-    run_fields(progress, stages, range(len(slide.images)), mapper)
-
-
-def _by_field(
-    progress: SlideProgress,
-    stage: FieldStage[Any],
-    key: str,
-    inherited: dict[int, Failure],
-    mapper: Mapper,
-    is_last_try: bool,
-) -> Artifact:
-    slide = progress.slide
-    failures = stage.refused(slide) | inherited
-    todo = [index for index in range(len(slide.images)) if index not in failures]
-    own = run_fields(progress, _stages_at_once(slide, stage, key, mapper), todo, mapper)
-    if transient := {index: failure.message for index, failure in own.items() if failure.transient}:
-        if not is_last_try:
-            raise TransientError
-        # The next run looks under the usual key, finds nothing, and tries those fields again.
-        key = digest_of(key, transient)
-    failures |= own
-    results = {i: result for i, result in progress.unsaved[stage].items() if i not in failures}
-    files = stage.files(slide, results)
-    artifact = commit_artifact(slide.job.store, stage.name, key, files, failures)
-    if artifact.sizes == {name: len(data) for name, data in files.items()}:
-        del progress.unsaved[stage]
-    return artifact
-
-
-def _stages_at_once(
-    slide: Slide, stage: FieldStage[Any], key: str, mapper: Mapper
-) -> list[FieldStage[Any]]:
-    """List this stage, and those right after it that have no artifact and need the same workers."""
-    stages = [stage]
-    for later in CACHED_STAGES[CACHED_STAGES.index(stage) + 1 :]:
-        key = stage_key(slide, later, key)
-        if not isinstance(later, FieldStage):
-            break
-        changes_workers = mapper.has_gpu and later.runs_network != stage.runs_network
-        if changes_workers or find_artifact(slide.job.store, later.name, key):
-            break
-        stages.append(later)
-    return stages
+        part, _ = commit_artifact(store, stage.name, own_key, files, {})
+    return Artifact(stage=stage.name, key=key, failures=before.failures, parts=[part]), not found

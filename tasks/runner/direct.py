@@ -1,159 +1,139 @@
-"""A run without servers. Threads do a little work, and processes of our own do more."""
+"""A run without servers. Threads do a little work, and a pool of processes does more."""
 
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
-import psutil
-
-from sperm_core.engines.device import choose_device, n_cores
+from sperm_core.engines.device import n_cores
 from tasks.errors import StoppedError
 from tasks.inputs.sources import SlideSource
-from tasks.processes.child import Child, ChildLostError
-from tasks.processes.quick_start import WORKER_ENVIRONMENT
+from tasks.processes.child import follow_parent
+from tasks.processes.machine import worker_environments
+from tasks.processes.quick_start import GPU_VARIABLE
 from tasks.runner.request import Run, check_model, is_usual_model
-from tasks.runner.slides import MOST_SLIDES_AT_ONCE, Runner, SlideRun, in_groups
-from tasks.stages.mapper import Mapper, attempt
-from tasks.stages.table import FieldStage, Stage
-from tasks.stages.work import Job, Result
-from tasks.storage.threads import in_threads
-from tasks.store.artifacts import Failure
+from tasks.runner.slides import Runner, in_groups, load_stages
+from tasks.runner.workers import DIED, Call, WorkerLostError, Workers, result_of
+from tasks.stages.work import Job
 
 LEAST_FIELDS_FOR_PROCESSES = 24
 """Each takes a second to start. Threads wait for each other a quarter of the time."""
-_SLOWER_START_ON_A_GPU = 5
 _FIELDS_PER_SCAN = 200
-_MOST_PROCESSES = 16
-"""By default. This process writes all that they compute, and would not keep up with more."""
-_WORKERS_PER_FEEDER, _MOST_FEEDERS = 3, 4
-"""The work around a GPU's networks is a quarter of a field's, and a process does it on one core."""
+_MOST_THREADS = 4
+"""A third of a field's work holds Python's lock, so more would gain nothing."""
 
 
 def analyse_directly(run: Run, todo: list[SlideSource]) -> None:
     if not todo:
         return
     model = run.job.analysis.engine, run.job.settings.segment, run.job.device
-    n_workers, n_feeders = count_processes(run.job, todo, run.request.workers)
-    runner = ProcessRunner(run, todo, n_workers, n_feeders) if n_workers else Runner(run, todo)
-    with closing(runner):
+    with closing(direct_workers(run.job, todo, run.request.workers)) as workers:
         if not is_usual_model(*model):
-            check_model(*model)
+            workers.call(Call(_check_model, model, "check"))
+        runner = Runner(run, todo, workers)
         for sources in in_groups(todo):
-            runner.analyse(runner.group(sources))
+            runner.each(runner.analyse, runner.admit(sources))
 
 
-def count_processes(job: Job, todo: Sequence[SlideSource], asked: int | None) -> tuple[int, int]:
-    """Give the number of workers and of processes that feed a GPU. Both are 0 if threads do."""
+def direct_workers(job: Job, todo: Sequence[SlideSource], asked: int | None) -> "InThisThread":
     needs = job.engine.needs(job.settings.segment)
-    n_fitting = int(psutil.virtual_memory().total / 2 / needs.worker_bytes)
-    n_workers = asked or min(n_cores(), n_fitting, _MOST_PROCESSES)
+    environments = worker_environments(needs, asked, job.device)
+    # The processes of a pool are all alike, so they share the first GPU.
+    size = environments.count(first := environments[0])
     n_fields = sum(_FIELDS_PER_SCAN if source.is_scan else len(source.fields) for source in todo)
-    if n_fields < LEAST_FIELDS_FOR_PROCESSES or n_workers == 1:
-        return 0, 0
-    if choose_device(job.device) == "cpu":
-        return (0, 0) if needs.gains_from_threads else (n_workers, 0)
-    if n_fields < _SLOWER_START_ON_A_GPU * LEAST_FIELDS_FOR_PROCESSES:
-        return 0, 0
-    if not asked:
-        n_workers = n_workers * _WORKERS_PER_FEEDER // (_WORKERS_PER_FEEDER + 1)
-    most_feeders = _MOST_FEEDERS if job.engine.takes_batches else 1
-    return n_workers, max(1, min(n_workers // _WORKERS_PER_FEEDER, most_feeders))
+    if size > 1 and n_fields >= LEAST_FIELDS_FOR_PROCESSES:
+        return OnProcesses(size, first, job)
+    if size == 1 or needs.gains_from_threads or GPU_VARIABLE in first:
+        return InThisThread()
+    return OnThreads(asked or min(n_cores(), _MOST_THREADS))
 
 
-class ProcessRunner(Runner):
-    """With a GPU, the feeders do nothing but segment. This process is one of them."""
+def _check_model(model: tuple[Any, ...]) -> None:
+    check_model(*model)
 
-    def __init__(
-        self, run: Run, todo: Sequence[SlideSource], n_workers: int, n_feeders: int
-    ) -> None:
-        super().__init__(run, todo)
-        job = run.job
-        load_model = partial(check_model, job.analysis.engine, job.settings.segment, job.device)
-        self._workers = _Team(n_workers, self.stop)
-        self._feeders = _Team(n_feeders, self.stop, load_model) if n_feeders else None
-        n_fields = sum(len(source.fields) for source in todo)
-        # While one slide is finished and another begun, the rest have work for everyone.
-        self._n_slides = 2 + 4 * (n_workers + n_feeders) * len(todo) // max(n_fields, 1)
 
-    def n_slides_at_once(self) -> int:
-        return min(self._n_slides, MOST_SLIDES_AT_ONCE)
+class InThisThread(Workers):
+    """Each call is made when its result is asked for, where Ctrl-C lands."""
 
-    def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> Mapper:
-        takes_whole_tiles = slide.source.is_scan and isinstance(stage, FieldStage)
-        if self._feeders and (stage.runs_network or takes_whole_tiles):
-            return _OnTeam(self._feeders, has_gpu=True)
-        return _OnTeam(self._workers, has_gpu=self._feeders is not None)
+    size, are_processes = 1, False
+
+    def submit(self, call: Call) -> Any:
+        return partial(call.function, call.item)
+
+    def result(self, submitted: Any) -> Any:
+        return submitted()
+
+    def close(self) -> None:
+        self.stop.set()
+
+
+class OnThreads(InThisThread):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self._pool: Executor = ThreadPoolExecutor(size)
+
+    def submit(self, call: Call) -> Future[Any]:
+        if self.stop.is_set():
+            raise StoppedError
+        return self._pool.submit(call.function, call.item)
+
+    def result(self, submitted: Future[Any]) -> Any:
+        try:
+            return result_of(submitted, self.stop)
+        except BrokenExecutor:
+            raise WorkerLostError(DIED) from None
 
     def close(self) -> None:
         super().close()
-        for team in filter(None, (self._workers, self._feeders)):
-            team.close()
+        self._pool.shutdown(cancel_futures=True)
 
 
-class _Team:
-    """Processes that each take one call at a time, so that a crash is that call's own."""
+class OnProcesses(OnThreads):
+    """One death ends the whole pool, and the next call starts another."""
 
-    def __init__(
-        self, size: int, stop: threading.Event, load_model: Callable[[], None] | None = None
-    ) -> None:
-        self.size, self._stop = size, stop
-        self._children: list[Child] = []
-        self._idle: SimpleQueue[Child | None] = SimpleQueue()
-        """None stands for this process."""
-        if load_model is None:
-            for _ in range(size):
-                self._idle.put(self._start())
-            return
-        self._idle.put(None)
-        for _ in range(size - 1):
-            joining = self._start(), load_model
-            threading.Thread(target=self._join_after, args=joining, daemon=True).start()
+    are_processes = True
 
-    def call(self, function: Callable[[Any], Result], item: Any) -> Result | Failure:
-        child = self._idle.get()
-        try:
-            if self._stop.is_set():
-                raise StoppedError
-            return child.call(attempt, function, item) if child else attempt(function, item)
-        except ChildLostError:
-            if self._stop.is_set():
-                raise StoppedError from None
-            child = self._start()
-            return Failure(message="Its worker died, perhaps for lack of memory.", transient=True)
-        finally:
-            self._idle.put(child)
+    def __init__(self, size: int, environment: dict[str, str], job: Job) -> None:
+        from loky.backend import get_context
+
+        super().__init__(size)
+        # Unlike the standard library's, its processes do not run the user's script again.
+        self._context = get_context("loky")
+        self._environment, self._load = environment, partial(load_stages, job)
+        self._their_end, self._our_end = self._context.Pipe(duplex=False)
+        self._restarting = threading.Lock()
+        self._start()
+
+    def submit(self, call: Call) -> Future[Any]:
+        with self._restarting:
+            with suppress(BrokenExecutor):
+                return super().submit(call)
+            self._start()
+            return super().submit(call)
 
     def close(self) -> None:
-        for child in self._children:
-            child.kill()
-        for child in self._children:
-            child.close()
+        with self._restarting:
+            self.stop.set()
+            self._our_end.close()
+        super().close()
 
-    def _start(self) -> Child:
-        self._children.append(child := Child(WORKER_ENVIRONMENT))
-        return child
+    def _start(self) -> None:
+        from concurrent.futures import ProcessPoolExecutor
 
-    def _join_after(self, child: Child, load_model: Callable[[], None]) -> None:
-        # One that finds no room on the GPU stays out.
-        with suppress(Exception):
-            child.call(load_model)
-            self._idle.put(child)
-
-
-@dataclass(frozen=True)
-class _OnTeam:
-    team: _Team
-    has_gpu: bool
-
-    @property
-    def n_workers(self) -> int:
-        return self.team.size
-
-    def __call__(
-        self, function: Callable[[Any], Result], items: Iterable[Any]
-    ) -> Iterator[Result | Failure]:
-        return in_threads(self.team.size, partial(self.team.call, function), items)
+        self._pool = ProcessPoolExecutor(
+            self.size, self._context, follow_parent, (self._their_end,)
+        )
+        # Each call starts a process, which takes this one's variables.
+        before = dict(os.environ)
+        os.environ.update(self._environment)
+        try:
+            for _ in range(self.size):
+                self._pool.submit(self._load)
+        finally:
+            for name in self._environment:
+                del os.environ[name]
+            os.environ.update({name: before[name] for name in self._environment.keys() & before})

@@ -1,15 +1,10 @@
-"""How far a slide has come, and how far the whole run."""
+"""How far a run has come."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from sperm_core.base.wording import counted
 from tasks.stages.table import STAGES, Stage
-from tasks.stages.work import Slide
-from tasks.store.artifacts import Artifact
 
 
 class Watcher:
@@ -20,21 +15,6 @@ class Watcher:
 
     def working(self, what: str, percent: float) -> None:
         """Hear how far it is. Any thread may call this."""
-
-
-@dataclass(repr=False)
-class SlideProgress:
-    """All that changes while a slide is analysed."""
-
-    slide: Slide
-    on_fields_done: Callable[[Stage, float], None] = lambda stage, n_fields: None
-    artifacts: dict[str, Artifact] = field(default_factory=dict)
-    unsaved: dict[Stage, dict[int, Any]] = field(default_factory=dict)
-    """Results that are in no artifact yet, by the index of their image."""
-    suspects: set[int] = field(default_factory=set)
-    """The images that were on a worker when it died or hung."""
-    computed_for_tiles: set[str] = field(default_factory=set)
-    """The stages that some tile of a scan did not find cached."""
 
 
 class RunProgress:

@@ -1,6 +1,7 @@
 """A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -36,20 +37,31 @@ def run_directly(request: Request, watcher: Watcher) -> Recorder:
 
 
 def carry_out(run: Run, analyse: Callable[[Run, list[SlideSource]], None]) -> None:
-    """Hand the slides that need work to `analyse`, and keep the run's record."""
+    with carrying_out(run):
+        analyse(run, slides_to_do(run))
+
+
+def slides_to_do(run: Run) -> list[SlideSource]:
+    """Settle all that takes no reading of images, and give the slides that need work."""
+    waiting = set(run.recorder.record.waiting)
+    settled = [source for source in run.sources if source.slide_id not in waiting]
+    checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
+    todo = [check.source for check in checks if _needs_work(check, run.recorder)]
+    _add_metadata(run)
+    is_here = todo and run.job.device == "auto" and not run.request.scheduler
+    if is_here and (unused := why_gpu_is_unused()):
+        run.recorder.note(unused)
+    return todo
+
+
+@contextmanager
+def carrying_out(run: Run) -> Iterator[None]:
+    """Keep the run's record. Ctrl-C and a lost server end up there, and are not raised."""
     recorder = run.recorder
     recorder.met(run.sources)
     with recorder.recording():
         try:
-            waiting = set(recorder.record.waiting)
-            settled = [source for source in run.sources if source.slide_id not in waiting]
-            checks = check_slides(run.job, run.admission, settled, run.watcher.waiting)
-            todo = [check.source for check in checks if _needs_work(check, recorder)]
-            _add_metadata(run)
-            is_here = todo and run.job.device == "auto" and not run.request.scheduler
-            if is_here and (unused := why_gpu_is_unused()):
-                recorder.note(unused)
-            analyse(run, todo)
+            yield
         except KeyboardInterrupt:
             recorder.cut_short(INTERRUPTED)
         except ServiceError as error:

@@ -1,28 +1,37 @@
 """Sampling a scan: tiles are taken in a fixed order until enough sperm are assessed.
 
-Admission gives a slide whose one field is the whole scan. This gives it its tiles as fields, and
-artifacts that list theirs. From dedupe on, it is a slide like any other.
+Admission gives a slide whose one field is the whole scan. This gives it its tiles as fields, each
+a batch of its own, so that it is cached whatever else is sampled.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
+from sperm_core.base.errors import InputError
+from sperm_core.base.flags import Flag
 from sperm_core.base.wording import counted
-from sperm_core.scans.screening import Skipped
+from sperm_core.formats.damage import faults_as_damage
+from sperm_core.grade.eligibility import parts_assessed, reason_not_to_grade
+from sperm_core.measure.measurements import Measurements
+from sperm_core.scans.screening import Skipped, is_mostly_blurred, reason_to_skip
 from sperm_core.scans.tiles import Grid, Tile
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError, TransientError
-from tasks.runner.cache import stage_key
-from tasks.runner.progress import SlideProgress
-from tasks.runner.tiles import Screening, TileResult, TileWork
+from tasks.runner.cache import Batch, advance
+from tasks.stages.ingest import tile_digest
 from tasks.stages.mapper import Mapper
-from tasks.stages.table import FIELD_STAGES
+from tasks.stages.measure import read_measured
+from tasks.stages.preprocess import image_of
+from tasks.stages.table import MEASURE
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
-from tasks.store.artifacts import Artifact, Failure
+from tasks.storage.parquet import as_record
+from tasks.store.artifacts import Failure
 from tasks.store.scans import ScanRecord
 from tasks.store.slides import FieldRecord
 
@@ -47,37 +56,47 @@ def as_sampled_before(slide: Slide) -> Slide | None:
     return replace(slide, fields=fields, scan=stored.scan)
 
 
-def sample_scan(progress: SlideProgress, mapper: Mapper, is_last_try: bool) -> int:
-    """Do all the stages of fields for a scan, and give the number of tiles that failed."""
-    sample = _Sample(progress.slide, mapper)
+def sample_scan(
+    slide: Slide,
+    mapper: Callable[..., Mapper],
+    on_progress: Callable[[float], None],
+    field_timeout_s: float | None,
+    is_last_try: bool,
+) -> tuple[Slide, list[Batch]]:
+    """Take tiles through all the stages of fields: only measuring tells when there are enough."""
+    sample = _Sample(slide, mapper, partial(_analyse_tile, field_timeout_s, is_last_try))
     for share in sample.take():
-        for stage in FIELD_STAGES:
-            progress.on_fields_done(stage, share)
+        on_progress(share)
     failures = [field.failure for field in sample.fields if field.failure]
     if not is_last_try and any(failure.transient for failure in failures):
         raise TransientError
-    if not sample.results:
+    if not sample.batches:
         raise _nothing_to_analyse(sample.record, failures)
-    notes = progress.slide.notes + sample.notes()
-    slide = replace(progress.slide, fields=sample.fields, scan=sample.record, notes=notes)
-    progress.slide = slide
-    key = None
-    for stage in FIELD_STAGES:
-        key = stage_key(slide, stage, key)
-        parts = [result.artifacts[stage.name] for result in sample.results]
-        progress.artifacts[stage.name] = Artifact.of_parts(stage.name, key, parts)
-    progress.computed_for_tiles = {name for result in sample.results for name in result.computed}
-    return len(failures)
+    notes = slide.notes + sample.notes()
+    return replace(slide, fields=sample.fields, scan=sample.record, notes=notes), sample.batches
+
+
+@dataclass(frozen=True, repr=False)
+class _Analysed:
+    batch: Batch | None
+    """None if the tile is out of focus."""
+    n_assessed: int = 0
 
 
 class _Sample:
     """Outcomes are taken in the tiles' order, so the number of workers has no effect on it."""
 
-    def __init__(self, slide: Slide, mapper: Mapper) -> None:
+    def __init__(
+        self,
+        slide: Slide,
+        mapper: Callable[..., Mapper],
+        analyse: Callable[..., _Analysed | Failure],
+    ) -> None:
         assert slide.scan is not None
         self.fields: list[FieldRecord] = []
-        self.results: list[TileResult] = []
+        self.batches: list[Batch] = []
         self._slide, self._mapper = replace(slide, stored=None, renamed_from=None), mapper
+        self._analyse = partial(analyse, self._slide)
         self._grid = Grid(slide.scan.shape, slide.um_per_px)
         self.record = ScanRecord(
             shape=slide.scan.shape,
@@ -132,19 +151,19 @@ class _Sample:
                 field.tile.number: field.digest for field in stored.fields if field.tile
             }
 
-    def _outcomes(self) -> Iterator[tuple[Tile, TileResult | Failure]]:
+    def _outcomes(self) -> Iterator[tuple[Tile, _Analysed | Failure]]:
         """Work in rounds. One ends when the tiles that are under way will likely be enough."""
         tiles, sent = self._worth_analysing(), deque[Tile]()
 
-        def works(first: Tile) -> Iterator[TileWork]:
+        def works(first: Tile) -> Iterator[tuple[Tile, str | None]]:
             for tile in chain([first], tiles):
                 sent.append(tile)
-                yield TileWork(self._slide, tile, self._digests.get(tile.number))
+                yield tile, self._digests.get(tile.number)
                 if tile.number >= self._least_tiles and self._may_be_enough(len(sent)):
                     return
 
         for first in tiles:
-            for outcome in self._mapper(TileWork.run, works(first)):
+            for outcome in self._mapper(runs_network=True)(self._analyse, works(first)):
                 yield sent.popleft(), outcome
 
     def _worth_analysing(self) -> Iterator[Tile]:
@@ -157,8 +176,9 @@ class _Sample:
         batches = [
             numbers[i : i + _SCREENED_PER_CALL] for i in range(0, len(numbers), _SCREENED_PER_CALL)
         ]
-        calls = (Screening(self._slide, [*map(self._grid.tile, batch)]) for batch in batches)
-        for batch, reasons in zip(batches, self._mapper(Screening.run, calls), strict=True):
+        calls = ([*map(self._grid.tile, batch)] for batch in batches)
+        screened = self._mapper()(partial(_screen, self._slide), calls)
+        for batch, reasons in zip(batches, screened, strict=True):
             if isinstance(reasons, Failure):
                 raise TransientError(reasons.message)
             for number, reason in zip(batch, reasons, strict=True):
@@ -167,24 +187,25 @@ class _Sample:
                 else:
                     yield self._grid.tile(number)
 
-    def _add(self, tile: Tile, outcome: TileResult | Failure) -> None:
+    def _add(self, tile: Tile, outcome: _Analysed | Failure) -> None:
         whole = self._slide.fields[0]
         self._n_read += 1
         if isinstance(outcome, Failure):
             self.fields.append(whole.of_tile(tile, failure=outcome))
-        elif outcome.is_out_of_focus:
+        elif outcome.batch is None:
             self._skipped[tile.number] = Skipped.OUT_OF_FOCUS
         else:
-            index, is_corrected = len(self.results), outcome.digest in self._slide.corrections
+            index, digest = len(self.batches), outcome.batch.works[0].digest
+            is_corrected = digest in self._slide.corrections
             self.fields.append(
-                whole.of_tile(tile, digest=outcome.digest, index=index, corrected=is_corrected)
+                whole.of_tile(tile, digest=digest, index=index, corrected=is_corrected)
             )
-            self.results.append(outcome)
+            self.batches.append(outcome.batch)
             self._n_assessed += outcome.n_assessed
 
     @property
     def _n_counted(self) -> int:
-        return min(self._n_assessed, _MOST_SPERM_PER_TILE * len(self.results))
+        return min(self._n_assessed, _MOST_SPERM_PER_TILE * len(self.batches))
 
     def _is_enough(self) -> bool:
         if (wanted := self.record.sperm_wanted) is None:
@@ -197,8 +218,45 @@ class _Sample:
         return self._n_counted + n_under_way * per_tile >= (self.record.sperm_wanted or math.inf)
 
 
+def _screen(slide: Slide, tiles: Sequence[Tile]) -> list[Skipped | None]:
+    """Look at small copies of some tiles."""
+    reasons: list[Skipped | None] = [None] * len(tiles)
+    with slide.work(slide.fields[0]).scan() as scan:
+        for place, tile in enumerate(tiles):
+            # A damaged tile goes on, and fails with its cause when it is analysed.
+            with suppress(InputError), faults_as_damage("scan"):
+                reasons[place] = reason_to_skip(scan, tile, slide.um_per_px)
+    return reasons
+
+
+def _analyse_tile(
+    field_timeout_s: float | None, is_last_try: bool, slide: Slide, known: tuple[Tile, str | None]
+) -> _Analysed | Failure:
+    """The digest is known if the store has this tile, and the scan has not changed since."""
+    tile, digest = known
+    unread = slide.work(slide.fields[0].of_tile(tile))
+    if digest is None:
+        image, limit = image_of(unread), slide.job.settings.preprocess.max_blur_um
+        if is_mostly_blurred(image, tile, slide.um_per_px, limit):
+            return _Analysed(None)
+        digest = tile_digest(image, tile)
+    work = slide.work(slide.fields[0].of_tile(tile, digest=digest))
+    batch = Batch([replace(work, in_memory=unread.in_memory)], field_timeout_s)
+    batch = advance(batch, MEASURE, is_last_try)
+    if failure := batch.artifacts[MEASURE.name].failures.get(0):
+        return failure
+    rows = read_measured(slide.job.store, batch.artifacts)
+    return _Analysed(batch, sum(_is_assessed(as_record(Measurements, row)) for row in rows))
+
+
+def _is_assessed(sperm: Measurements) -> bool:
+    """Tell whether it will surely count. Its verdict has no say in when sampling ends."""
+    is_graded = Flag.POOR_IMAGE not in sperm.flags and reason_not_to_grade(sperm) is None
+    return is_graded and parts_assessed(sperm) >= {"head", "midpiece", "tail"}
+
+
 def _stamp(slide: Slide) -> str:
-    rules = code_digest(__name__, "tasks.runner.tiles"), slide.job.settings.preprocess.max_blur_um
+    rules = code_digest(__name__), slide.job.settings.preprocess.max_blur_um
     return digest_of(slide.stamps[slide.fields[0].file], slide.um_per_px, rules)
 
 

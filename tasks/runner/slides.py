@@ -1,46 +1,67 @@
-"""Taking slides from ingest to publish. `flows` does the same, with Prefect's retries and Dask."""
+"""Taking slides from ingest to publish. `flows` makes each stage a Prefect task."""
 
+import math
 import threading
-from collections import defaultdict
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sperm_core.base.errors import InputError
-from sperm_core.engines.device import n_cores
 from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.scan_files import is_fetched
 from tasks.inputs.sources import SlideSource
-from tasks.runner.cache import find_or_compute, work_ahead
-from tasks.runner.progress import RunProgress, SlideProgress
+from tasks.runner.cache import Batch, advance, divide, join, remember, whole_slide
+from tasks.runner.progress import RunProgress
 from tasks.runner.request import Run
 from tasks.runner.sampling import sample_scan
+from tasks.runner.workers import DIED, PLAIN_CALL_S, Call, WorkerLostError, Workers, result_of
 from tasks.stages.ingest import Ingested, ingest, unchanged_files
-from tasks.stages.mapper import InProcess, Mapper
+from tasks.stages.mapper import Mapper
 from tasks.stages.publish import publish
-from tasks.stages.table import INGEST, PUBLISH, STAGES, FieldStage, SlideStage, Stage
-from tasks.stages.work import Job
+from tasks.stages.table import (
+    FIELD_STAGES,
+    INGEST,
+    MEASURE,
+    PUBLISH,
+    STAGES,
+    FieldStage,
+    SlideStage,
+    Stage,
+)
+from tasks.stages.work import Job, Slide
 from tasks.storage.copies import MOST_COPIES
 from tasks.storage.locations import cause
-from tasks.store.slides import content_digest
+from tasks.store.artifacts import Artifact, Artifacts, Failure
+from tasks.store.slides import SlideRecord
 
 SLIDES_PER_GROUP = 200
 """A group is ingested, admitted and analysed before the next is begun."""
-MOST_SLIDES_AT_ONCE = 16
 RETRY_DELAYS_S: list[float] = [1, 4]
-NOT_RETRIED = (HeldBackError, StoppedError)
+MOST_FIELDS_PER_BATCH = 32
+_MOST_BATCH_S = 1000
+"""In an engine's time-outs for a field. A slow engine gets small batches, and saves work sooner."""
+_MOST_SLIDES_AT_ONCE = 128
 _MOST_ABORTED_IN_A_ROW = 8
-_MOST_THREADS = 4
-"""A third of a field's work holds Python's lock, so more would gain nothing."""
+_PLAIN_FIELD_S = 5
 
 
-@dataclass(repr=False)
+class Outcome(NamedTuple):
+    was_computed: bool
+    n_fields_failed: int = 0
+    seconds: float = 0
+    """That workers spent on its batches."""
+    was_repeated: bool = False
+    """A worker was lost on the way."""
+
+
+@dataclass(eq=False, repr=False)
 class SlideRun:
     """One slide on its way. What a step needs is dropped when that step is over."""
 
@@ -49,185 +70,275 @@ class SlideRun:
     rank: int
     """Earlier slides get workers first, so that one is published while the next is computed."""
     ingested: dict[str, Ingested] | None = None
-    """From ingest until admission."""
-    progress: SlideProgress | None = None
-    """From admission until publish."""
-    early_ingest: "StageOutcome | None" = None
-    """If a head start has ingested and admitted it."""
-    ahead: threading.Thread | None = None
-    """Works on its fields, from the head start until they are done."""
-
-
-class StageOutcome(NamedTuple):
-    was_computed: bool
-    n_fields_failed: int
+    admitted: Slide | None = None
+    batches: list[tuple[Batch, Any]] | None = None
+    """Each with the call that has left it on a worker."""
+    artifacts: dict[str, Artifact] = field(default_factory=dict)
+    outcomes: dict[Stage, Outcome] = field(default_factory=dict)
+    has_ended: bool = False
 
 
 class Runner:
-    """Works in this process. A subclass changes where, through the first three methods."""
-
-    def __init__(self, run: Run, todo: Sequence[SlideSource]) -> None:
-        self.run, self.recorder, self.stop = run, run.recorder, threading.Event()
-        n_fields = sum(len(source.fields) for source in todo)
+    def __init__(self, run: Run, todo: Sequence[SlideSource], workers: Workers) -> None:
+        self.run, self.recorder, self.workers, self.stop = run, run.recorder, workers, workers.stop
+        self._n_fields_left = n_fields = sum(len(source.fields) for source in todo)
         has_scans = any(source.is_scan for source in todo)
         self.progress = RunProgress(len(todo), n_fields, run.watcher, has_scans)
-        self._content_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._usual_n_fields = max(1, n_fields / len(todo))
         self._n_aborted_in_a_row = 0
+        self._lock = threading.Lock()
 
-    def n_slides_at_once(self) -> int:
-        return 1
-
-    def mapper(self, slide: SlideRun, stage: Stage, is_retry: bool) -> Mapper:
-        n_threads = 1 if slide.source.is_scan else _default_threads(self.run.job)
-        return InProcess(self.run.request.workers or n_threads)
-
-    def run_stage(self, slide: SlideRun, stage: Stage) -> Exception | None:
-        """Call `try_stage` until it succeeds, or give the error that ended the slide."""
-        for n_try in count(1):
-            try:
-                self.try_stage(slide, stage, n_try)
-                break
-            except Exception as error:
-                is_last = isinstance(error, NOT_RETRIED) or n_try > len(RETRY_DELAYS_S)
-                if is_last or self.stop.wait(RETRY_DELAYS_S[n_try - 1]):
-                    return error
-        return None
-
-    def group(self, sources: Sequence[SlideSource]) -> list[SlideRun]:
+    def admit(self, sources: Sequence[SlideSource]) -> list[SlideRun]:
+        """Ingest these slides, and give those that may be analysed."""
         key = self.run.job.store.key
-        return [SlideRun(key(source.slide_id), source, rank) for rank, source in enumerate(sources)]
-
-    def head_start(self, slide: SlideRun) -> None:
-        """Admit the first slide and begin its fields. `analyse` meets any fault again."""
-
-        def begin_fields(progress: SlideProgress) -> None:
-            with suppress(Exception):
-                work_ahead(progress, self.mapper(slide, STAGES[1], False))
-
-        with suppress(Exception):
-            outcome = self._ingest(slide, self.mapper(slide, INGEST, False), is_last_try=False)
-            ingested, slide.ingested = slide.ingested, None
-            assert ingested is not None
-            slide.progress, slide.early_ingest = self._admitted(slide, ingested), outcome
-            slide.ahead = threading.Thread(target=begin_fields, args=[slide.progress], daemon=True)
-            slide.ahead.start()
-
-    def analyse(self, group: list[SlideRun]) -> None:
-        self._content_locks.clear()
-        self._each(partial(self._run_stages, [INGEST]), group)
+        group = [SlideRun(key(source.slide_id), source, n) for n, source in enumerate(sources, 1)]
+        self.each(partial(self.run_stage, stage=INGEST), group)
         # One by one and in order, so that the outcome is repeatable.
-        admitted = [slide for slide in group if self._admit(slide)]
-        self._each(self._analyse_admitted, admitted)
+        for slide in group:
+            ingested, slide.ingested = slide.ingested, None
+            if ingested is not None and not self.stop.is_set():
+                try:
+                    slide.admitted = self.run.admission.admit(slide.source, ingested)
+                except Exception as error:
+                    self._fail(slide, PUBLISH, error)
+        return [slide for slide in group if slide.admitted]
 
-    def try_stage(self, slide: SlideRun, stage: Stage, n_try: int) -> StageOutcome:
-        mapper, is_last_try = self.mapper(slide, stage, n_try > 1), n_try > len(RETRY_DELAYS_S)
-        if slide.ahead and stage is not INGEST:
-            slide.ahead.join()
-        if stage is INGEST and slide.early_ingest:
-            outcome = slide.early_ingest
-        elif slide.progress is None:
-            outcome = self._ingest(slide, mapper, is_last_try)
-        elif slide.progress.slide.scan and isinstance(stage, FieldStage):
-            is_first = not slide.progress.artifacts
-            n_tiles_failed = sample_scan(slide.progress, mapper, is_last_try) if is_first else 0
-            outcome = StageOutcome(stage.name in slide.progress.computed_for_tiles, n_tiles_failed)
-        elif isinstance(stage, FieldStage | SlideStage):
-            n_failed = find_or_compute(slide.progress, stage, mapper, is_last_try)
-            outcome = StageOutcome(n_failed is not None, n_failed or 0)
-        else:
-            run_id = self.recorder.record.run_id
-            result, was_written = publish(slide.progress.slide, slide.progress.artifacts, run_id)
-            finish_rename(slide.progress.slide)
-            self.recorder.slide_done(
-                slide.source.slide_id, slide.progress.slide, result, was_written
-            )
-            outcome = StageOutcome(was_written, 0)
-        n_fields = len(slide.source.fields)
-        self.progress.passed(slide.key, n_fields, stage, n_fields)
-        self.recorder.count(stage, "computed" if outcome.was_computed else "cached")
-        return outcome
+    def each(self, function: Callable[[Any], object], slides: Sequence[Any]) -> None:
+        """Work on enough slides at once that each worker has its next batch waiting."""
+        if not self.workers.are_processes:
+            # In this thread, where Ctrl-C lands.
+            for slide in slides:
+                function(slide)
+            return
+        n_batches = max(self._usual_n_fields / MOST_FIELDS_PER_BATCH, 0.5)
+        n_threads = min(2 + int(2 * self.workers.size / n_batches), _MOST_SLIDES_AT_ONCE)
+        with ThreadPoolExecutor(n_threads) as threads:
+            try:
+                for future in [threads.submit(copy_context().run, function, one) for one in slides]:
+                    result_of(future)
+            except BaseException:
+                self.stop.set()
+                raise
+
+    def analyse(self, slide: SlideRun) -> None:
+        for stage in STAGES[1:]:
+            self.run_stage(slide, stage)
+
+    def run_stage(self, slide: SlideRun, stage: Stage) -> None:
+        for n_try in count(1):
+            if slide.has_ended or self.stop.is_set():
+                return
+            with suppress(Exception):
+                self.try_stage(slide, stage, n_try)
+                return
+            if not slide.has_ended:
+                self.stop.wait(RETRY_DELAYS_S[n_try - 1])
+
+    def try_stage(self, slide: SlideRun, stage: Stage, n_try: int) -> Outcome:
+        """Do it, and any before it that are missing. If no retry can help, the slide ends."""
+        is_last_try, step = n_try > len(RETRY_DELAYS_S), stage
+        try:
+            for step in STAGES[: STAGES.index(stage) + 1]:
+                if step not in slide.outcomes:
+                    if self.stop.is_set() or slide.has_ended:
+                        raise StoppedError
+                    slide.outcomes[step] = outcome = self._try(slide, step, is_last_try)
+                    self._passed(slide, step, len(slide.source.fields))
+                    self.recorder.count(step, "computed" if outcome.was_computed else "cached")
+        except Exception as error:
+            if isinstance(error, ServiceError):
+                self.abort(error)
+            if is_last_try or self.stop.is_set() or isinstance(error, HeldBackError | StoppedError):
+                self._fail(slide, step, error)
+            raise
+        return slide.outcomes[stage]
 
     def abort(self, error: ServiceError) -> None:
         self.recorder.cut_short(str(error))
         self.stop.set()
 
-    def close(self) -> None:
-        """Make all work end soon."""
-        self.stop.set()
+    def _try(self, slide: SlideRun, stage: Stage, is_last_try: bool) -> Outcome:
+        if stage is INGEST:
+            return self._ingest(slide, is_last_try)
+        assert slide.admitted is not None
+        if isinstance(stage, FieldStage):
+            return self._by_batch(slide, stage, is_last_try)
+        timeout_s = PLAIN_CALL_S + _PLAIN_FIELD_S * len(slide.admitted.fields)
+        call = partial(Call, name=f"{stage.name}-{slide.key}", timeout_s=timeout_s)
+        if isinstance(stage, SlideStage):
+            work = partial(whole_slide, stage=stage, artifacts=slide.artifacts)
+            slide.artifacts[stage.name], is_new = self.workers.call(call(work, slide.admitted))
+            return Outcome(is_new)
+        write = partial(_publish, artifacts=slide.artifacts, run_id=self.recorder.record.run_id)
+        result, was_written = self.workers.call(call(write, slide.admitted))
+        self.recorder.slide_done(slide.source.slide_id, slide.admitted, result, was_written)
+        self._n_aborted_in_a_row = 0
+        self._end(slide)
+        return Outcome(was_written)
 
-    def _ingest(self, slide: SlideRun, mapper: Mapper, is_last_try: bool) -> StageOutcome:
-        known = unchanged_files(self.run.job, slide.source)
+    def _mapper(self, slide: SlideRun, stage: Stage, **options: Any) -> Mapper:
+        return partial(self.workers.map, name=f"{stage.name}-{slide.key}", **options)
+
+    def _ingest(self, slide: SlideRun, is_last_try: bool) -> Outcome:
+        known, mapper = unchanged_files(self.run.job, slide.source), self._mapper(slide, INGEST)
         slide.ingested = ingest(self.run.job, slide.source, mapper, is_last_try)
         read = [file for stem, file in slide.ingested.items() if stem not in known]
         failures = [field.failure or field.labels_failure for file in read for field in file.fields]
-        return StageOutcome(bool(read), sum(map(bool, failures)))
+        return Outcome(bool(read), sum(map(bool, failures)))
 
-    def _admit(self, slide: SlideRun) -> bool:
-        ingested, slide.ingested = slide.ingested, None
-        if ingested is not None and not self.stop.is_set():
+    def _by_batch(self, slide: SlideRun, stage: FieldStage[Any], is_last_try: bool) -> Outcome:
+        assert slide.admitted is not None
+        if slide.batches is None:
+            slide.batches = [(batch, None) for batch in self._batches(slide, stage, is_last_try)]
+        was_repeated = self._advance(slide, stage, is_last_try)
+        batches, before = [batch for batch, _ in slide.batches], slide.artifacts
+        artifact = join(slide.admitted, stage, batches, before)
+        if before:
+            n_failed = len(artifact.failures) - len(list(before.values())[-1].failures)
+        else:
+            fields = slide.admitted.fields
+            n_failed = len(artifact.failures) + sum(field.index is None for field in fields)
+        slide.artifacts[stage.name] = artifact
+        if stage is MEASURE:
+            slide.batches = []
+        seconds = [batch.seconds[stage.name] for batch in batches if stage.name in batch.seconds]
+        return Outcome(bool(seconds), n_failed, sum(seconds), was_repeated)
+
+    def _batches(self, slide: SlideRun, stage: Stage, is_last_try: bool) -> list[Batch]:
+        admitted, job, limit_s = slide.admitted, self.run.job, self.run.request.field_timeout_s
+        assert admitted is not None
+        if admitted.scan:
+
+            def on_progress(share: float) -> None:
+                for one in FIELD_STAGES:
+                    self._passed(slide, one, share)
+
+            # Each tile has time limits of its own, within this one.
+            mapper = partial(self._mapper, slide, stage, rank=slide.rank, timeout_s=86400)
+            slide.admitted, batches = sample_scan(
+                admitted, mapper, on_progress, limit_s, is_last_try
+            )
+            return batches
+        most = min(
+            MOST_FIELDS_PER_BATCH, _MOST_BATCH_S / job.engine.needs(job.settings.segment).field_s
+        )
+        with self._lock:
+            n_left = self._n_fields_left if self.workers.are_processes else len(admitted.images)
+            self._n_fields_left -= len(slide.source.fields)
+        # Batches shrink as the run nears its end, so that the workers finish together.
+        share = math.ceil(n_left / self.workers.size)
+        size = min(most, max(share / 2, min(share, most / 8)))
+        works = [*map(admitted.work, admitted.images)]
+        return [Batch(few, limit_s) for few in divide(job.store, works, size)]
+
+    def _advance(self, slide: SlideRun, stage: FieldStage[Any], is_last_try: bool) -> bool:
+        """Bring each batch past the stage, and tell whether a worker was lost on the way."""
+        assert slide.batches is not None
+        # Where nothing waits in a worker's memory, a batch takes all its stages in one call.
+        last = stage if self.workers.keeps_results else MEASURE
+
+        def call_for(batch: Batch, after: Any = None, given_up: Failure | None = None) -> Call:
+            return Call(
+                partial(advance, last=last, is_last_try=is_last_try, given_up=given_up),
+                batch,
+                name=f"{stage.name}-{slide.key}",
+                rank=slide.rank,
+                runs_network=any(one.runs_network for one in _lacking(batch, last)),
+                timeout_s=PLAIN_CALL_S + len(FIELD_STAGES) * batch.timeout_s(batch.works),
+                after=after,
+            )
+
+        calls = [call_for(*pair) if _lacking(pair[0], stage) else None for pair in slide.batches]
+        sent = [call and self.workers.submit(call) for call in calls]
+        done: list[tuple[Batch, Any]] = []
+        error, was_repeated = None, False
+        for pair, call, submitted in zip(slide.batches, calls, sent, strict=True):
             try:
-                slide.progress = self._admitted(slide, ingested)
-            except RemovedError:
-                self.recorder.removed()
-            except Exception as error:
-                self._report(slide, PUBLISH, error)
-        if slide.progress is None:
-            self._end(slide)
-        return slide.progress is not None
+                try:
+                    done.append((self.workers.result(submitted), submitted) if call else pair)
+                except WorkerLostError:
+                    was_repeated = True
+                    done += [(batch, None) for batch in self._after_loss(pair[0], call_for)]
+            except Exception as raised:
+                # The others' work is kept for the next try.
+                done.append(pair)
+                error = error or raised
+            for one in _lacking(pair[0], last):
+                self._passed(slide, one, len(pair[0].works))
+        slide.batches = done
+        if error:
+            raise error
+        return was_repeated
 
-    def _admitted(self, slide: SlideRun, ingested: dict[str, Ingested]) -> SlideProgress:
-        on_fields_done = partial(self.progress.passed, slide.key, len(slide.source.fields))
-        return SlideProgress(self.run.admission.admit(slide.source, ingested), on_fields_done)
+    def _after_loss(self, batch: Batch, call_for: Callable[..., Call]) -> list[Batch]:
+        """Try it again, and then field by field. Only a field that kills its worker fails."""
+        with self.workers.suspects:
+            # A field is tried twice, since a neighbour's crash may have caught it.
+            for _ in range(2 if len(batch.works) == 1 else 1):
+                began = time.monotonic()
+                with suppress(WorkerLostError):
+                    return [self.workers.repeat(call_for(batch))]
+            if len(batch.works) == 1:
+                message, limit_s = DIED, batch.timeout_s(batch.works)
+                if self.workers.keeps_results and time.monotonic() - began >= limit_s:
+                    message = (
+                        f"It took over {limit_s:.0f} s, so its worker was restarted. "
+                        "If the machine is that slow, raise --field-timeout."
+                    )
+                failure = Failure(message=message, transient=True)
+                return [self.workers.call(call_for(batch, given_up=failure))]
+            singly = [replace(batch, works=[work], artifacts={}) for work in batch.works]
+            remember(self.run.job.store, [one.works for one in singly])
+            return [done for one in singly for done in self._after_loss(one, call_for)]
 
-    def _analyse_admitted(self, slide: SlideRun) -> None:
-        assert slide.progress is not None
-        digests = [field.digest for field in slide.progress.slide.fields]
-        # Slides with the same images take turns, so that the second finds the first's artifacts.
-        with self._content_locks[content_digest(digests)]:
-            self._run_stages(STAGES[1:], slide)
-        self._end(slide)
+    def _passed(self, slide: SlideRun, stage: Stage, n_fields: float) -> None:
+        if not slide.has_ended:
+            self.progress.passed(slide.key, len(slide.source.fields), stage, n_fields)
 
     def _end(self, slide: SlideRun) -> None:
-        slide.progress = None
+        slide.admitted, slide.batches, slide.artifacts, slide.has_ended = None, None, {}, True
         if not self.stop.is_set():
             self.progress.slide_ended(slide.key, len(slide.source.fields))
 
-    def _run_stages(self, stages: Sequence[Stage], slide: SlideRun) -> None:
-        for stage in stages:
-            if self.stop.is_set():
-                return
-            if error := self.run_stage(slide, stage):
-                self._report(slide, stage, error)
-                return
-        self._n_aborted_in_a_row = 0
-
-    def _report(self, slide: SlideRun, stage: Stage, error: Exception) -> None:
+    def _fail(self, slide: SlideRun, stage: Stage, error: Exception) -> None:
+        if slide.has_ended:
+            return
+        self._end(slide)
         failed = partial(self.recorder.slide_failed, slide.source, stage)
-        if isinstance(error, HeldBackError):
+        if isinstance(error, RemovedError):
+            self.recorder.removed()
+        elif isinstance(error, HeldBackError):
             failed(str(error), error.retry_helps)
+        elif self.stop.is_set():
+            return
         elif isinstance(error, InputError | TransientError):
             failed(str(error), isinstance(error, TransientError))
-        elif not self.stop.is_set():
+        else:
             failed(f"{stage.name} failed with {type(error).__name__}: {cause(error)}.", True)
             self.recorder.cut_short()
             self._n_aborted_in_a_row += 1
             if self._n_aborted_in_a_row >= _MOST_ABORTED_IN_A_ROW:
                 self.abort(ServiceError("Slide after slide failed, so the rest were not tried."))
 
-    def _each(self, function: Callable[[SlideRun], None], slides: list[SlideRun]) -> None:
-        if (n_threads := self.n_slides_at_once()) == 1:
-            # In this thread, where Ctrl-C lands.
-            for slide in slides:
-                function(slide)
-            return
-        with ThreadPoolExecutor(n_threads) as threads:
-            try:
-                futures = [threads.submit(copy_context().run, function, slide) for slide in slides]
-                for future in futures:
-                    future.result()
-            except KeyboardInterrupt:
-                self.close()
-                raise
+
+def load_stages(job: Job) -> None:
+    """Import the science now, so that no field's time-out has to cover those seconds."""
+    import zarr  # noqa: F401
+
+    import sperm_core.field_analysis
+    import sperm_core.overlap.duplicates  # noqa: F401
+
+    job.engine.untangler()
+
+
+def _lacking(batch: Batch, last: FieldStage[Any]) -> Sequence[Stage]:
+    return FIELD_STAGES[len(batch.artifacts) : FIELD_STAGES.index(last) + 1]
+
+
+def _publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecord, bool]:
+    outcome = publish(slide, artifacts, run_id)
+    finish_rename(slide)
+    return outcome
 
 
 def in_groups(todo: Sequence[SlideSource]) -> Iterator[list[SlideSource]]:
@@ -242,8 +353,3 @@ def in_groups(todo: Sequence[SlideSource]) -> Iterator[list[SlideSource]]:
             group, n_fetched = [], 0
     if group:
         yield group
-
-
-def _default_threads(job: Job) -> int:
-    uses_all_cores = job.engine.needs(job.settings.segment).gains_from_threads
-    return 1 if uses_all_cores else min(n_cores(), _MOST_THREADS)

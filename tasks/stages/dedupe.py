@@ -6,7 +6,7 @@ from collections import defaultdict
 from sperm_core.base.sperm import LABELS
 from sperm_core.measure.measurements import Measurements
 from tasks.stages.measure import read_measured
-from tasks.stages.preprocess import read_pictures, read_values
+from tasks.stages.preprocess import read_image, read_values
 from tasks.stages.work import Slide
 from tasks.storage.parquet import as_record
 from tasks.store.artifacts import Artifacts, Files
@@ -27,8 +27,9 @@ def run(slide: Slide, artifacts: Artifacts) -> Files:
     # A scan's sperm each belong to one tile.
     for row in () if slide.scan else read_measured(store, artifacts):
         by_image[row["index"]].append(row)
-    views, thumbnails = [], read_pictures(store, artifacts, "thumbnail", by_image)
-    for (index, rows), thumbnail in zip(by_image.items(), thumbnails, strict=True):
+    views = []
+    for index, rows in by_image.items():
+        thumbnail = read_image(store, artifacts, "thumbnail", index)
         sperm = [as_record(Measurements, row) for row in rows]
         by_person = [number for number, row in enumerate(rows) if row["mask_source"] == LABELS]
         views.append(

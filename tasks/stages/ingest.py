@@ -22,7 +22,7 @@ from tasks.inputs.label_files import read_labels
 from tasks.inputs.scan_files import scan_at
 from tasks.inputs.sources import FieldSource, SlideSource
 from tasks.stages.looks import Look
-from tasks.stages.mapper import Mapper, in_batches
+from tasks.stages.mapper import Mapper
 from tasks.stages.work import Job
 from tasks.storage.digests import digest_of, file_digest
 from tasks.storage.files import fetch, image_stamp, stamp
@@ -32,6 +32,8 @@ from tasks.store.artifacts import Failure
 from tasks.store.layout import masks_path, record_path
 from tasks.store.people.corrections import Correction, keep_masks
 from tasks.store.store import Store
+
+_FILES_PER_CALL = 16
 
 
 class IngestedField(BaseModel):
@@ -96,7 +98,7 @@ def ingest(job: Job, source: SlideSource, mapper: Mapper, is_last_try: bool) -> 
     files = unchanged_files(job, source)
     todo = [file for file in source.fields if file.field_id not in files]
     read = partial(_read_scan, job, source.um_per_px) if source.is_scan else partial(_read, job)
-    for file, outcome in zip(todo, in_batches(mapper, read, todo), strict=True):
+    for file, outcome in zip(todo, mapper(read, todo, _FILES_PER_CALL), strict=True):
         if isinstance(outcome, Failure):
             outcome = Ingested(fields=[IngestedField(field_id=file.field_id, failure=outcome)])
         files[file.field_id] = outcome

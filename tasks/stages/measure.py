@@ -1,5 +1,6 @@
 """Measure: one row per sperm."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import methodcaller
 
@@ -8,11 +9,11 @@ import pyarrow as pa
 from sperm_core.base.sperm import ENGINE, numbered
 from sperm_core.measure.measurements import Measurements
 from tasks.stages.preprocess import image_of, preprocessed_of
-from tasks.stages.untangle import masks_of
-from tasks.stages.work import FieldWork, Slide
+from tasks.stages.untangle import sperm_of
+from tasks.stages.work import FieldWork
 from tasks.storage.parquet import Row, decode_table, each_row, encode_rows, schema_of
 from tasks.storage.threads import overlapped
-from tasks.store.artifacts import Artifacts, Files
+from tasks.store.artifacts import Artifacts, Files, Place
 from tasks.store.store import Store
 
 NAME = "measure"
@@ -28,7 +29,7 @@ _OF_MASK = [
 def run_field(work: FieldWork) -> list[Row]:
     from sperm_core.measure.measure import measure_field
 
-    sperm, _ = masks_of(work)
+    sperm = sperm_of(work)
     measured = measure_field(
         sperm, preprocessed_of(work), image_of(work), work.um_per_px, work.job.settings.measure
     )
@@ -44,7 +45,7 @@ def run_field(work: FieldWork) -> list[Row]:
     ]
 
 
-def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
+def files(fields: dict[int, list[Row]], _um_per_px: float) -> Files:
     rows = [row for index in sorted(fields) for row in fields[index]]
     schema = pa.schema([*_OF_MASK, *schema_of(Measurements)])
     return {_FILE: encode_rows(rows, schema)}
@@ -52,9 +53,17 @@ def files(slide: Slide, fields: dict[int, list[Row]]) -> Files:
 
 def read_measured(store: Store, artifacts: Artifacts) -> Iterator[Row]:
     """Give the rows in the order of their images, as they are read."""
-    parts = artifacts[NAME].parts
-    read = methodcaller("read", store, _FILE)
-    files = overlapped(store.root, read, parts) if parts else [read(artifacts[NAME])]
-    for index, file in enumerate(files):
-        for row in each_row(decode_table(file)):
-            yield row | {"index": index} if parts else row
+    artifact = artifacts[NAME]
+    if artifact.folder:
+        yield from each_row(decode_table(artifact.read(store, _FILE)))
+        return
+    parts = enumerate(overlapped(store.root, methodcaller("read", store, _FILE), artifact.parts))
+    unread: dict[Place, list[Row]] = defaultdict(list)
+    last_read = -1
+    for index in range(len(artifact.places or artifact.parts)):
+        place = artifact.place_of(index)
+        while last_read < place[0]:
+            last_read, file = next(parts)
+            for row in each_row(decode_table(file)):
+                unread[last_read, row["index"]].append(row)
+        yield from (row | {"index": index} for row in unread.pop(place, ()))

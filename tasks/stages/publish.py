@@ -268,6 +268,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         slide.metadata,
         slide.sample_id,
         artifacts[grade.NAME].key,
+        artifacts[grade.NAME].content,
         code_digest(
             __name__, "tasks.store.tables", "tasks.verdicts.overrule", "tasks.verdicts.heads"
         ),

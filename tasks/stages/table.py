@@ -1,14 +1,13 @@
 """The stages, in their order. To add one, write its module and give it an entry here."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from sperm_core.engines.spec import Engine
 from tasks.stages import dedupe, grade, measure, preprocess, publish, segment, untangle
 from tasks.stages.work import FieldWork, Result, Slide
-from tasks.store.artifacts import Artifacts, Failure, Files
+from tasks.store.artifacts import Artifacts, Files
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,8 +31,6 @@ class CachedStage(Stage):
     """Modules of `tasks` that bear on its result, besides its own and earlier stages'."""
     runs_engine: bool = False
     """Whether it calls the engine's module of its name."""
-    from_slide: Callable[[Slide], object] = lambda _: None
-    """What it takes from the slide, besides the images and their pixel size."""
 
     def modules(self, engine: Engine) -> list[str]:
         """List its code. The science that these modules import counts too."""
@@ -43,64 +40,67 @@ class CachedStage(Stage):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FieldStage(CachedStage, Generic[Result]):
-    """Workers do its fields one by one."""
+    """A worker does one batch of fields."""
 
-    run_field: Callable[[FieldWork], Result]
-    files: Callable[[Slide, dict[int, Result]], Files]
-    """Puts the results together, by the index of their image."""
-    run_together: Callable[[Sequence[FieldWork]], list[Future[Result]]] | None = None
-    """Takes the place of `run_field` on a GPU."""
-    refused: Callable[[Slide], dict[int, Failure]] = lambda _: {}
-    """The images that fail here without being worked on."""
+    run: Callable[[Sequence[FieldWork]], Sequence[Result]]
+    fields_at_once: int = 1
+    files: Callable[[dict[int, Result], float], Files]
+    """Puts the results together, given their indices and the images' pixel size."""
+    from_field: Callable[[FieldWork], object] = lambda _: None
+    """What it takes from a field, besides the image and its pixel size."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SlideStage(CachedStage):
-    """One worker does the whole slide."""
+    """A worker does the whole slide."""
 
     run: Callable[[Slide, Artifacts], Files]
+    from_slide: Callable[[Slide], object] = lambda _: None
+    """What it takes from the slide, besides the earlier stages' results."""
+
+
+def _each(run: Callable[[FieldWork], Result]) -> Callable[[Sequence[FieldWork]], list[Result]]:
+    return lambda works: [run(work) for work in works]
 
 
 INGEST = Stage(name="ingest", share_of_time=0.02)
-CACHED_STAGES: tuple[FieldStage[Any] | SlideStage, ...] = (
-    FieldStage(
-        name=preprocess.NAME,
-        run_field=preprocess.run_field,
-        files=preprocess.files,
-        also_runs=("tasks.storage.stack", "tasks.store.stacks"),
-        share_of_time=0.05,
-    ),
-    FieldStage(
-        name=segment.NAME,
-        run_field=segment.run_field,
-        run_together=segment.run_together,
-        files=segment.files,
-        from_slide=segment.from_slide,
-        runs_engine=True,
-        runs_network=True,
-        share_of_time=0.48,
-    ),
-    FieldStage(
-        name=untangle.NAME,
-        run_field=untangle.run_field,
-        files=untangle.files,
-        from_slide=untangle.from_slide,
-        refused=untangle.rejected_labels,
-        also_runs=("tasks.store.people.corrections",),
-        runs_engine=True,
-        share_of_time=0.3,
-    ),
-    FieldStage(
-        name=measure.NAME,
-        run_field=measure.run_field,
-        files=measure.files,
-        also_runs=("tasks.storage.parquet",),
-        share_of_time=0.15,
-    ),
-    SlideStage(name=dedupe.NAME, run=dedupe.run),
-    SlideStage(name=grade.NAME, run=grade.run, from_slide=grade.from_slide),
+PREPROCESS = FieldStage(
+    name=preprocess.NAME,
+    run=_each(preprocess.run_field),
+    files=preprocess.files,
+    also_runs=("tasks.store.stacks",),
+    share_of_time=0.08,
 )
-FIELD_STAGES = tuple(stage for stage in CACHED_STAGES if isinstance(stage, FieldStage))
+SEGMENT = FieldStage(
+    name=segment.NAME,
+    run=segment.run_fields,
+    fields_at_once=8,
+    files=segment.files,
+    from_field=segment.from_field,
+    runs_engine=True,
+    runs_network=True,
+    share_of_time=0.5,
+)
+UNTANGLE = FieldStage(
+    name=untangle.NAME,
+    run=_each(untangle.run_field),
+    files=untangle.files,
+    from_field=untangle.from_field,
+    also_runs=("tasks.store.people.corrections",),
+    runs_engine=True,
+    share_of_time=0.25,
+)
+MEASURE = FieldStage(
+    name=measure.NAME,
+    run=_each(measure.run_field),
+    files=measure.files,
+    also_runs=("tasks.storage.parquet",),
+    share_of_time=0.15,
+)
+DEDUPE = SlideStage(name=dedupe.NAME, run=dedupe.run)
+GRADE = SlideStage(name=grade.NAME, run=grade.run, from_slide=grade.from_slide)
+FIELD_STAGES: tuple[FieldStage[Any], ...] = (PREPROCESS, SEGMENT, UNTANGLE, MEASURE)
+CACHED_STAGES: tuple[FieldStage[Any] | SlideStage, ...] = (*FIELD_STAGES, DEDUPE, GRADE)
 PUBLISH = Stage(name=publish.NAME)
 STAGES: tuple[Stage, ...] = (INGEST, *CACHED_STAGES, PUBLISH)
 

@@ -1,6 +1,7 @@
 """What stages are given: a job, a slide, and one of its images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from sperm_core.base.segmentation import Core, Segmentation
-from sperm_core.base.sperm import Shape, Sperm
+from sperm_core.base.sperm import Sperm
 from sperm_core.engines.registry import ENGINES
 from sperm_core.engines.spec import Engine
 from sperm_core.grade.settings import GradeSettings
+from sperm_core.scans.scan import Scan
 from sperm_core.scans.tiles import Tile
 from sperm_core.settings import Settings, make_settings
-from tasks.storage.files import fetch, stamp
-from tasks.storage.locations import Location, stored_location
+from tasks.inputs.scan_files import scan_at
+from tasks.storage.files import fetch, image_stamp, stamp
+from tasks.storage.locations import Location, S3Path, stored_location
 from tasks.store.analysis import Analysis
 from tasks.store.artifacts import Artifacts
 from tasks.store.people.corrections import Correction
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from sperm_core.preprocess.preprocess import Preprocessed
 
 Result = TypeVar("Result")
+
+_USUAL_PIXELS, _USUAL_UM_PER_PX = 1280 * 1024, 0.053
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,35 +53,52 @@ class Job:
         return ENGINES[self.analysis.engine]
 
 
-@dataclass(repr=False)
+@dataclass(eq=False, repr=False)
 class InMemory:
     """What earlier stages have left of a field on this worker, so that it is not read again."""
 
     image: np.ndarray | None = None
     preprocessed: "Preprocessed | None" = None
     segmentation: Segmentation | None = None
-    masks: tuple[list[Sperm], Shape] | None = None
+    sperm: list[Sperm] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """It arrives empty in any other process, for which the store is the quicker way."""
+        return InMemory, ()
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class FieldWork:
     """All that a worker needs for one image."""
 
     job: Job
-    index: int
+    digest: str
     um_per_px: float
     stain: str
-    file: Location
+    path: str
     plane: int | None
     stamp: str
     labels: str | None
-    artifacts: Artifacts
-    n_pixels: int = 0
-    """Of its file's largest picture."""
-    sperm_ids: Sequence[int] = ()
+    sperm_ids: Sequence[int]
     """Those of the sperm in `labels`."""
-    tile: Tile | None = None
+    has_bad_labels: bool
+    n_pixels: int
+    """Of a tile, or of its file's largest picture."""
+    tile: Tile | None
+    index: int = 0
+    """Its place in `artifacts`, which are its batch's."""
+    artifacts: Artifacts = field(default_factory=dict)
     in_memory: InMemory = field(default_factory=InMemory)
+
+    @property
+    def file(self) -> Location:
+        return stored_location(self.path)
+
+    @property
+    def size(self) -> float:
+        """In usual fields. Decoding costs by the pixel, and the networks by the area of glass."""
+        coarseness = max(1, self.um_per_px / _USUAL_UM_PER_PX)
+        return max(1, self.n_pixels / _USUAL_PIXELS * coarseness**2)
 
     @property
     def core(self) -> Core:
@@ -89,6 +111,18 @@ class FieldWork:
             return decode(content, self.plane)
         finally:
             if self.stamp != (stamp(content) if isinstance(content, Path) else fetched):
+                raise OSError("the file changed during the run")
+
+    @contextmanager
+    def scan(self) -> Iterator[Scan]:
+        """Open the scan, and make sure that it is still the one that ingest saw."""
+        file = self.file
+        try:
+            with scan_at(file) as scan:
+                yield scan
+        finally:
+            now = file.as_file() if isinstance(file, S3Path) else file
+            if now is None or image_stamp(now) != self.stamp:
                 raise OSError("the file changed during the run")
 
 
@@ -143,23 +177,19 @@ class Slide:
         correction = self.corrections.get(image.digest or "")
         return correction.masks if correction else None
 
-    def sperm_ids_of(self, image: FieldRecord) -> list[int]:
-        correction = self.corrections.get(image.digest or "")
-        return correction.sperm_ids if correction else []
-
-    def work(self, index: int, artifacts: Artifacts) -> FieldWork:
-        image = self.images[index]
+    def work(self, image: FieldRecord) -> FieldWork:
+        correction, box = self.corrections.get(image.digest or ""), image.tile and image.tile.box
         return FieldWork(
             job=self.job,
-            index=index,
+            digest=image.digest or "",
             um_per_px=self.um_per_px,
             stain=self.stain or self.job.settings.grade.stain,
-            file=stored_location(image.file),
+            path=image.file,
             plane=image.plane,
             stamp=self.stamps[image.file],
             labels=self.labels_of(image),
-            sperm_ids=self.sperm_ids_of(image),
-            artifacts=dict(artifacts),
+            sperm_ids=correction.sperm_ids if correction else [],
+            has_bad_labels=bool(image.failure),
+            n_pixels=box.width * box.height if box else self.n_pixels.get(image.file, 0),
             tile=image.tile,
-            n_pixels=self.n_pixels.get(image.file, 0),
         )

@@ -1,14 +1,17 @@
-"""Artifacts: what one stage made of one slide, kept under a digest of all that went into it."""
+"""Artifacts: what one stage made of a batch or a slide, under a digest of all that went into it."""
 
-import secrets
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tasks.store.layout import attempt_folder, manifest_path
+from tasks.storage.digests import digest_of
+from tasks.store.layout import ARTIFACTS
 from tasks.store.store import Store, encode
 
 Files = Mapping[str, bytes]
+Place = tuple[int, int]
 
 
 class Failure(BaseModel):
@@ -22,43 +25,83 @@ class Failure(BaseModel):
 
 
 class Artifact(BaseModel):
-    """The manifest. An artifact exists once this does, and only while its files are whole."""
+    """Either a folder of files, or in a slide's record a list of such `parts`.
+
+    As a file of its own it is the manifest. An artifact exists once that does, and only while its
+    files are whole.
+    """
 
     stage: str
     key: str
-    attempt: str
-    sizes: dict[str, int]
-    failures: dict[int, Failure]
-    """By the field's place among the slide's images, from this stage and all before it."""
+    folder: str = ""
+    """Its name ends in a digest of the files, since a CPU and a GPU make different ones."""
+    sizes: dict[str, int] = {}
+    failures: dict[int, Failure] = {}
+    """By the index of the image, from this stage and all before it."""
     parts: list["Artifact"] = Field([], exclude_if=lambda parts: not parts)
-    """Of a scan, the artifact of each tile. Only the slide's record holds such a list of them."""
+    places: list[Place] = Field([], exclude_if=lambda places: not places)
+    """For each image, its part and its index there. Without any, each part is one image."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_formats_1_and_2(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        if attempt := stored.get("attempt"):
+            return stored | {"folder": f"{ARTIFACTS}/{stored['stage']}/{stored['key']}/{attempt}"}
+        return stored
 
     @classmethod
-    def of_parts(cls, stage: str, key: str, parts: list["Artifact"]) -> "Artifact":
-        return cls(stage=stage, key=key, attempt="", sizes={}, failures={}, parts=parts)
+    def of_parts(
+        cls, stage: str, key: str, parts: list["Artifact"], places: Sequence[Place] = ()
+    ) -> "Artifact":
+        failures = {
+            index: failure
+            for index, (part, place) in enumerate(places)
+            if (failure := parts[part].failures.get(place))
+        }
+        return cls(stage=stage, key=key, failures=failures, parts=parts, places=places)
+
+    def place_of(self, index: int) -> Place:
+        return self.places[index] if self.places else (index, 0)
 
     def holding(self, index: int) -> tuple["Artifact", int]:
-        """Give the artifact whose files hold an image, and its place in them."""
-        return (self.parts[index], 0) if self.parts else (self, index)
-
-    @property
-    def folder(self) -> str:
-        return attempt_folder(self.stage, self.key, self.attempt)
+        """Give the artifact whose files hold an image, and its index in them."""
+        if not self.parts:
+            return self, index
+        part, place = self.place_of(index)
+        return self.parts[part], place
 
     @property
     def objects(self) -> list[tuple[str, int]]:
         """The path and size of each file, and of the manifest."""
-        if self.parts:
+        if not self.folder:
             return [sized for part in self.parts for sized in part.objects]
         files = [(f"{self.folder}/{name}", size) for name, size in self.sizes.items()]
-        return [*files, (manifest_path(self.stage, self.key), len(encode(self)))]
+        manifest = manifest_path(self.stage, self.key)
+        if f"/{self.key}/" in self.folder:
+            # Where formats 1 and 2 have it.
+            manifest = f"{ARTIFACTS}/{self.stage}/{self.key}/manifest.json"
+        return [*files, (manifest, len(encode(self)))]
+
+    @property
+    def content(self) -> list[str]:
+        """Stands for the bytes of its parts. The key stands only for what went into them."""
+        return [part.folder.rpartition("-")[2] for part in self.parts]
 
     def read(self, store: Store, name: str) -> bytes:
-        return store.read(f"{self.folder}/{name}")
+        """Read a file of this artifact, or of its only part."""
+        (artifact,) = self.parts or [self]
+        data = store.read(f"{artifact.folder}/{name}")
+        if len(data) != artifact.sizes[name]:
+            raise FileNotFoundError("a file of the store was cut while in use")
+        return data
 
 
 Artifacts = Mapping[str, Artifact]
-"""Those of one slide, by the name of their stage."""
+"""Those of one slide or batch, by the name of their stage."""
+
+
+def manifest_path(stage: str, key: str) -> str:
+    return f"{ARTIFACTS}/{stage}/{key}.json"
 
 
 def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
@@ -68,7 +111,7 @@ def find_artifact(store: Store, stage: str, key: str) -> Artifact | None:
 
 def is_whole(store: Store, artifact: Artifact) -> bool:
     """Zarr reads a missing chunk as zeros, which would look like a field with no sperm."""
-    if artifact.parts:
+    if not artifact.folder:
         return all(is_whole(store, part) for part in artifact.parts)
     found = store.sizes(artifact.folder)
     return all(found.get(f"{artifact.folder}/{n}") == size for n, size in artifact.sizes.items())
@@ -76,17 +119,21 @@ def is_whole(store: Store, artifact: Artifact) -> bool:
 
 def commit_artifact(
     store: Store, stage: str, key: str, files: Files, failures: dict[int, Failure]
-) -> Artifact:
-    """Write an artifact. If another run got there first, give that run's."""
-    sizes = {name: len(data) for name, data in files.items()}
+) -> tuple[Artifact, bool]:
+    """Write an artifact, and tell whether it has these files. Another run may have been first."""
+    content = digest_of({name: hashlib.sha256(data).hexdigest() for name, data in files.items()})
     ours = Artifact(
-        stage=stage, key=key, attempt=secrets.token_hex(6), sizes=sizes, failures=failures
+        stage=stage,
+        key=key,
+        folder=f"{ARTIFACTS}/{stage}/{key}-{content[:12]}",
+        sizes={name: len(data) for name, data in files.items()},
+        failures=failures,
     )
     for name, data in files.items():
         store.write(f"{ours.folder}/{name}", data)
     manifest = manifest_path(stage, key)
     while not store.create(manifest, encode(ours)):
         if theirs := find_artifact(store, stage, key):
-            return theirs
+            return theirs, theirs.folder == ours.folder
         store.delete(manifest)
-    return ours
+    return ours, True

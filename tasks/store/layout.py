@@ -102,14 +102,6 @@ def tombstone_path(slide_key: str) -> str:
     return record_path(REMOVED, slide_key)
 
 
-def manifest_path(stage: str, key: str) -> str:
-    return f"{ARTIFACTS}/{stage}/{key}/manifest.json"
-
-
-def attempt_folder(stage: str, key: str, attempt: str) -> str:
-    return f"{ARTIFACTS}/{stage}/{key}/{attempt}"
-
-
 def report_folder(slide_key: str) -> str:
     return f"{REPORT}/{slide_key}"
 

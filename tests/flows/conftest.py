@@ -1,10 +1,13 @@
 import pytest
 
+from tests.support import STAGES
+
 
 @pytest.fixture
 def where(servers, monkeypatch):
-    from flows.pipeline import _TASKS
+    from flows import pipeline
 
-    for stage, task in _TASKS.items():
-        monkeypatch.setitem(_TASKS, stage, task.with_options(retry_delay_seconds=0.01))
+    for stage in STAGES[1:]:
+        monkeypatch.setattr(getattr(pipeline, stage), "retry_delay_seconds", 0.01)
+    monkeypatch.setattr("tasks.runner.slides.RETRY_DELAYS_S", [0, 0])
     return ["--scheduler", servers.scheduler.address]

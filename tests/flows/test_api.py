@@ -1,12 +1,20 @@
 """`spermflow.run` on Prefect and Dask, in a process that is the caller's."""
 
 import os
+import re
+import runpy
+import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
+
+import pytest
 
 import spermflow
+from tests.conftest import ROOT
 from tests.flows.prefect_api import ask, of_run
-from tests.support import UM_PER_PX, all_rows
+from tests.support import STAGES, UM_PER_PX, all_rows
 
 SCRIPT = f"""
 import os, sys
@@ -49,3 +57,47 @@ def test_in_a_users_flow_each_run_is_a_subflow(first_run, tmp_path, servers):
         assert subflow["parent_task_run_id"]
         assert (subflow["state_name"], len(results.sperm)) == ("Completed", 2)
     assert dict(os.environ) == before
+
+
+def test_the_documented_flow_gives_the_commands_rows(first_run, tmp_path, servers, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(first_run / "archive", "archive")
+    page = (ROOT / "docs" / "operations" / "own-flows.md").read_text("utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    options = f"{UM_PER_PX}, scheduler='{servers.scheduler.address}'"
+    Path("nightly.py").write_text(example.replace("0.053", options))
+    runpy.run_path("nightly.py")
+    assert all_rows(tmp_path / "results") == all_rows(first_run / "store")
+
+    # The server records tasks late.
+    deadline = time.monotonic() + 60
+    while len(tasks := ask("task_runs", flows={"name": {"any_": ["nightly"]}})) < 16:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    stages = {task["id"]: task["name"].split("-")[0] for task in tasks}
+    follows = {
+        (stages[task["id"]], stages[before["id"]])
+        for task in tasks
+        for before in task["task_inputs"]["slide"]
+    }
+    assert follows >= set(zip(STAGES[2:], STAGES[1:], strict=False))
+
+
+def test_tasks_can_be_submitted_and_a_flow_can_stop_early(first_run, store, servers, run, computed):
+    from prefect import flow
+
+    from flows.pipeline import preprocess, segment
+
+    @flow
+    def theirs():
+        options = {"um_per_px": UM_PER_PX, "scheduler": servers.scheduler.address}
+        with spermflow.slides(first_run / "archive", store, **options) as slides:
+            maps = [segment.submit(preprocess.submit(slide)) for slide in slides]
+            assert [one.result().key for one in maps] == [slide.key for slide in slides]
+
+    theirs()
+    assert list(computed()) == STAGES[:3]
+    run(first_run / "archive")
+    assert list(computed()) == STAGES[3:]
+    with pytest.raises(spermflow.InputError, match="only in a Prefect flow"):
+        spermflow.slides(first_run / "archive", store).__enter__()

@@ -1,6 +1,8 @@
 """Failures that may pass are retried, never cached, and never replace a good result."""
 
 import os
+import shutil
+from importlib import import_module
 from pathlib import Path
 
 from tests.flows.prefect_api import task_states
@@ -41,17 +43,24 @@ def test_a_field_that_keeps_failing_does_so_alone_until_it_passes(tmp_path, run,
     assert [row["status"] for row in good["fields"]] == ["ok", "ok"]
 
     broken.touch()
-    write_slide(slide, 1, 2, 3)
+    shutil.rmtree(store / "artifacts" / "preprocess")
     assert "earlier result stays published" in run(slide, expect=3).err
     assert all_rows(store) == good
 
 
-def test_a_storage_fault_aborts_and_the_same_command_finishes(first_run, run, store, monkeypatch):
-    def full_disk(*_):
-        raise OSError(28, "No space left on device")
+def test_a_storage_fault_aborts_and_the_same_command_finishes(first_run, run, store, servers):
+    def fill_the_disk():
+        from unittest import mock
 
-    with monkeypatch.context() as patch:
-        patch.setattr("tasks.stages.publish.write_tables", full_disk)
+        from tasks.store.store import Store
+
+        mock.patch.object(Store, "write", side_effect=OSError(28, "No space left")).start()
+
+    servers.run(fill_the_disk)
+    try:
         assert "No space left" in run(first_run / "archive", expect=1).err
+    finally:
+        servers.run(lambda: import_module("unittest.mock").patch.stopall())
+    assert task_states(last_run(store).run_id) == [("preprocess", "Failed")] * 2
     run(first_run / "archive")
     assert all_rows(store) == all_rows(first_run / "store")

@@ -45,7 +45,7 @@ def test_only_a_new_failure_is_red(lab, store, cli):
     assert (state.name, state.is_failed()) == ("NewFailures", True)
     assert flow_states(first.run_id) == ["NewFailures"]
     assert task_states(first.run_id) == sorted(
-        (stage, "FieldsFailed" if stage == "ingest" else "Completed") for stage in STAGES
+        (stage, "FieldsFailed" if stage == "preprocess" else "Completed") for stage in STAGES[1:]
     )
     (subflow,) = ask("flow_runs", flow_runs=of_run(first.run_id))
     assert subflow["parent_task_run_id"]

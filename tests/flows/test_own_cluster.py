@@ -6,7 +6,6 @@ import time
 
 from flows.cluster.local import own_cluster
 from flows.servers.processes import Workspace, locked
-from sperm_core.engines.parts.spec import PARTS
 
 
 def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
@@ -14,7 +13,7 @@ def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "0s")
     with (
         locked(tmp_path) as where,
-        own_cluster(where, PARTS.needs(None), 1, "cpu") as connect,
+        own_cluster(where, [{}]) as connect,
         connect() as client,
     ):
         ((address, pid),) = client.run(os.getpid).items()
@@ -32,6 +31,6 @@ def test_a_workspace_is_busy_until_the_servers_of_its_last_run_have_ended(tmp_pa
             return where is not None
 
     # Nobody holds the run's own lock, as after `kill -9`.
-    with own_cluster(Workspace(tmp_path), PARTS.needs(None), 1, "cpu") as connect, connect():
+    with own_cluster(Workspace(tmp_path), [{}]) as connect, connect():
         assert not is_free()
     assert is_free()

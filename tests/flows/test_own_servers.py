@@ -85,7 +85,7 @@ def assert_all_end(processes):
 @pytest.fixture(scope="module")
 def undisturbed(folder, start):
     process = start(PATIENT)
-    children = wait_for(process, folder / PATIENT, "artifacts/segment/*/manifest.json")
+    children = wait_for(process, folder / PATIENT, "artifacts/segment/*.json")
     sockets = [socket for one in [process, *children] for socket in one.net_connections()]
     errors = process.communicate()[1]
     assert process.returncode == 3, errors
@@ -103,8 +103,8 @@ def test_everything_stays_on_loopback(undisturbed):
 
 def test_prefect_has_every_task_state_by_the_end(undisturbed):
     _, _, tasks = undisturbed
-    assert Counter(name.split("-")[0] for name, _ in tasks) == dict.fromkeys(STAGES, 4)
-    assert Counter(state for _, state in tasks) == {"Completed": 30, "FieldsFailed": 2}
+    assert Counter(name.split("-")[0] for name, _ in tasks) == dict.fromkeys(STAGES[1:], 4)
+    assert Counter(state for _, state in tasks) == {"Completed": 26, "FieldsFailed": 2}
 
 
 def test_no_name_reaches_prefect_or_dask(undisturbed, folder):
@@ -115,7 +115,7 @@ def test_no_name_reaches_prefect_or_dask(undisturbed, folder):
 
 def test_ctrl_c_and_kill_leave_no_process_and_lose_no_row(undisturbed, folder, start):
     process = start("store")
-    children = wait_for(process, folder / "store", "artifacts/preprocess/*/manifest.json")
+    children = wait_for(process, folder / "store", "artifacts/preprocess/*.json")
     os.killpg(process.pid, signal.SIGINT)
     errors = process.communicate()[1]
     assert (process.returncode, "Traceback" in errors) == (1, False), errors
@@ -124,7 +124,7 @@ def test_ctrl_c_and_kill_leave_no_process_and_lose_no_row(undisturbed, folder, s
     # On a busy machine the signal may have come late, and left too little to be killed in.
     shutil.rmtree(folder / "store" / "artifacts" / "untangle", ignore_errors=True)
     process = start("store")
-    children = wait_for(process, folder / "store", "artifacts/untangle/*/manifest.json")
+    children = wait_for(process, folder / "store", "artifacts/untangle/*.json")
     process.kill()
     assert process.wait() == -signal.SIGKILL
     assert_all_end(children)

@@ -8,22 +8,22 @@ from collections import defaultdict
 from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import Mock
+from uuid import uuid4
 
 import pytest
 import torch
 
-from flows.cluster.checks import try_gpu
-from flows.cluster.local import worker_options
-from flows.cluster.mapper import in_usual_fields
+from flows.cluster.remote import check_network
 from sperm_core.engines.registry import ENGINES
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.settings import Settings
 from tasks.processes.quick_start import WORKER_ENVIRONMENT
-from tasks.stages.work import Job
-from tests.support import all_rows, last_run
+from tasks.runner.analysis import describe_analysis
+from tasks.stages.work import FieldWork, Job
+from tasks.store.store import create_store
+from tests.support import STAGES, all_rows, last_run, write_slide
 
 NEEDS = {name: engine.needs(SegmentSettings()) for name, engine in ENGINES.items()}
-NEEDS["large SAM"] = ENGINES["speheatal"].needs(SegmentSettings(sam="vit-h"))
 
 
 @contextmanager
@@ -99,13 +99,28 @@ def test_a_gpu_that_cannot_run_the_network_gets_no_field(
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_each_engine_passes_the_trial_of_a_gpu(engine, monkeypatch):
+def test_each_engine_passes_the_trial_of_a_gpu(engine, monkeypatch, store):
     """On the CPU. An engine that choked on the blank field would have every GPU refused."""
     segmenter = ENGINES[engine].segmenter()
     monkeypatch.setattr("sperm_core.engines.device.choose_device", lambda _: "cuda")
     monkeypatch.setattr(segmenter, "segment", spy := Mock(wraps=segmenter.segment))
-    assert try_gpu(Job(None, Mock(engine=engine), Settings(), "cpu"))
+    analysis = describe_analysis(None, engine, {})
+    assert check_network(Job(create_store(store), analysis, Settings(), "cpu"))
     spy.assert_called_once()
+
+
+def test_a_field_is_decoded_once_since_its_batch_stays_on_one_worker(
+    tmp_path, run, servers, on_workers
+):
+    def note(work):
+        if work.in_memory.image is None:
+            (tmp_path / f"decoded-{uuid4()}").touch()
+
+    on_workers(note)
+    with calls_by_worker(servers) as stages:
+        run(write_slide(tmp_path / "slide", 1))
+    assert [done for done in stages.values() if done >= set(STAGES[1:5])]
+    assert len(list(tmp_path.glob("decoded-*"))) == 1
 
 
 def test_a_worker_with_other_code_gets_no_field(
@@ -137,15 +152,6 @@ def test_workers_that_cannot_load_the_weights_are_refused(first_run, run, tmp_pa
     assert "not a weights file" in run(first_run / "archive", "--set", setting, expect=2).err
 
 
-@pytest.mark.parametrize(
-    ("engine", "documented"), [("parts", 6), ("attention", 3), ("speheatal", 3), ("large SAM", 1)]
-)
-def test_a_large_machine_gets_the_documented_number_of_workers(engine, documented):
-    assert (
-        len(worker_options(NEEDS[engine], None, [], n_cores=64, memory_bytes=512e9)) == documented
-    )
-
-
 @pytest.mark.parametrize("engine", ["parts", "attention"])
 def test_a_usual_field_fits_in_the_memory_that_a_worker_is_allowed(engine):
     script = f"""
@@ -160,35 +166,6 @@ print(open("/proc/self/status").read())
     assert 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < NEEDS[engine].worker_bytes
 
 
-@pytest.mark.parametrize(
-    ("engine", "n_workers", "memory_gb", "threads"),
-    [
-        ("parts", None, 16, ["1"] * 4),
-        ("parts", None, 2, ["1"]),
-        ("speheatal", None, 64, ["1"] * 3),
-        ("large SAM", None, 64, ["4"]),
-        ("speheatal", 2, 64, ["2", "2"]),
-    ],
-)
-def test_four_cores_are_shared_out(engine, n_workers, memory_gb, threads):
-    workers = worker_options(NEEDS[engine], n_workers, [], n_cores=4, memory_bytes=memory_gb * 1e9)
-    assert [worker["env"]["OMP_NUM_THREADS"] for worker in workers] == threads
-
-
-def test_each_gpu_is_seen_by_one_worker():
-    workers = worker_options(NEEDS["speheatal"], 3, ["2", "5"], n_cores=8, memory_bytes=64e9)
-    seen = [(one["env"]["CUDA_VISIBLE_DEVICES"], "resources" in one) for one in workers]
-    assert seen == [("", False)] * 3 + [("2", True), ("5", True)]
-
-
-@pytest.mark.parametrize(
-    ("n_gpus", "memory_gb", "n_others"), [(1, 512, 4), (2, 512, 9), (4, 512, 16), (2, 12, 5)]
-)
-def test_more_gpus_get_more_workers_beside_them(n_gpus, memory_gb, n_others):
-    workers = worker_options(NEEDS["parts"], None, ["0"] * n_gpus, 16, memory_gb * 1e9)
-    assert len(workers) == n_gpus + n_others
-
-
 def test_a_field_counts_by_its_pixels_or_by_its_area_of_glass():
-    assert in_usual_fields(10 * 1280 * 1024, 0.03) == pytest.approx(10)
-    assert in_usual_fields(1280 * 1024, 0.106) == pytest.approx(4)
+    assert FieldWork.size.fget(Mock(n_pixels=10 * 1280 * 1024, um_per_px=0.03)) == pytest.approx(10)
+    assert FieldWork.size.fget(Mock(n_pixels=1280 * 1024, um_per_px=0.106)) == pytest.approx(4)

@@ -9,32 +9,25 @@ import time
 from tests.flows.prefect_api import ask, flow_states, of_run, post, task_states
 from tests.support import STAGES, UM_PER_PX, all_rows, last_run
 
-# The real command, with `kill -9` after so many writes to the store in one stage.
+# The real command, with `kill -9` once it has sent a stage's first call to the workers.
 KILLED_IN = """
-import os, signal, sys, threading
+import os, signal, sys, time
 from flows.servers.prefect_server import use_given_server
 use_given_server()
+from flows.cluster.workers import DaskWorkers
 from spermflow.cli.main import main
-from tasks.runner.slides import Runner
-from tasks.store.store import Store
 
-stage, n_writes = sys.argv.pop(1), int(sys.argv.pop(1))
-here, work = threading.local(), Runner.try_stage
+stage, submit = sys.argv.pop(1), DaskWorkers.submit
 
-def counted_work(runner, slide, tried, n_try):
-    here.writes_left = n_writes if tried.name == stage else -1
-    return work(runner, slide, tried, n_try)
+def fatal(workers, call):
+    sent = submit(workers, call)
+    if call.name.startswith(stage):
+        # The worker is then in the midst of it, or just done.
+        time.sleep(0.02)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sent
 
-def fatal(write):
-    def call(*arguments):
-        write(*arguments)
-        here.writes_left = getattr(here, "writes_left", -1) - 1
-        if here.writes_left == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-    return call
-
-Runner.try_stage = counted_work
-Store.write, Store.publish = fatal(Store.write), fatal(Store.publish)
+DaskWorkers.submit = fatal
 main()
 """
 
@@ -44,18 +37,18 @@ def test_killed_in_each_stage(first_run, run, store, servers):
     arguments += ["--scheduler", servers.scheduler.address]
     killed = []
     for stage in STAGES:
-        # In publish, the third write leaves a slide with some of its tables.
-        command = [sys.executable, "-c", KILLED_IN, stage, 1 + 2 * (stage == "publish"), *arguments]
+        command = [sys.executable, "-c", KILLED_IN, stage, *arguments]
         done = subprocess.run([*map(str, command)], capture_output=True, text=True)
         assert done.returncode == -signal.SIGKILL, (stage, done.stderr)
         assert last_run(store).state == "aborted"
         killed.append(last_run(store).run_id)
-        assert flow_states(killed[-1]) == ["Running"]
+        # Files are read before a flow run begins.
+        assert flow_states(killed[-1]) == ([] if stage == "ingest" else ["Running"])
 
     run(first_run / "archive")
 
     assert all_rows(store) == all_rows(first_run / "store")
-    assert [flow_states(run_id) for run_id in killed] == [["Crashed"]] * len(STAGES)
+    assert [flow_states(run_id) for run_id in killed[1:]] == [["Crashed"]] * len(STAGES[1:])
     states = {state for run_id in killed for _, state in task_states(run_id)}
     assert states <= {"Completed", "Cached", "Crashed"}
 

@@ -55,9 +55,6 @@ def paused_run(first_run, tmp_path, store, servers, on_workers, start):
 
     def call(**variables):
         def wait(work):
-            # A run that starts its own server begins on its first slide before that is up.
-            if "PREFECT_API_URL" not in variables and work.file.parent.name == "a":
-                return
             working.touch()
             while not released.exists():
                 time.sleep(0.1)
@@ -106,7 +103,7 @@ def test_a_shared_server_is_restarted(first_run, store, home, start, paused_run)
     assert all_rows(store) == all_rows(first_run / "store")
     run_id = last_run(store).run_id
     assert flow_states(run_id, client) == ["Completed"]
-    assert set(task_states(run_id, client)) == {(stage, "Completed") for stage in STAGES}
+    assert set(task_states(run_id, client)) == {(stage, "Completed") for stage in STAGES[1:]}
 
 
 def test_the_run_restarts_its_own_server(first_run, store, home, paused_run):
@@ -157,7 +154,7 @@ def test_the_ui_shows_a_live_run_and_then_that_it_was_killed(store, home, start,
     wait_until(lambda: ("preprocess", "Running") in task_states(run_id, client))
     run.kill()
     wait_until(lambda: flow_states(run_id, client) == ["Crashed"])
-    assert {state for _, state in task_states(run_id, client)} == {"Completed", "Crashed"}
+    assert set(task_states(run_id, client)) == {("preprocess", "Crashed")}
 
     (server,) = ui.children()
     ui.send_signal(signal.SIGINT)

@@ -10,7 +10,9 @@ import pytest
 from sperm_core.formats.parsing import encode_mask
 from tasks import code_digest
 from tasks.stages.table import CACHED_STAGES, FieldStage
+from tasks.storage.digests import folder_digest
 from tests.conftest import ROOT
+from tests.disturbances import Elsewhere
 from tests.support import SHAPE, STAGES, small_smear, write_slide
 
 FIRST_STAGE_TO_LOSE_ITS_CACHE = {
@@ -35,9 +37,9 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
 }
 PLUMBING = (
     *("tasks/stages/work.py", "tasks/storage/files.py", "tasks/storage/digests.py"),
-    *("tasks/storage/locations.py", "tasks/storage/disk.py"),
+    *("tasks/storage/locations.py", "tasks/storage/disk.py", "tasks/storage/threads.py"),
     *("tasks/store/store.py", "tasks/store/artifacts.py", "tasks/store/layout.py"),
-    "sperm_core/settings.py",
+    *("tasks/stages/table.py", "sperm_core/settings.py"),
 )
 """They fetch a stage's inputs or choose its settings, and those are in its key."""
 
@@ -94,6 +96,27 @@ def test_what_is_remembered_of_a_module_may_be_damaged(tmp_path, monkeypatch, da
     assert read(file) == parsed
 
 
+SAMPLE = '''
+"""Words."""
+class Head(Part, size=1):
+    def area(self, *sides: float, unit="µm²") -> str:
+        with (open(self.a) as a, open(self.b)):
+            return f"{a!r:>{sides[0]}.2f} {unit}" "!" f"{0}{\'\'}{None}" + "\\U0001fae8"
+'''
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_digest_is_the_same_in_every_python_and_on_every_system(tmp_path, line_end):
+    """The values were taken with Python 3.11, 3.12 and 3.13."""
+    for name in ("a.py", "B.py"):
+        (tmp_path / name).write_text(f"{SAMPLE}# {name}", "utf-8", newline=line_end)
+    assert (
+        code_digest._read.__wrapped__(tmp_path / "a.py").digest
+        == "215bae7909438f2912b4823e245c7305"
+    )
+    assert folder_digest(tmp_path, "*.py") == "4a89a35cc63979ac316706bfe1edf2a9"
+
+
 def test_weights_count_and_words_do_not(edit, rerun):
     edit("engines/parts/model.py", lambda code: code.replace(b"Check the path.", b"Look again."))
     edit("engines/parts/networks/field.py", lambda code: b'"""Reworded."""\n# So.\n' + code)
@@ -139,7 +162,8 @@ def test_nothing_that_a_stage_runs_is_outside_its_key(tmp_path, run, monkeypatch
                 files_run[stage].add(frame.f_code.co_filename)
 
         def call(first, *others):
-            engines.add(first.job.engine)
+            given = first[0] if isinstance(first, list) else first
+            engines.update([given.job.engine] if hasattr(given, "job") else [])
             before = sys.gettrace()
             sys.settrace(note)
             try:
@@ -150,9 +174,9 @@ def test_nothing_that_a_stage_runs_is_outside_its_key(tmp_path, run, monkeypatch
         return call
 
     # One stage at a time, so that each has to read what the one before has stored.
-    monkeypatch.setattr("tasks.runner.cache._stages_at_once", lambda _, stage, *__: [stage])
+    monkeypatch.setattr("tasks.runner.direct.direct_workers", lambda *_: Elsewhere())
     for stage in CACHED_STAGES:
-        for name in ("run_field", "files") if isinstance(stage, FieldStage) else ("run",):
+        for name in ("run", "files") if isinstance(stage, FieldStage) else ("run",):
             monkeypatch.setitem(vars(stage), name, traced(stage, getattr(stage, name)))
     run("slide", *options)
 

@@ -24,5 +24,4 @@ PARTS = Engine(
     shipped_weights=SHIPPED_WEIGHTS,
     own_settings=("segment.tile_px", "segment.int8", "untangle.splice_distance_um"),
     methods=("joins", *CLUSTERINGS),
-    takes_batches=True,
 )

@@ -47,7 +47,7 @@ def test_a_finished_archive_on_any_device(archive, store):
 def test_a_run_needs_no_pytorch_no_pandas_and_nothing_that_windows_lacks(tmp_path):
     script = """
 import os, sys
-sys.modules.update(dict.fromkeys(["torch", "fcntl", "zarr", "numcodecs", "pylibCZIrw"]))
+sys.modules.update(dict.fromkeys(["torch", "fcntl", "pylibCZIrw"]))
 del os.killpg, os.fork, os.sched_getaffinity
 from tasks.processes.quick_start import start_quickly
 from spermflow.cli.main import execute

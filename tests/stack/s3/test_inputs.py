@@ -4,6 +4,7 @@ import io
 import pickle
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 import tifffile
@@ -75,11 +76,11 @@ def test_the_pixel_size_is_read_from_a_header_on_s3(s3_url, put):
 def test_an_image_that_is_replaced_during_a_run_is_not_taken_for_the_old_one(s3_url, put):
     put("p/a.png", data=b"old")
     image = find_sources(parse_location(s3_url)).slides[0].fields[0].image
-    work = FieldWork(None, 0, 0.1, "", image, None, image.etag, None, {})
-    assert work.read(lambda content, _: content) == b"old"
+    work = SimpleNamespace(file=image, plane=None, stamp=image.etag)
+    assert FieldWork.read(work, lambda content, _: content) == b"old"
     put("p/a.png", data=b"new")
     with pytest.raises(OSError, match="changed during the run"):
-        work.read(decode_image)
+        FieldWork.read(work, decode_image)
 
 
 def test_a_store_travels_without_its_keys(s3, s3_url):

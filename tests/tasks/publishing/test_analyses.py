@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import zarr
 
 import spermflow
 from tasks.store.people.verdicts import Verdict, add_verdicts
@@ -173,7 +174,7 @@ def test_pruning_spares_an_analysis_until_it_is_named(archive, store, run, cli):
     for name in (first, "strict"):
         assert cli("prune", store, "--analysis", name, "--yes").exit_status == 0
     assert history(store) == []
-    assert len(list(store.glob("artifacts/grade/*"))) == 2
+    assert len(list(store.glob("artifacts/grade/*.json"))) == 2
     for name in ("current", analysis_id(store)):
         assert cli("prune", store, "--analysis", name, "--yes").exit_status == 2
     assert "Nothing to compute" in run(archive).out
@@ -203,5 +204,5 @@ def test_removing_a_slide_reaches_every_analysis(archive, store, run, cli, tmp_p
     for file in snapshot(store):
         assert b"Zelda" not in file.read_bytes() and b"Yusuf" not in file.read_bytes(), file
         assert key not in str(file) or file.parent.name == "removed"
-    assert len(list(store.glob("artifacts/untangle/*"))) == 2
+    assert sum(len(zarr.open(path)["0"][:]) for path in store.rglob("masks.zarr")) == 3
     assert "Passed over 1" in run(tmp_path / "Yusuf").out

@@ -1,192 +1,182 @@
-"""Working ahead, batches and a GPU's way of working change what it costs, and nothing else."""
+"""How the work is divided, and where it is done, changes what it costs and nothing else."""
 
-import pickle
+import gc
+import shutil
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 
 from sperm_core.base.errors import InputError
-from sperm_core.settings import Settings
-from tasks.errors import TransientError
-from tasks.runner.analysis import describe_analysis
-from tasks.runner.cache import find_or_compute
-from tasks.runner.fields import Batch
-from tasks.runner.progress import SlideProgress
-from tasks.stages import preprocess, untangle
-from tasks.stages.mapper import attempt, in_batches
-from tasks.stages.measure import read_measured
-from tasks.stages.table import CACHED_STAGES, FieldStage, stage_named
-from tasks.stages.untangle import pack_masks
-from tasks.stages.work import Job, Slide
-from tasks.storage.digests import file_digest
-from tasks.storage.files import stamp
+from tasks.runner import cache, direct, slides
+from tasks.runner.workers import DIED, Call, WorkerLostError
+from tasks.stages import preprocess
+from tasks.stages.table import FIELD_STAGES, SEGMENT, UNTANGLE
+from tasks.stages.untangle import masks_picture
 from tasks.store.artifacts import Failure
-from tasks.store.layout import manifest_path
-from tasks.store.slides import FieldRecord
-from tasks.store.store import create_store
-from tests.support import SHAPE, UM_PER_PX, write_slide
+from tests.disturbances import Elsewhere
+from tests.support import SHAPE, all_rows, last_run, rows, write_field, write_slide
 
-PER_FIELD = [stage.name for stage in CACHED_STAGES if isinstance(stage, FieldStage)]
-
-
-@dataclass
-class Workers:
-    n_workers: int = 1
-    has_gpu: bool = False
-    deadly: tuple[int, str] | None = None
-    """The field and stage that kill a worker."""
-    calls: list = field(default_factory=list)
-
-    def __call__(self, function, batches):
-        for batch in batches:
-            indices, names = [], ["grade"]
-            if isinstance(batch, Batch):
-                indices, names = (
-                    [work.index for work in batch.works],
-                    [stage.name for stage in batch.stages],
-                )
-                self.calls.append((indices, names))
-            if self.deadly and self.deadly[0] in indices and self.deadly[1] in names:
-                yield Failure(message="Its worker died.", transient=True)
-            else:
-                yield attempt(function, pickle.loads(pickle.dumps(batch)))
+NAMES = [stage.name for stage in FIELD_STAGES]
 
 
 @pytest.fixture
-def new_slide(tmp_path):
-    def make(n_fields, store="store"):
-        folder = write_slide(tmp_path / store.upper(), *range(n_fields))
-        files = sorted(folder.iterdir())
-        fields = [
-            FieldRecord(field_id=file.stem, file=str(file), digest=file_digest(file), index=index)
-            for index, file in enumerate(files)
-        ]
-        analysis = describe_analysis(None, None, {})
-        progress = Slide(
-            job=Job(create_store(tmp_path / f"{store}.d"), analysis, Settings(), "cpu"),
-            slide_id="slide",
-            location=folder,
-            um_per_px=UM_PER_PX,
-            stain="",
-            metadata={},
-            fields=fields,
-            stamps={str(file): stamp(file) for file in files},
-            corrections={},
-            is_duplicate=False,
-            notes=[],
-        )
-        return SlideProgress(progress)
-
-    return make
+def use_workers(monkeypatch):
+    return lambda workers: monkeypatch.setattr(direct, "direct_workers", lambda *_: workers())
 
 
 @pytest.fixture
 def fields_done(monkeypatch):
     """How many fields each stage has worked on."""
     counts = Counter()
-    for stage in map(stage_named, PER_FIELD):
+    for stage in FIELD_STAGES:
 
-        def counted(work, name=stage.name, real=stage.run_field):
-            counts[name] += 1
-            return real(work)
+        def counted(works, name=stage.name, real=stage.run):
+            counts[name] += len(works)
+            return real(works)
 
-        monkeypatch.setitem(vars(stage), "run_field", counted)
+        monkeypatch.setitem(vars(stage), "run", counted)
     return counts
 
 
-def run(progress, workers, names=tuple(stage.name for stage in CACHED_STAGES)):
-    for name in names:
-        find_or_compute(progress, stage_named(name), workers, is_last_try=True)
-    return progress
+@pytest.fixture
+def decoded(monkeypatch):
+    calls, real = [], preprocess.decode_image
+    monkeypatch.setattr(preprocess, "decode_image", lambda *a: calls.append(a) or real(*a))
+    return calls
 
 
-def measured(progress):
-    return list(read_measured(progress.slide.job.store, progress.artifacts))
+def n_batches(store):
+    return len(list(store.glob("artifacts/segment/*.json")))
 
 
-def contents(progress):
-    return {
-        (stage, artifact.key, name): artifact.read(progress.slide.job.store, name)
-        for stage, artifact in progress.artifacts.items()
-        for name in artifact.sizes
-    }
+def test_rows_do_not_depend_on_batches_or_on_what_a_worker_keeps(
+    tmp_path, run, store, monkeypatch, use_workers
+):
+    slide = write_slide(tmp_path / "slide", *range(4))
+    use_workers(direct.InThisThread)
+    run(slide)
+    monkeypatch.setattr(slides, "MOST_FIELDS_PER_BATCH", 1)
+    use_workers(Elsewhere)
+    run(slide, out=tmp_path / "singly")
+    assert (n_batches(store), n_batches(tmp_path / "singly")) == (1, 4)
+    assert all_rows(tmp_path / "singly") == all_rows(store)
 
 
-def test_artifacts_are_the_same_however_the_work_is_divided(new_slide):
-    batched, singly, on_gpu = Workers(1), Workers(8), Workers(1, has_gpu=True)
-    expected = contents(run(new_slide(8), batched))
-    assert contents(run(new_slide(8, "singly"), singly)) == expected
-    assert contents(run(new_slide(8, "gpu"), on_gpu)) == expected
-    assert [len(workers.calls) for workers in (batched, singly)] == [4, 8]
-    assert ([*range(8)], ["segment"]) in on_gpu.calls
-    assert {tuple(names) for _, names in on_gpu.calls} == {
-        ("preprocess",),
-        ("segment",),
-        ("untangle", "measure"),
-    }
+def test_a_field_that_is_added_costs_one_field(tmp_path, run, cli, store, fields_done):
+    slide = write_slide(tmp_path / "slide", *range(3))
+    run(slide)
+    assert cli("prune", store, "--yes").exit_status == 0
+    for name, seed in (("a.png", 3), ("z.png", 4)):
+        fields_done.clear()
+        write_field(slide / name, seed)
+        run(slide)
+        assert fields_done == dict.fromkeys(NAMES, 1)
+    run(slide, out=tmp_path / "at-once")
+    assert all_rows(store) == all_rows(tmp_path / "at-once")
 
 
-def test_a_field_is_decoded_once_and_nothing_is_kept_afterwards(new_slide, monkeypatch):
-    decoded, real = [], preprocess.decode_image
-    monkeypatch.setattr(preprocess, "decode_image", lambda *a: decoded.append(a) or real(*a))
-    progress = run(new_slide(2), Workers())
-    assert (len(decoded), len(measured(progress)), progress.unsaved) == (2, 4, {})
-
-
-def test_working_ahead_stops_at_what_is_cached(new_slide, fields_done):
-    progress = run(new_slide(1), Workers())
-    for stage in ("preprocess", "segment", "measure"):
-        progress.slide.job.store.delete(manifest_path(stage, progress.artifacts[stage].key))
+def test_a_field_that_is_taken_out_costs_only_its_batch(
+    tmp_path, run, store, fields_done, monkeypatch
+):
+    monkeypatch.setattr(slides, "MOST_FIELDS_PER_BATCH", 2)
+    run(slide := write_slide(tmp_path / "slide", *range(8)), "--workers", 1)
     fields_done.clear()
-    run(replace(progress, artifacts={}), Workers())
+    (slide / "f2.png").unlink()
+    run(slide)
+    assert fields_done == dict.fromkeys(NAMES, 1)
+    assert {row["field_id"] for row in rows(store, "sperm")} == {f"f{n}" for n in (1, *range(3, 9))}
+
+
+@pytest.mark.parametrize(("room", "n_decoded"), [(1e9, 1), (0, 4)])
+def test_pixels_wait_for_the_next_stage_while_there_is_room(
+    tmp_path, run, decoded, monkeypatch, use_workers, room, n_decoded
+):
+    use_workers(type("Keeping", (direct.InThisThread,), {"keeps_results": True}))
+    monkeypatch.setattr(cache, "_LEAST_BYTES_KEPT", room)
+    monkeypatch.setattr(cache, "memory_bytes", lambda: 0)
+    run(write_slide(tmp_path / "slide", 1))
+    gc.collect()
+    assert len(decoded) == n_decoded
+    assert [kept for kept in cache._kept if kept.image is not None] == []
+
+
+def test_only_what_is_missing_is_made_again(tmp_path, run, store, fields_done):
+    run(slide := write_slide(tmp_path / "slide", 1))
+    for stage in ("preprocess", "segment", "measure"):
+        shutil.rmtree(store / "artifacts" / stage)
+    fields_done.clear()
+    run(slide)
     assert fields_done == {"preprocess": 1, "segment": 1, "measure": 1}
 
 
-def test_a_failure_ahead_belongs_to_its_own_stage(new_slide, monkeypatch):
-    def refuse_the_first(work, real=untangle.run_field):
-        if work.index == 0:
+def test_later_stages_follow_masks_that_came_out_otherwise(tmp_path, run, store, monkeypatch):
+    """As they do on another device."""
+    run(slide := write_slide(tmp_path / "slide", 1))
+    shutil.rmtree(store / "artifacts" / "untangle")
+    monkeypatch.setitem(vars(UNTANGLE), "run", lambda _: [masks_picture([], SHAPE)])
+    run(slide)
+    assert rows(store, "sperm") == []
+    assert rows(store, "slides")[0]["n_sperm"] == 0
+
+
+def test_rows_come_from_the_stored_masks_when_another_run_stored_them_first(
+    tmp_path, run, store, monkeypatch
+):
+    def commit_after_another(store, stage, key, files, failures, real=cache.commit_artifact):
+        if stage == "untangle":
+            real(store, stage, key, UNTANGLE.files({0: masks_picture([], SHAPE)}, 0.1), {})
+        return real(store, stage, key, files, failures)
+
+    monkeypatch.setattr(cache, "commit_artifact", commit_after_another)
+    run(write_slide(tmp_path / "slide", 1))
+    assert rows(store, "sperm") == []
+
+
+def test_a_field_that_fails_in_a_batch_does_so_alone(tmp_path, run, store, monkeypatch):
+    def refuse(works, real=SEGMENT.run):
+        if any(work.file.name == "f2.png" for work in works):
             raise InputError("No.")
-        return real(work)
+        return real(works)
 
-    monkeypatch.setitem(vars(stage_named("untangle")), "run_field", refuse_the_first)
-    progress = run(new_slide(2), Workers())
-    assert [list(progress.artifacts[stage].failures) for stage in PER_FIELD] == [[], [], [0], [0]]
-    assert {row["index"] for row in measured(progress)} == {1}
-
-
-def test_a_field_that_kills_its_worker_fails_alone_and_is_all_that_is_retried(new_slide):
-    workers = Workers(deadly=(2, "segment"))
-    progress = run(new_slide(8), workers, ["preprocess"])
-    with pytest.raises(TransientError):
-        find_or_compute(progress, stage_named("segment"), workers, is_last_try=False)
-    workers.calls.clear()
-    run(progress, workers, ["segment"])
-    assert workers.calls == [([2], ["segment"])]
-    run(progress, workers, ["untangle", "measure"])
-    assert [list(progress.artifacts[stage].failures) for stage in PER_FIELD] == [[], [2], [2], [2]]
-    assert {row["index"] for row in measured(progress)} == {0, 1, 3, 4, 5, 6, 7}
+    monkeypatch.setitem(vars(SEGMENT), "run", refuse)
+    run(write_slide(tmp_path / "slide", 1, 2, 3), "--workers", 1, expect=3)
+    assert [(one.field_id, one.stage) for one in last_run(store).problems] == [("f2", "segment")]
+    assert {row["field_id"] for row in rows(store, "sperm")} == {"f1", "f3"}
 
 
-def test_rows_come_from_the_stored_masks_when_another_run_stored_them_first(new_slide, monkeypatch):
-    ours = run(new_slide(1), Workers(), ["preprocess", "segment"])
-    theirs = replace(ours, artifacts=dict(ours.artifacts), unsaved={})
-    with monkeypatch.context() as patch:
-        patch.setitem(vars(stage_named("untangle")), "run_field", lambda _: pack_masks([], SHAPE))
-        run(theirs, Workers(deadly=(0, "measure")), ["untangle"])
-    assert ours.unsaved[stage_named("measure")][0]
-    assert measured(run(ours, Workers(), ["untangle", "measure"])) == []
+def test_a_field_that_kills_its_worker_fails_alone_and_is_all_that_the_next_run_does(
+    tmp_path, run, store, fields_done, use_workers
+):
+    class Fragile(Elsewhere):
+        def submit(self, call):
+            names = [work.file.name for work in getattr(call.item, "works", ())]
+            if call.runs_network and "f2.png" in names and not call.function.keywords["given_up"]:
+                call = replace(call, function=die)
+            return super().submit(call)
+
+    use_workers(Fragile)
+    run(slide := write_slide(tmp_path / "slide", 1, 2, 3), expect=3)
+    (problem,) = last_run(store).problems
+    assert (problem.field_id, problem.message, problem.retry_helps) == ("f2", DIED, True)
+    assert {row["field_id"] for row in rows(store, "sperm")} == {"f1", "f3"}
+
+    fields_done.clear()
+    use_workers(Elsewhere)
+    run(slide)
+    assert fields_done["segment"] == 1
+    assert len(rows(store, "sperm")) == 6
 
 
-def test_a_file_that_kills_its_worker_fails_alone_in_a_batch():
-    class Fragile:
-        n_workers = 2
+def die(_):
+    raise WorkerLostError("It died.")
 
-        def __call__(self, function, items):
-            for item in items:
-                is_deadly = "3" in getattr(item, "works", [item])
-                yield Failure(message="It died.") if is_deadly else attempt(function, item)
 
-    outcomes = list(in_batches(Fragile(), int, "01234x6"))
+def test_a_file_that_kills_its_worker_fails_alone_in_a_call():
+    class Fragile(direct.InThisThread):
+        def submit(self, call):
+            return super().submit(Call(die, None, "") if "3" in call.item else call)
+
+    outcomes = list(Fragile().map(int, "01234x6", per_call=3, name=""))
     assert [one for one in outcomes if not isinstance(one, Failure)] == [0, 1, 2, 4, 6]
     assert (outcomes[3].message, outcomes[5].message[:10]) == ("It died.", "ValueError")

@@ -86,10 +86,10 @@ def test_a_change_that_keeps_size_and_mtime_is_seen(tmp_path, run, computed):
 
 def test_deleted_or_truncated_files_are_made_again(archive, run, store, computed):
     before = all_rows(store)
-    shutil.rmtree(next((store / "artifacts" / "preprocess").iterdir()))
-    next((store / "artifacts" / "segment").rglob("c/0/0/0/0")).unlink()
-    os.truncate(next((store / "artifacts" / "untangle").rglob("c/0/0/0/0")), 10)
-    next((store / "artifacts" / "measure").glob("*/manifest.json")).write_text("")
+    shutil.rmtree(next(store.glob("artifacts/preprocess/*/")))
+    next((store / "artifacts" / "segment").rglob("c.0.0.0.0")).unlink()
+    os.truncate(next((store / "artifacts" / "untangle").rglob("c.0.0.0.0")), 10)
+    next((store / "artifacts" / "measure").glob("*.json")).write_text("")
     next((store / "tables" / "sperm").iterdir()).unlink()
     run(archive)
     assert computed() == {"preprocess": 1, "segment": 1, "untangle": 1, "measure": 1, "publish": 1}
@@ -152,7 +152,7 @@ def test_prune_frees_only_what_no_result_uses(archive, run, store, cli, computed
     assert "Unused: 4 files" in cli("prune", store).out
     assert snapshot(store) == before
     assert "Deleted 4 files" in cli("prune", store, "--yes").out
-    assert len(list((store / "artifacts" / "grade").iterdir())) == 2
+    assert len(list(store.glob("artifacts/grade/*.json"))) == 2
     run(archive)
     assert computed() == {}
 

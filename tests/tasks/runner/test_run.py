@@ -2,7 +2,6 @@
 
 import json
 import os
-from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -11,17 +10,13 @@ import zarr
 from PIL import Image
 
 import sperm_core
-from sperm_core.engines.parts import segment
 from tasks.runner.recorder import Recorder
-from tasks.runner.slides import Runner
 from tasks.store.layout import run_path
 from tasks.store.store import open_store
 from tests.support import (
     SHAPE,
     STAGES,
     UM_PER_PX,
-    all_rows,
-    last_run,
     rows,
     small_smear,
     write_field,
@@ -63,7 +58,7 @@ def test_a_notebook_gets_the_rows_of_a_run(first_run):
 
 def test_masks_are_plain_zarr_with_crossing_sperm_on_two_layers(first_run):
     groups = [zarr.open_group(path, mode="r") for path in first_run.rglob("masks.zarr")]
-    (masks,) = [group for group in groups if group["0"].shape[0] == 1]
+    masks = next(group for group in groups if group["0"].shape[0] == 1)
     assert masks["0"].shape == (1, 2, *SHAPE)
     layers = masks["0"][0]
     assert (layers % 10 == 5).all(axis=0).any()
@@ -149,20 +144,3 @@ def test_status_knows_what_a_killed_run_published(archive, run, cli, store, monk
     )
     record = json.loads(cli("status", store, "--json").out)
     assert (record["state"], record["published"]) == ("aborted", ["c"])
-
-
-def test_a_head_start_changes_no_row_and_no_field_is_done_twice(first_run, run, store, monkeypatch):
-    analyse, begun = Runner.analyse, []
-
-    def with_head_start(runner, group):
-        runner.head_start(group[0])
-        begun.append(group[0].ahead)
-        analyse(runner, group)
-
-    monkeypatch.setattr(Runner, "analyse", with_head_start)
-    monkeypatch.setattr(segment, "predict_maps", spy := Mock(wraps=segment.predict_maps))
-    run(first_run / "archive", "--workers", "1")
-    assert begun[0] is not None
-    assert spy.call_count == len(list((first_run / "archive").rglob("f*.*")))
-    assert all_rows(store) == all_rows(first_run / "store")
-    assert last_run(store).stages == last_run(first_run / "store").stages

@@ -11,7 +11,8 @@ import tifffile
 from PIL import Image
 
 import spermflow
-from tasks.runner import sampling, tiles
+from tasks.runner import sampling
+from tasks.stages.table import SEGMENT
 from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
 from tests.sperm_core.scans.vendor_files import write_scenes
 from tests.support import UM_PER_PX, last_run, rows, write_slide
@@ -45,14 +46,13 @@ def scans(first_scan_run, tmp_path, run):
 @pytest.fixture
 def analysed(monkeypatch):
     """The number of each tile that went through the network."""
-    numbers, run_tile = [], tiles.TileWork.run
+    numbers, segment = [], SEGMENT.run
 
-    def counting(work):
-        result = run_tile(work)
-        numbers.extend([work.tile.number] if "segment" in result.computed else [])
-        return result
+    def counting(works):
+        numbers.extend(work.tile.number for work in works if work.tile)
+        return segment(works)
 
-    monkeypatch.setattr(tiles.TileWork, "run", counting)
+    monkeypatch.setitem(vars(SEGMENT), "run", counting)
     return numbers
 
 

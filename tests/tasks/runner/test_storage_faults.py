@@ -52,8 +52,8 @@ def test_a_disk_that_fills_up(
 def test_artifacts_that_are_cut_short(first_run, run, store, undisturbed, computed):
     shutil.copytree(first_run / "store", store)
     shutil.rmtree(store / "tables")
-    for manifest in store.glob("artifacts/*/*/manifest.json"):
-        files = [file for file in manifest.parent.glob("*/**/*") if file.is_file()]
+    for folder in store.glob("artifacts/*/*/"):
+        files = [file for file in folder.rglob("*") if file.is_file()]
         largest = max(files, key=lambda file: file.stat().st_size)
         os.truncate(largest, largest.stat().st_size - 1)
     run(first_run / "archive")
@@ -66,7 +66,7 @@ def test_an_artifact_that_is_cut_short_while_in_use(
     first_run, run, store, undisturbed, monkeypatch
 ):
     def truncate():
-        for file in store.glob("artifacts/measure/*/*/*.parquet"):
+        for file in store.glob("artifacts/measure/*/*.parquet"):
             os.truncate(file, 100)
 
     after_writing(monkeypatch, "artifacts/measure", truncate, "create")

@@ -12,8 +12,8 @@ def store(tmp_path):
 
 
 def test_the_first_attempt_to_finish_wins(store):
-    first = commit_artifact(store, "stage", "key", {"file": b"first"}, {})
-    assert commit_artifact(store, "stage", "key", {"file": b"second"}, {}) == first
+    first, _ = commit_artifact(store, "stage", "key", {"file": b"first"}, {})
+    assert commit_artifact(store, "stage", "key", {"file": b"second"}, {}) == (first, False)
     assert find_artifact(store, "stage", "key").read(store, "file") == b"first"
 
 

@@ -1,4 +1,4 @@
-"""Shards are laid out by hand, and must be what Zarr itself reads."""
+"""What is stored comes back exactly, or not at all."""
 
 import os
 
@@ -8,10 +8,9 @@ import zarr
 
 from sperm_core.base.layers import from_layers, to_layers
 from sperm_core.base.sperm import Sperm
-from tasks.stages.untangle import MASKS, pack_masks, read_masks
-from tasks.storage.stack import pack, stack_files
+from tasks.stages.untangle import MASKS, masks_picture, read_masks
 from tasks.store.artifacts import commit_artifact
-from tasks.store.stacks import read_images
+from tasks.store.stacks import Picture, read_picture, stack_files
 from tasks.store.store import create_store
 
 
@@ -20,27 +19,25 @@ def store(tmp_path):
     return create_store(tmp_path / "store")
 
 
-def commit(store, name, packed, n_fields, is_labels=False):
-    files = stack_files(name, packed, n_fields, 0.1, is_labels)
-    return commit_artifact(store, "untangle", "key", files, {})
+def commit(store, name, pictures, is_labels=False):
+    files = stack_files(name, pictures, 0.1, is_labels)
+    return commit_artifact(store, "untangle", "key", files, {})[0]
 
 
 @pytest.mark.parametrize("is_labels", [False, True])
 def test_fields_of_any_size_and_type_come_back_exactly(store, is_labels):
     rng = np.random.default_rng(0)
-    shapes = {0: (2, 70, 80), 1: (9, 10, 2100), 3: (2, 70, 80), 63: (1, 150, 5), 69: (3, 70, 80)}
+    shapes = {0: (2, 70, 80), 1: (9, 10, 2100), 3: (2, 70, 80), 5: (1, 150, 5), 6: (3, 70, 80)}
     images = {i: rng.integers(1, 255, shape, np.uint8) for i, shape in shapes.items()}
     images[3] = images[3].astype(np.uint16) * 200
-    packed = {index: pack(image, is_labels) for index, image in images.items()}
-    artifact = commit(store, "maps", packed, 70, is_labels)
+    artifact = commit(store, "maps", {i: Picture(one, {}) for i, one in images.items()}, is_labels)
 
-    for indices in ([0, 3, 69], [1], [63]):
-        for index, back in zip(indices, read_images(store, artifact, "maps", indices), strict=True):
-            assert np.array_equal(images[index], back)
+    for index, image in images.items():
+        assert np.array_equal(image, read_picture(store, artifact, "maps", index).pixels)
     array = zarr.open_group(store.root / artifact.folder / "maps.zarr", mode="r")["0"]
-    assert array.shape == (70, 9, 150, 2100)
+    assert array.shape == (7, 9, 150, 2100)
     assert np.array_equal(array[3, :2, :70, :80], images[3])
-    assert [np.count_nonzero(array[index, :, :, :160]) for index in (2, 69)] == [0, images[69].size]
+    assert [np.count_nonzero(array[index, :, :, :160]) for index in (2, 6)] == [0, images[6].size]
 
 
 def test_masks_of_any_size_and_overlap_come_back_exactly(store):
@@ -55,7 +52,7 @@ def test_masks_of_any_size_and_overlap_come_back_exactly(store):
         ]
         for count in counts
     ]
-    artifact = commit(store, MASKS, dict(enumerate(map(pack_masks, fields, shapes))), 3, True)
+    artifact = commit(store, MASKS, dict(enumerate(map(masks_picture, fields, shapes))), True)
 
     for index, sperm in enumerate(fields):
         back, shape = read_masks(store, artifact, index)
@@ -77,18 +74,18 @@ def test_labels_never_outgrow_their_type(count):
 @pytest.mark.parametrize("harm", [os.unlink, lambda shard: os.truncate(shard, 0)])
 @pytest.mark.parametrize("is_labels", [False, True])
 def test_a_shard_that_vanishes_is_an_error_not_an_empty_field(store, harm, is_labels):
-    artifact = commit(store, "maps", {0: pack(np.ones((1, 64, 64), "u1"), is_labels)}, 1, is_labels)
-    harm(next(store.root.rglob("c/0/0/0/0")))
+    artifact = commit(store, "maps", {0: Picture(np.ones((1, 64, 64), "u1"), {})}, is_labels)
+    harm(next(store.root.rglob("c.0.0.0.0")))
     with pytest.raises(FileNotFoundError):
-        next(read_images(store, artifact, "maps", [0]))
+        read_picture(store, artifact, "maps", 0)
 
 
 @pytest.mark.parametrize("place", [20, -20])
 def test_one_changed_bit_is_an_error(store, place):
     image = np.random.default_rng(0).integers(0, 255, (1, 64, 64), np.uint8)
-    artifact = commit(store, "maps", {0: pack(image)}, 1)
-    data = bytearray((shard := next(store.root.rglob("c/0/0/0/0"))).read_bytes())
+    artifact = commit(store, "maps", {0: Picture(image, {})})
+    data = bytearray((shard := next(store.root.rglob("c.0.0.0.0"))).read_bytes())
     data[place] ^= 1
     shard.write_bytes(data)
     with pytest.raises(OSError, match="damaged"):
-        next(read_images(store, artifact, "maps", [0]))
+        read_picture(store, artifact, "maps", 0)
