@@ -66,23 +66,22 @@ class Canvas:
 
         Every point gets its nearest pixel, so a line stays unbroken however coarse the field is.
         """
-        radius = radius_um / self.maps.field_um_per_px
         y, x = _to_field(self.maps, points, self.top, self.left)
+        y, x, radius = np.array([y, x, radius_um / self.maps.field_um_per_px], np.float32)
         reach = int(radius.max(initial=0) + 0.5)
         # A disc is one run of pixels in each of its rows.
-        rows = np.rint(y) + np.arange(-reach, reach + 1.0)[:, None]
+        rows = np.rint(y) + np.arange(-reach, reach + 1, dtype=np.float32)[:, None]
         room = radius**2 - (rows - y) ** 2
-        room[reach] = np.maximum(room[reach], (np.rint(x) - x) ** 2 + 1e-9)
+        room[reach] = np.maximum(room[reach], (np.rint(x) - x) ** 2 + 1e-3)
         half, (height, width) = np.sqrt(abs(room)), self.shape
-        starts, stops = np.ceil(x - half).clip(0), np.floor(x + 1 + half).clip(max=width)
-        is_run = (room >= 0) & (starts < stops) & (rows >= 0) & (rows < height)
-        starts, stops = ((rows * width + ends)[is_run].astype(np.int32) for ends in (starts, stops))
+        ends = np.array([np.ceil(x - half), np.floor(x + 1 + half)], np.int32).clip(0, width)
+        ends += rows.astype(np.int32) * width
+        is_run = (room >= 0) & (rows >= 0) & (rows < height)
         # Sorted apart, the two ends still cover the same pixels, and no run holds another.
-        starts.sort()
-        stops.sort()
+        starts, stops = np.sort(ends.reshape(2, -1).compress(is_run.ravel(), axis=1))
         starts[1:] = np.maximum(starts[1:], stops[:-1])
-        is_new = starts < stops
-        stops, lengths = stops[is_new], (stops - starts)[is_new]
+        (new,) = (starts < stops).nonzero()
+        stops, lengths = stops[new], stops[new] - starts[new]
         offsets = (stops - lengths.cumsum()).repeat(lengths)
         return offsets + np.arange(len(offsets))
 

@@ -6,6 +6,7 @@ These run thousands of times a second on a few hundred points each. There `np.li
 
 from functools import lru_cache
 
+import cv2
 import numpy as np
 
 
@@ -43,6 +44,19 @@ def from_xy(pixels: np.ndarray) -> np.ndarray:
 def median(values: np.ndarray) -> float:
     ordered = np.sort(values)
     return (ordered.item(len(values) // 2) + ordered.item((len(values) - 1) // 2)) / 2
+
+
+def mirrored(values: np.ndarray, reach: int) -> np.ndarray:
+    """Go on beyond both ends, with the values before them in reverse."""
+    return cv2.copyMakeBorder(values[None], 0, 0, reach, reach, cv2.BORDER_REFLECT)[0]
+
+
+def running_median(values: np.ndarray, reach: int) -> np.ndarray:
+    """Take the median within `reach` of each value. It changes slowly, so a few places will do."""
+    places = even_steps(0, len(values) - 1, 1 + reach // 10).astype(int)
+    windows = mirrored(values, reach).take(places[:, None] + np.arange(2 * reach + 1))
+    windows.sort()
+    return np.interp(np.arange(len(values)), places, windows[:, reach])
 
 
 def even_steps(start: float, stop: float, step: float) -> np.ndarray:

@@ -21,6 +21,12 @@ def interpolate(image: np.ndarray, points: np.ndarray, um_per_px: float) -> np.n
     return values.reshape(points.shape + image.shape[2:])
 
 
+def grey_at(image: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Read the mean of an RGB image's colours."""
+    colours = interpolate(image, pixels, 1.0).reshape(-1, 3).astype(np.float32)
+    return colours.dot(np.full(3, 1 / 3, np.float32)).reshape(pixels.shape)
+
+
 def across(points: np.ndarray, directions: np.ndarray, distances: np.ndarray) -> np.ndarray:
     """Give the places at these distances from each point: distances x points, to sample at."""
     steps = distances.astype(np.float32)[:, None] * xy(directions, np.float32).ravel()

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-import cv2
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.geometry.canvas import Canvas
-from sperm_core.geometry.curves import bell, evenly_spaced, smoothed, unit
+from sperm_core.geometry.curves import bell, evenly_spaced, mirrored, running_median, smoothed, unit
 
 STEP_UM = 0.1
 """Between the points of a tube."""
@@ -42,21 +40,16 @@ def edge_um(profiles: np.ndarray, step_um: float, softness: float) -> np.ndarray
     return (inside.sum(axis=0) - (inside[0] + inside[-1]) / 2) * step_um
 
 
-def running_median(values: np.ndarray, valid: np.ndarray, window_um: float) -> np.ndarray:
+def usual_of(values: np.ndarray, valid: np.ndarray, window_um: float) -> np.ndarray:
     """Take the running median of the valid values, and carry it across the gaps."""
-    reach = round(window_um / STEP_UM / 2)
-    medians = ndimage.median_filter(_mirrored(values[valid], reach), 2 * reach + 1)[reach:-reach]
+    medians = running_median(values[valid], round(window_um / STEP_UM / 2))
     return np.interp(np.arange(len(values)), valid.nonzero()[0], medians)
 
 
 def running_mean(values: np.ndarray, sigma_um: float) -> np.ndarray:
     """Blur values along a tube by a Gaussian."""
     reach = round(4 * sigma_um / STEP_UM)
-    return np.correlate(_mirrored(values, reach), bell(sigma_um / STEP_UM, reach))
-
-
-def _mirrored(values: np.ndarray, reach: int) -> np.ndarray:
-    return cv2.copyMakeBorder(values[None], 0, 0, reach, reach, cv2.BORDER_REFLECT)[0]
+    return np.correlate(mirrored(values, reach), bell(sigma_um / STEP_UM, reach))
 
 
 def midpiece_pixels(canvas: Canvas, tube: Tube, min_radius_um: float = 0) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -54,3 +55,5 @@ class Trace:
     """From neck to tip. Empty if the head has no tail."""
     certainty: float
     """How likely it is that this is the head's own tail, from 0 to 1."""
+    pieces: Sequence[int] = ()
+    """Those of the field's graph that it runs through, if it was found in one."""

@@ -3,7 +3,6 @@
 import numpy as np
 
 from sperm_core.base.flags import Flag, raised
-from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.maps import FLAGELLUM_PARTS, TIP, PartMaps, channels_at
 from sperm_core.geometry.curves import even_steps, evenly_spaced, tangents, unit
 from sperm_core.geometry.sampling import across, border_distance_um, interpolate
@@ -15,17 +14,18 @@ from sperm_core.geometry.tubes import (
     axis_of,
     edge_um,
     running_mean,
-    running_median,
+    usual_of,
 )
 from sperm_core.untangle.heads import Head
 
 _TIP_REACH_UM = 0.6
 _CLEAR_TIP_PERCENT = 15
-_CURL_UM = 3.0
+_CURL_STEPS = round(3.0 / STEP_UM)
 _TOO_SHORT_TO_BELIEVE_UM = 28.0
 """Midpiece included. Longer traces mostly do end where the tail does."""
 
 _ACROSS_UM = np.arange(0, 0.9, 0.05)
+_BESIDE_UM = np.array([0, 0.1, 0.1j, -0.1, -0.1j])
 _AHEAD_UM = np.arange(STEP_UM, 4.0, STEP_UM)
 _MIN_RADIUS_UM = 0.14
 _USUAL_RADIUS_UM = 0.23
@@ -57,20 +57,24 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
     if len(points) * STEP_UM < MIN_TAIL_UM:
         return None
     normal = 1j * tangents(points)
-    sides = across(np.concatenate([points, points]), np.concatenate([normal, -normal]), _ACROSS_UM)
-    profiles = interpolate(flagellum, sides, maps.um_per_px)
-    left, right = edge_um(profiles, _ACROSS_UM.item(1), softness=0.3).reshape(2, -1)
+    # The maps' pixels are a step wide, so every other point tells all that they hold.
+    origins, outwards = points[::2].repeat(2), (normal[::2, None] * (1, -1)).ravel()
+    profiles = interpolate(flagellum, across(origins, outwards, _ACROSS_UM), maps.um_per_px)
+    edges = edge_um(profiles, _ACROSS_UM.item(1), softness=0.3)
+    left, right, seen = np.array([edges[::2], edges[1::2], profiles[0, ::2]]).repeat(2, 1)[
+        :, : len(points)
+    ]
     n_midpiece = _midpiece_end(maps, points)
 
     # Where another tail or dirt touches this one, or it fades, its edges say nothing of its width.
-    measured, seen = (left + right) / 2, profiles[0, : len(points)]
-    radius = _steady(measured, seen > 0.5, n_midpiece)
-    clean = (seen > 0.5) & (measured < 1.25 * radius)
+    measured, is_seen = (left + right) / 2, seen > 0.5
+    radius = _steady(measured, is_seen, n_midpiece)
+    clean = is_seen & (measured < 1.25 * radius)
     points = points + running_mean(clean * (left - right) / 2, SMOOTH_UM) * normal
 
     # The neck starts inside the head, so that no gap is left between the two.
-    outwards = points.item(0) - head.centre
-    neck = head.centre + unit(outwards) * even_steps(0, abs(outwards), STEP_UM)[:-1]
+    to_neck = points.item(0) - head.centre
+    neck = head.centre + unit(to_neck) * even_steps(0, abs(to_neck), STEP_UM)[:-1]
     neck = neck[-max(1, round(head.half_length_um / 2 / STEP_UM)) :]
     way_out = _way_out(maps, points)
     if n_midpiece and (len(points) - n_midpiece) * STEP_UM < MIN_TAIL_UM:
@@ -80,7 +84,7 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
         np.concatenate([neck, points, way_out]),
         radius.take(np.arange(-len(neck), len(points) + len(way_out)), mode="clip"),
         n_midpiece and n_midpiece + len(neck),
-        float(seen.mean()),
+        float(seen.sum()) / len(seen),
     )
 
 
@@ -115,30 +119,31 @@ def _steady(radius_um: np.ndarray, valid: np.ndarray, n_midpiece: int) -> np.nda
     steady = np.full(len(radius_um), _USUAL_RADIUS_UM)
     tail = valid & (np.arange(len(valid)) >= n_midpiece)
     if tail.any():
-        steady = running_median(radius_um, tail, _WIDTH_WINDOW_UM)
+        steady = usual_of(radius_um, tail, _WIDTH_WINDOW_UM)
     steady[:n_midpiece] = np.where(valid, radius_um, steady)[:n_midpiece]
     return np.maximum(running_mean(steady, 0.2), _MIN_RADIUS_UM)
 
 
 def _midpiece_end(maps: PartMaps, points: np.ndarray) -> int:
     """The one cut that best parts midpiece before it from tail after it."""
-    seen = channels_at(maps, points[: round(_MAX_MIDPIECE_UM / STEP_UM)])
-    lead = (1 - _MIDPIECE_LEVEL) * seen[Part.MIDPIECE] - _MIDPIECE_LEVEL * seen[Part.TAIL]
-    evidence = np.cumsum(lead) * STEP_UM
+    midpiece, tail = channels_at(maps, points[: round(_MAX_MIDPIECE_UM / STEP_UM)], FLAGELLUM_PARTS)
+    evidence = ((1 - _MIDPIECE_LEVEL) * midpiece - _MIDPIECE_LEVEL * tail).cumsum() * STEP_UM
     if evidence.max() < _MIN_MIDPIECE_EVIDENCE_UM:
         return 0
-    unusual = abs(np.arange(len(lead)) * STEP_UM - _USUAL_MIDPIECE_UM)
-    return max(2, 1 + int(np.argmax(evidence - _PULL_TO_USUAL * unusual)))
+    unusual = abs(np.arange(len(evidence)) * STEP_UM - _USUAL_MIDPIECE_UM)
+    return max(2, 1 + int((evidence - _PULL_TO_USUAL * unusual).argmax()))
 
 
 def _way_out(maps: PartMaps, points: np.ndarray) -> np.ndarray:
     """Points from the tip to the border, if the tail is heading out of the field."""
-    tip = points[-1]
-    heading = unit(tip - points[-min(len(points), round(1 / STEP_UM))])
-    if border_distance_um(maps, tip) < _GRAZING_UM:
+    tip = points.item(-1)
+    heading = unit(tip - points.item(-min(len(points), round(1 / STEP_UM))))
+    at_tip, *beside = border_distance_um(maps, tip + _BESIDE_UM).tolist()
+    if at_tip > _AHEAD_UM[-1]:
+        return points[:0]
+    if at_tip < _GRAZING_UM:
         # A tail that grazes the border is lost before its centre gets there.
-        beside = tip + 0.1 * 1j ** np.arange(4)
-        heading = unit(heading + 1j ** np.argmin(border_distance_um(maps, beside)))
+        heading = unit(heading + 1j ** beside.index(min(beside)))
     ahead = tip + heading * _AHEAD_UM
     inside = ahead[border_distance_um(maps, ahead) > -maps.um_per_px]
     if len(inside) == len(ahead):
@@ -156,18 +161,17 @@ def tail_doubts(
     """
     if tube is None:
         return raised({Flag.UNCERTAIN_TAIL: not is_certain})
-    tip = tube.points[-1]
+    tip = tube.points.item(-1)
     row, column, reach = (round(um / maps.um_per_px) for um in (tip.imag, tip.real, _TIP_REACH_UM))
     around = np.s_[
         max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1
     ]
     # A tail that ends at another sperm's head may well go on beneath it.
     is_covered = ((head_numbers[around] != number) & (head_numbers[around] > 0)).any()
+    is_short = len(tube.points) * STEP_UM < _TOO_SHORT_TO_BELIEVE_UM
     is_lost = not is_certain and maps.channels[TIP][around].max(initial=0) < _CLEAR_TIP_PERCENT
     # One that ends on itself is curled up, and is not going anywhere else.
-    is_curled = (abs(tube.points[: -round(_CURL_UM / STEP_UM)] - tip) < 1).any()
-    is_short = len(tube.points) * STEP_UM < _TOO_SHORT_TO_BELIEVE_UM
-    is_unseen = is_short and is_lost and not is_curled
+    is_unseen = is_short and is_lost and (abs(tube.points[:-_CURL_STEPS] - tip) >= 1).all()
     return raised(
         {Flag.UNCERTAIN_TAIL: is_covered or not is_certain, Flag.TAIL_TIP_UNSEEN: is_unseen}
     )

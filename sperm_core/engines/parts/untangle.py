@@ -49,7 +49,7 @@ def candidates(
         return
     flagellum = flagellum_map(maps)
     by_con2dis = settings.method not in ("auto", "joins")
-    branches: list[np.ndarray] = []
+    free: list[np.ndarray] = []
     if by_con2dis:
         # Importing scikit-learn takes as long as untangling several fields.
         from sperm_core.untangle.con2dis.cluster import cluster_tails
@@ -60,13 +60,13 @@ def candidates(
     else:
         graph = field_graph(maps, heads, settings.splice_distance_um)
         traces = trace_tails(graph, heads, weights)
-        branches = graph.pieces.branches() if graph else []
+        taken = [piece for trace in traces for piece in trace.pieces]
+        free = graph.pieces.free_branches(taken) if graph else []
 
     # The others have claimed their own tails, and need no mask.
     near = [place for place, head in enumerate(heads) if maps.core.is_near(head.centre)]
     far = sorted(set(range(len(heads))) - set(near))
     head_numbers = number_heads(maps, [heads[place] for place in near + far])
-    other_tails = [traces[place].points for place in far]
     heads, traces = [heads[place] for place in near], [traces[place] for place in near]
     tubes = [
         fit_tube(maps, flagellum, head, trace.points)
@@ -78,7 +78,7 @@ def candidates(
     ]
     twins = second_heads(maps, heads, tubes)
     extras = {first: [masks[second]] for second, first in twins.items()}
-    for place, tail in second_tails(maps, branches, tubes, other_tails).items():
+    for place, tail in second_tails(maps, free, tubes).items():
         extras.setdefault(place, []).append(draw_tail(maps, tail))
 
     for place, (head, trace, tube, sperm) in enumerate(

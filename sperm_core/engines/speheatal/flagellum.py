@@ -14,7 +14,7 @@ from sperm_core.geometry.tubes import (
     axis_of,
     edge_um,
     running_mean,
-    running_median,
+    usual_of,
 )
 from sperm_core.untangle.con2dis.restore import GAMMA_UM
 
@@ -53,9 +53,9 @@ def restore_flagellum(stain: np.ndarray, line: np.ndarray) -> Tube | None:
     has_tail = len(points) * STEP_UM > _MIDPIECE_UM + MIN_TAIL_UM
     n_midpiece = round(_MIDPIECE_UM / STEP_UM) if has_tail else len(points)
     in_tail = seen & (np.arange(len(seen)) >= min(n_midpiece, np.flatnonzero(seen)[-1]))
-    steady = np.minimum(running_median(radius, in_tail, _WIDTH_WINDOW_UM), GAMMA_UM)
+    steady = np.minimum(usual_of(radius, in_tail, _WIDTH_WINDOW_UM), GAMMA_UM)
     # γ would hide every thick midpiece.
-    steady[:n_midpiece] = running_median(radius, seen, _MIDPIECE_WINDOW_UM)[:n_midpiece]
+    steady[:n_midpiece] = usual_of(radius, seen, _MIDPIECE_WINDOW_UM)[:n_midpiece]
     radius = np.maximum(running_mean(steady, 0.2), _MIN_RADIUS_UM)
     return Tube(points, radius, n_midpiece)
 

@@ -7,17 +7,15 @@ import cmath
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from sperm_core.base.lit_area import edge_distance_px
-from sperm_core.geometry.curves import evenly_spaced, median, tangents
-from sperm_core.geometry.sampling import across, interpolate
+from sperm_core.geometry.curves import evenly_spaced, median, running_median, tangents
+from sperm_core.geometry.sampling import across, grey_at
 
 _STEP_UM = 0.1
 _ACROSS_UM = np.linspace(-1.2, 1.2, 25)
 _MIDDLE, _SIDES = slice(8, 17), (slice(5), slice(-5, None))
 """Within 0.4 µm of the line, and from 0.8 µm on."""
-_GREY = np.full(3, 1 / 3, np.float32)
 _GLASS_UM = 14.0
 _FLANK_UM = 3.0
 _MOST_LEFT = 0.2
@@ -35,8 +33,7 @@ def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -
     if len(points) <= 2 * flank:
         return None
     grid = across(points, 1j * tangents(points), _ACROSS_UM / um_per_px)
-    grey = interpolate(image, grid, 1.0).reshape(-1, 3).astype(np.float32).dot(_GREY)
-    light = cv2.GaussianBlur(np.log(grey + 1).reshape(grid.shape), (9, 9), 1.2)
+    light = cv2.GaussianBlur(np.log(grey_at(image, grid) + 1), (9, 9), 1.2)
     left, right = (light[side].sum(axis=0) / len(light[side]) for side in _SIDES)
     darker, brighter = np.minimum(left, right), np.maximum(left, right)
     middle = light[_MIDDLE].min(axis=0)
@@ -59,7 +56,7 @@ def tail_break_um(image: np.ndarray, centreline: np.ndarray, um_per_px: float) -
         if level < _LEAST_FLANK * usual or median(contrast[run]) > _MOST_LEFT * level:
             continue
         # At a crossing both sides are dark, and the glass shows only further along.
-        glass = np.maximum(brighter, ndimage.median_filter(brighter, round(_GLASS_UM / _STEP_UM)))
+        glass = np.maximum(brighter, running_median(brighter, round(_GLASS_UM / _STEP_UM / 2)))
         # Where the line is outside the field, nothing says that the tail is missing.
         inside = (edge_distance_px(grid[:, run], image.shape[:2]) >= 0).all(axis=0)
         stain = np.where(inside, (glass - np.minimum(middle, darker))[run], np.inf)

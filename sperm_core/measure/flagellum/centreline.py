@@ -105,9 +105,7 @@ def _filtered_points(
     image: np.ndarray, guide: np.ndarray, width_px: float, min_cosine: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find a centre and a width at each point of the guide, and whether they can be trusted."""
-    sigma_px = line_sigma_px(width_px)
-    # The first pass finds the pixel that the ridge runs through, the second the place within it.
-    centres = centre_points(image, centre_points(image, guide, sigma_px).points, sigma_px)
+    centres = centre_points(image, guide, line_sigma_px(width_px))
     widths, cosines = cross_sections(image, centres, width_px)
     offsets, tilts = (
         np.array([centres.points - guide, tangents(guide)]) * centres.normals.conj()

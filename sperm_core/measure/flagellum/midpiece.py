@@ -1,12 +1,14 @@
 """The midpiece: its rectangle, how it joins the head, and whether its end can be seen."""
 
+import cmath
+import math
 from typing import Any
 
 import numpy as np
 
 from sperm_core.base.sperm import Part
-from sperm_core.geometry.curves import unit
-from sperm_core.geometry.sampling import interpolate
+from sperm_core.geometry.curves import median, unit
+from sperm_core.geometry.sampling import grey_at
 from sperm_core.measure.flagellum.trace import Flagellum
 from sperm_core.measure.head.head import Head
 from sperm_core.measure.settings import MeasureSettings
@@ -32,7 +34,7 @@ def midpiece_columns(
     short and too wide, and so call it thick.
     """
     length_px = flagellum.junction_px
-    seen_px = flagellum.length_where(flagellum.parts == Part.MIDPIECE)
+    seen_px = flagellum.length_where(flagellum.parts == int(Part.MIDPIECE))
     untraced_px = flagellum.untraced_px[Part.MIDPIECE]
     if min(length_px, seen_px) < _MIN_LENGTH_PX or untraced_px > _MAX_UNTRACED_SHARE * seen_px:
         return {}
@@ -47,11 +49,11 @@ def midpiece_columns(
         ),
     }
     if head and head.length_px >= _MIN_AXIS_ELLIPTICITY * head.width_px:
-        neck, end = flagellum.line.at(np.array([0, length_px]))
+        neck, end = flagellum.line.at(np.array([0, length_px])).tolist()
         from_centre = (neck - head.centre) / head.axis
         backwards = head.axis if from_centre.real >= 0 else -head.axis
-        angle = abs(np.angle((end - neck) / backwards))
-        columns["head_midpiece_angle_deg"] = float(np.degrees(angle))
+        angle = abs(cmath.phase((end - neck) / backwards))
+        columns["head_midpiece_angle_deg"] = math.degrees(angle)
         columns["midpiece_offset_um"] = float(abs(from_centre.imag)) * um_per_px
     return columns
 
@@ -64,11 +66,10 @@ def end_is_seen(image: np.ndarray, tail: np.ndarray, um_per_px: float) -> bool:
     """
     backwards = unit(tail[0] - tail[min(2, len(tail) - 1)])
     grid = tail[0] - backwards * (_FROM_END_UM + 1j * _ACROSS_UM) / um_per_px
-    strip = interpolate(image, grid.reshape(len(grid), -1), 1.0)
-    light = np.log1p(strip.mean(axis=2, dtype=np.float32)).reshape(grid.shape)
-    beside = np.array([light[:3].mean(axis=0), light[-3:].mean(axis=0)])
-    glass = np.median(beside)
-    before, after = np.sort((glass - light[5:-5]).mean(axis=0))
+    light = np.log1p(grey_at(image, grid.reshape(len(grid), -1))).reshape(grid.shape)
+    beside = np.array([light[:3].sum(axis=0), light[-3:].sum(axis=0)]) / 3
+    glass = median(beside.ravel())
+    before, after = np.sort(glass - light[5:-5].sum(axis=0) / len(light[5:-5]))
     # A crossing tail or debris makes a step too, but also darkens the glass beside the line.
     is_clean = abs(glass - beside).max() < before[1] - after[-2]
     return bool(is_clean and after[0] > 0 and before[1] >= _LEAST_STEP * after[-2])

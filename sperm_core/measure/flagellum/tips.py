@@ -9,7 +9,7 @@ import numpy as np
 from sperm_core.base.flags import Flag
 from sperm_core.base.sperm import FLAGELLUM, HEAD, Sperm
 from sperm_core.geometry.pose import points_of
-from sperm_core.geometry.sampling import interpolate
+from sperm_core.geometry.sampling import grey_at
 from sperm_core.measure.measurements import Measurements
 
 _DOUBTED_UM = 23.0
@@ -52,11 +52,11 @@ def with_glass_checked(
     own = points_of(sperm, *FLAGELLUM)
     last = own[abs(own - tip) <= abs(own - tip).min() + 2 / um_per_px]
     fan = tip + np.exp(1j * np.angle(tip - last.mean())) * _AROUND_UM / um_per_px
-    light = cv2.GaussianBlur(interpolate(image, fan, 1.0).mean(axis=2), (0, 0), 1.2)
+    light = cv2.GaussianBlur(grey_at(image, fan), (0, 0), 1.2)
     glass = np.percentile(light, 75)
     # Stain that goes on crosses each of the nearest arcs. A speck does not.
     ahead = glass - light[:11].min(axis=1).max()
-    on_it = glass - np.median(interpolate(image, own[None, :: len(own) // 200 + 1], 1.0).mean(2))
+    on_it = glass - np.median(grey_at(image, own[:: len(own) // 200 + 1]))
     return _with_tip_unseen(measured) if ahead > _MOST_STAIN_AHEAD * on_it else measured
 
 

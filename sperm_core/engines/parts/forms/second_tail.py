@@ -1,16 +1,14 @@
 """A second tail: a long stretch of centreline that no head has taken, and that starts at a neck."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from sperm_core.engines.parts.joins.pieces import STEP_UM as BRANCH_STEP_UM
 from sperm_core.engines.parts.maps import FLOW, PartMaps, channels_at
-from sperm_core.geometry.curves import evenly_spaced, tangents, unit, xy
+from sperm_core.geometry.curves import evenly_spaced, tangents, unit
 from sperm_core.geometry.tubes import STEP_UM, Tube
 
-_TAKEN_UM = 0.3
 _LEAST_LENGTH_UM = 12.0
 _STEM_UM = (2.5, 8.0)
 """Where along the first tail's tube the second may leave it."""
@@ -24,21 +22,10 @@ _RADIUS_UM = 0.22
 
 
 def second_tails(
-    maps: PartMaps,
-    branches: list[np.ndarray],
-    tubes: list[Tube | None],
-    other_tails: Sequence[np.ndarray] = (),
+    maps: PartMaps, free: list[np.ndarray], tubes: list[Tube | None]
 ) -> dict[int, Tube]:
-    """Give each second tail, by the place of its first in `tubes`. `other_tails` are taken too."""
+    """Give each second tail among the `free` branches, by the place of its first in `tubes`."""
     traced = {place: tube.points for place, tube in enumerate(tubes) if tube is not None}
-    if not traced or not branches:
-        return {}
-    taken = KDTree(xy(np.concatenate([*traced.values(), *other_tails])), balanced_tree=False)
-    probes = [branch[::5] for branch in branches]
-    counts = np.array([len(points) for points in probes])
-    is_taken = taken.query(xy(np.concatenate(probes)), distance_upper_bound=_TAKEN_UM)[0] < np.inf
-    shares = np.add.reduceat(is_taken, counts.cumsum() - counts) / counts
-    free = [branch for branch, share in zip(branches, shares, strict=True) if share < 0.2]
     first, last = (round(um / STEP_UM) for um in _STEM_UM)
     found = {}
     for line in _long_lines(maps, free):

@@ -40,6 +40,7 @@ _JUNCTION_UM = 0.3
 """A skeleton bends towards a junction, so this much is removed around each."""
 _PIECE_UM = 4.0
 """Branches are cut this short, so that a tail can end on one or merge into it part of the way."""
+_MOST_TAKEN = 0.2
 _NEAR, _FAR = round(1.0 / STEP_UM), round(3.0 / STEP_UM)
 _ACROSS_UM = np.linspace(-0.6, 0.6, 9)
 
@@ -116,9 +117,15 @@ class Pieces:
         first, last = sorted((self.entry[piece], self.exit[piece]))
         return self.points[first : last + 1][:: -1 if piece % 2 else 1]
 
-    def branches(self) -> list[np.ndarray]:
-        ends = zip(self.branch_entry[::2].tolist(), self.branch_exit[::2].tolist(), strict=True)
-        return [self.points[first : last + 1] for first, last in dict(ends).items()]
+    def free_branches(self, taken: list[int]) -> list[np.ndarray]:
+        """Give the branches that these pieces leave all but unused."""
+        used = np.bincount(np.array(taken, int) // 2, minlength=len(self) // 2) > 0
+        firsts, which, branch = np.unique(
+            self.branch_entry[::2], return_index=True, return_inverse=True
+        )
+        is_free = np.bincount(branch, used) < _MOST_TAKEN * np.bincount(branch)
+        ends = zip(firsts[is_free], self.branch_exit[2 * which[is_free]], strict=True)
+        return [self.points[first : last + 1] for first, last in ends]
 
     def ahead(self, index: np.ndarray, steps: int) -> np.ndarray:
         """Find the index so many points further along each piece's branch, or that of its end."""
