@@ -1,12 +1,14 @@
 import cv2
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.preprocess.illumination import estimate_glass, optical_density
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.preprocess.quantile import quantile
 from sperm_core.preprocess.settings import PreprocessSettings
+from sperm_core.preprocess.unlit import _wide
 from tests.support import UM_PER_PX, small_smear
 
 
@@ -63,3 +65,19 @@ def test_the_quick_quantile_is_numpys(kind, size):
     values = np.random.default_rng(size).uniform(0, 255, size).astype(kind)
     for share in (0, 0.5, 0.95, 1):
         assert quantile(values, share) == pytest.approx(np.quantile(values, share), rel=1e-6)
+
+
+@pytest.mark.parametrize("beyond", [True, False])
+def test_wide_regions_are_an_opening_by_a_square(beyond):
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(150):
+        mask = np.zeros(rng.integers(30, 250, 2), bool)
+        for top, left, height, width in rng.integers(
+            (-60, -60, 1, 1), (200, 200, 130, 130), (6, 4)
+        ):
+            mask[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)] = True
+        padded = np.pad(mask, 81, constant_values=beyond)
+        expected = ndimage.grey_opening(padded.view(np.uint8), 81)[81:-81, 81:-81] > 0
+        assert np.array_equal(_wide(mask, beyond), expected)
+        found += expected.any()
+    assert 5 < found < 145
