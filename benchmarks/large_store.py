@@ -25,9 +25,10 @@ from tasks.inputs.pixel_sizes import with_pixel_sizes
 from tasks.inputs.sources import SlideSource
 from tasks.maintenance.prune import find_unused
 from tasks.maintenance.remove import plan_erasure
+from tasks.publishing.change import change
 from tasks.publishing.upgrade import upgrade
-from tasks.publishing.write import write_tables
 from tasks.results.exports.export import export
+from tasks.results.published import published_tables
 from tasks.runner.analysis import describe_analysis
 from tasks.runner.cache import Batch, advance, join, stage_key, whole_slide
 from tasks.runner.direct import InThisThread
@@ -36,11 +37,10 @@ from tasks.stages.ingest import ingest
 from tasks.stages.publish import describe_result, publish
 from tasks.stages.table import CACHED_STAGES, DEDUPE, FIELD_STAGES, GRADE, MEASURE
 from tasks.stages.work import Job, Slide
-from tasks.storage.parquet import decode_rows
 from tasks.store.artifacts import Artifact, commit_artifact
-from tasks.store.layout import table_path
+from tasks.store.history.versions import History, Tables
+from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store, create_store
-from tasks.store.tables import TABLES
 
 UM_PER_PX = 0.106
 
@@ -88,7 +88,9 @@ def add_slides(
             pixels = (number * n_fields + field).to_bytes(8)
             (place / f"field-{field}.bmp").write_bytes(picture.getvalue()[:-8] + pixels)
     files = {s: {n: one.read(store, n) for n in one.sizes} for s, one in model.artifacts.items()}
-    tables = {name: decode_rows(store.read(table_path(name, model.slide.key))) for name in TABLES}
+    first = read_slide(store, model.slide.key)
+    assert first is not None
+    tables = published_tables(store, first)
     for slide in admitted(model.slide.job, folder):
         if slide.stored is None:
             artifacts, key = {}, None
@@ -98,12 +100,16 @@ def add_slides(
                     store, stage.name, key, files[stage.name], {}
                 )
             record = describe_result(slide, artifacts)
-            own = record.model_dump(include={"slide_id", "result_id"}) | {
-                "sample_id": record.sample
-            }
-            rows = {name: [row | own for row in table] for name, table in tables.items()}
             for analysis in (store, *also_in):
-                write_tables(analysis, record, rows)
+                publish_rows(analysis, record.model_copy(update={"summary": first.summary}), tables)
+
+
+def publish_rows(store: Store, record: SlideRecord, tables: Tables) -> None:
+    """Publish a slide with rows that were not computed for it."""
+    history = History(store, store.key(record.slide_id))
+    record = record.model_copy(update={"rows": record.result_id, "verdicts": None})
+    history.keep_rows(record, tables)
+    change(history, "published", lambda: {store.analysis: record}, {"slide_id": record.slide_id})
 
 
 def rerun(job: Job, archive: Path) -> None:

@@ -187,9 +187,9 @@ def open(store: Place, analysis: str | None = None) -> "Results":
     """
     with _as_a_library():
         from spermflow.results import Results
-        from tasks.verdicts.follow import open_up_to_date
+        from tasks.results.published import open_to_read
 
-        return Results(open_up_to_date(os.fspath(store), warnings.warn, analysis))
+        return Results(open_to_read(os.fspath(store), warnings.warn, analysis))
 
 
 def _carry_out(request: "Request", direct: bool) -> "RunRecord":

@@ -57,9 +57,10 @@ def rows(store, table):
 
 
 def all_rows(store):
-    """Without the time of publishing, in which two stores differ."""
-    tables = {table: rows(store, table) for table in ("slides", "fields", "sperm")}
-    return tables | {"slides": [row | {"analysed_at": None} for row in tables["slides"]]}
+    """Without the time of publishing and the keys, in which two stores differ."""
+    own = {"analysed_at": None, "slide_key": None}
+    names = ("slides", "fields", "sperm")
+    return {name: [row | own for row in rows(store, name)] for name in names}
 
 
 def last_run(store):

@@ -20,16 +20,17 @@ from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.labelled_data import FIELD, UM_PER_PX
+from benchmarks.large_store import publish_rows
 from benchmarks.markdown_table import print_table
 from sperm_core.synthetic import random_smear
 from spermflow.cli.main import execute
-from tasks.publishing.write import write_tables
 from tasks.results.published import published_rows
 from tasks.storage.digests import file_digest
-from tasks.store.layout import table_path
-from tasks.store.slides import all_slides, save_slide
+from tasks.storage.parquet import table_of
+from tasks.store.layout import slide_path, table_path
+from tasks.store.slides import all_slides
 from tasks.store.store import Store, open_store
-from tasks.store.tables import TABLES
+from tasks.store.tables import SCHEMAS, TABLES
 
 N_PRESSES, PAUSE_MS = 60, 300
 
@@ -70,12 +71,13 @@ def make_store(folder: Path, n_slides: int, n_sperm: int) -> Store:
         tables["fields"].append(rows["fields"][0] | named | {"image_sha256": digest})
         tables["sperm"] += [row | named | {"normality": random.random()} for row in rows["sperm"]]
     large = model.model_copy(update={"slide_id": "large", "fields": fields, "table_sizes": {}})
-    renamed = {name: [row | {"slide_id": "large"} for row in tables[name]] for name in tables}
-    write_tables(store, large, renamed)
+    publish_rows(store, large, {name: table_of(tables[name], SCHEMAS[name]) for name in TABLES})
 
     files = {table: store.read(table_path(table, store.key(model.slide_id))) for table in TABLES}
     for number in range(n_slides - 2):
-        save_slide(store, model.model_copy(update={"slide_id": f"s{number}"}))
+        store.save(
+            slide_path(store.key(f"s{number}")), model.model_copy(update={"slide_id": f"s{number}"})
+        )
         for table, data in files.items():
             store.write(table_path(table, store.key(f"s{number}")), data)
     return store

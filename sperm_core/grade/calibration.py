@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.section import Section
@@ -28,6 +28,8 @@ class Calibration(Section):
     rules_off: tuple[str, ...]
     """The settings of the default limits that the lab's readers do not go by."""
     score: Score
+    fitted_with: tuple[str, ...] = Field((), exclude_if=lambda digests: not digests)
+    """For each stain that was read, a digest of it, the engine and the limits."""
 
     @property
     def id(self) -> str:

@@ -43,6 +43,7 @@ class SlideFlag(StrEnum):
     FAILED_FIELDS = "failed_fields"
     FLAGGED_FIELDS = "flagged_fields"
     UNMATCHED_VERDICTS = "unmatched_verdicts"
+    CALIBRATION_OUTDATED = "calibration_outdated"
 
 
 WITHHOLDING = tuple(flag for flag in SlideFlag if flag.name in Ungraded.__members__)

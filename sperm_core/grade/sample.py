@@ -20,6 +20,10 @@ class SampleFlag(StrEnum):
     ONLY_DUPLICATES = "only_duplicates"
     MIXED_ANALYSES = "mixed_analyses"
     PARTLY_REVIEWED = "partly_reviewed"
+    DETAILS_DIFFER = "details_differ"
+    SHARED_IMAGES = "shared_images"
+    SLIDES_MISSING = "slides_missing"
+    FAILED_FIELDS = "failed_fields"
 
 
 class Replicate(NamedTuple):

@@ -22,11 +22,11 @@ def compare(store: StorePath, a: str, b: str, /, *, as_json: Json = False) -> in
     from spermflow.console.comparison import print_comparison
     from spermflow.report.comparison import write_comparison
     from tasks.results.compare import compare
+    from tasks.results.published import open_to_read
     from tasks.storage.locations import STORAGE_ERRORS, cause
     from tasks.store.analyses import find_analysis
-    from tasks.verdicts.follow import open_up_to_date
 
-    opened = open_up_to_date(store, warn)
+    opened = open_to_read(store, warn)
     comparison = compare(find_analysis(opened, a), find_analysis(opened, b))
     page = None
     try:

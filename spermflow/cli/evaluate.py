@@ -16,9 +16,9 @@ def evaluate(store: StorePath, /, *, labels: Path, analysis: AnalysisName = None
         LabelMe files or parsing masks, in a folder per slide unless the store has only one.
     """
     from tasks.results.evaluate import evaluate
-    from tasks.verdicts.follow import open_up_to_date
+    from tasks.results.published import open_to_read
 
-    scores, notes = evaluate(open_up_to_date(store, warn, analysis), labels)
+    scores, notes = evaluate(open_to_read(store, warn, analysis), labels)
     print(json.dumps(scores))
     for note in notes:
         warn(note)

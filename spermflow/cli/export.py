@@ -23,9 +23,9 @@ def export(store: StorePath, /, *, format: Format, to: Path, analysis: AnalysisN
         The folder to write to.
     """
     from tasks.results.exports.export import export
-    from tasks.verdicts.follow import open_up_to_date
+    from tasks.results.published import open_to_read
 
-    target = export(open_up_to_date(store, warn, analysis), format, to)
+    target = export(open_to_read(store, warn, analysis), format, to)
     what = "field" if format in ("parsing", "labelme") else "file"
     say(f"Exported {counted(target.n_written, what)} to {to}.")
     if target.missing_images:

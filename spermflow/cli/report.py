@@ -9,9 +9,9 @@ def report(store: StorePath, /, *, analysis: AnalysisName = None) -> int:
     Example: `spermflow report results`
     """
     from spermflow.report.report import write_report
-    from tasks.verdicts.follow import open_up_to_date
+    from tasks.results.published import open_to_read
 
-    index, problems = write_report(open_up_to_date(store, warn, analysis))
+    index, problems = write_report(open_to_read(store, warn, analysis))
     say(f"Report: {index}")
     for message in problems:
         warn(f"Not done: {message}")

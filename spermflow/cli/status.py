@@ -33,7 +33,12 @@ def status(
     record = read_run(opened, last_run_id(opened) if analysis and not run else run)
     add_unsaved(opened, record)
     if as_json:
-        print(json.dumps(record.model_dump() | {"open_problems": read_problems(opened)}, indent=2))
+        print(
+            json.dumps(
+                record.model_dump(exclude={"about"}) | {"open_problems": read_problems(opened)},
+                indent=2,
+            )
+        )
     else:
         print_status(opened, record, is_last=run is None)
         print_problems(opened, read_problems(opened), record)

@@ -141,6 +141,26 @@ SAMPLE_FLAGS = {
         "A slide that is a duplicate, or has no figure, adds nothing to the sample.",
         "Look at the flags of the sample's slides.",
     ),
+    "details_differ": Term(
+        "Details differ",
+        "The sheet gives this sample's slides different details. They may be of two patients.",
+        "Check the sheet, and give it again.",
+    ),
+    "shared_images": Term(
+        "Slides share images",
+        "Some images are in more than one of the sample's slides. Each is counted once.",
+        "Check which slide they belong to, and take them out of the other.",
+    ),
+    "slides_missing": Term(
+        "A slide is missing",
+        "A slide of this sample has no result, or a later run held it back.",
+        "Run it again, and see what `spermflow status` says of it.",
+    ),
+    "failed_fields": Term(
+        "Failed fields",
+        "Some fields of the sample's slides could not be analysed, and add nothing.",
+        "See the table `problems`.",
+    ),
     "only_duplicates": Term(
         "Images of another sample",
         "Every slide of this sample has exactly the same images as another slide.",
@@ -204,6 +224,11 @@ SLIDE_FLAGS = {
         "A person judged sperm that this analysis does not find. Those verdicts are kept, but do "
         "not count.",
         "`spermflow verdicts` lists them. If the sperm are there, correct the field's labels.",
+    ),
+    "calibration_outdated": Term(
+        "Calibration does not fit",
+        "The calibration was fitted with another engine, stain or limit than graded this slide.",
+        "Calibrate again, with readings of such slides.",
     ),
     "duplicate_slide": Term(
         "Duplicate slide",

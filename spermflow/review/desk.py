@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from sperm_core.base.errors import InputError
+from tasks.publishing.upgrade import apply_verdicts, follow
 from tasks.review.open_slide import CHANGED, OpenSlide
 from tasks.storage.locations import STORAGE_ERRORS, cause
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.slides import read_slide
 from tasks.store.store import Store
-from tasks.verdicts.follow import catch_up, follow
 
 _MOST_OPEN_SLIDES = 12
 _LEAST_PAUSE_S, _PAUSE_PER_SPERM_S = 2.0, 0.01
@@ -27,6 +27,8 @@ class Desk:
         self._timer: threading.Timer | None = None
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._slide_id = lru_cache(maxsize=None)(partial(_slide_id, store))
+        # An earlier app may have been killed.
+        self.write_now(everywhere=True)
 
     def slide_keys(self) -> list[str]:
         return list(self.store.record_keys(layout.SLIDES))
@@ -73,14 +75,14 @@ class Desk:
             with self._lock:
                 changed, self._changed = self._changed, set()
             try:
-                if changed:
-                    follow(self.store, changed)
+                for key in changed:
+                    follow(self.store, key)
                 if everywhere:
-                    catch_up(self.store)
+                    apply_verdicts(self.store)
             except (*STORAGE_ERRORS, InputError) as error:
                 self._warn(
                     f"The verdicts are kept, but the tables could not be written: {cause(error)}. "
-                    "The next command on this store tries again."
+                    "The next run tries again."
                 )
 
 

@@ -1,7 +1,9 @@
 """Which slide a folder is, and whether this run may replace what the store holds for it."""
 
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sperm_core.base.errors import InputError
 from tasks.admission.fields import (
@@ -12,23 +14,22 @@ from tasks.admission.fields import (
     scan_record,
     with_size_of_scan,
 )
-from tasks.admission.identity import is_same_slide
-from tasks.admission.labels import merge_labels
-from tasks.admission.numbering import with_sperm_ids
-from tasks.admission.pointers import folder_pointer, follow, point, read_pointer
+from tasks.admission.identity import find_earlier_name, is_same_slide, with_known_digests
+from tasks.admission.labels import merge_labels, with_sperm_ids
 from tasks.admission.removed import RemovedSlides
-from tasks.admission.renames import find_earlier_name, mark_files
 from tasks.admission.same_field import find_same_fields
 from tasks.errors import HeldBackError, RemovedError
 from tasks.inputs.sources import SlideSource
+from tasks.publishing.read import with_figures
 from tasks.stages.ingest import Ingested, image_digest
 from tasks.stages.work import Job, Slide
 from tasks.storage.files import fetch
-from tasks.storage.locations import stored_location
 from tasks.store import layout
 from tasks.store.analyses import read_known_slide, view
-from tasks.store.layout import record_path
-from tasks.store.people.corrections import Corrections, read_corrections, save_corrections
+from tasks.store.history.pointers import follow, mark_files, point
+from tasks.store.history.versions import History, once_had
+from tasks.store.people.corrections import digests_by_pixels, read_corrections, save_corrections
+from tasks.store.runs import failure_digest, read_known_failures
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
 from tasks.store.store import Store
 
@@ -36,12 +37,29 @@ from tasks.store.store import Store
 class Admission:
     """Admits a run's slides one by one, in a fixed order, so that the outcome is repeatable."""
 
-    def __init__(self, job: Job, sources: list[SlideSource]) -> None:
-        self._job, self._store = job, job.store
-        self.removed = RemovedSlides(job.store, job.replace)
+    def __init__(
+        self,
+        job: Job,
+        sources: list[SlideSource],
+        source_name: str | None = None,
+        prefix: str = "",
+        is_upgrade: bool = False,
+    ) -> None:
+        self._job, self._store, self._is_upgrade = job, job.store, is_upgrade
+        self._source_name, self._prefix = source_name, prefix
+        self.removed = RemovedSlides(job.store)
         self._ids_in_run = {source.slide_id for source in sources}
-        self._owners_in_run: dict[str, str] = {}
+        self._first_with: dict[str, str] = {}
         self._claimed: dict[str, str] = {}
+
+    @cached_property
+    def _labelled(self) -> set[str]:
+        """The images that have labels. One listing spares a request for each image."""
+        return set(self._store.record_keys(layout.LABELLED_IMAGES))
+
+    @cached_property
+    def _worked_on(self) -> dict[str, str]:
+        return digests_by_pixels(self._store)
 
     def identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
         """Tell which slide it is. Threads may call it at once: only a removed slide is written."""
@@ -52,153 +70,182 @@ class Admission:
             raise
 
     def _identify(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
-        source = with_size_of_scan(source, ingested)
+        job, store, source = self._job, self._store, with_size_of_scan(source, ingested)
         assert source.um_per_px is not None
-        store = self._store
-        read = [field for _, file in sorted(ingested.items()) for field in file.fields]
-        digests = {field.digest for field in read if field.digest}
         files = {str(file.image): ingested[file.field_id] for file in source.fields}
         stamps = {name: file.stamp for name, file in files.items()}
-        known, is_same = self._known_as(source, digests)
+        known, is_same = self._known_as(source, ingested)
         slide_id = known.slide_id if known else source.slide_id
         key = store.key(slide_id)
-        renamed_from = find_earlier_name(store, source, key, stamps, digests)
-        if renamed_from and store.analysis:
-            _refuse_early_rename(store, renamed_from)
         own = read_slide(store, key) if store.analysis else known
-        stored = read_corrections(store, key)
-        before = stored
-        if renamed_from and not stored.current.keys() & digests:
-            before = read_corrections(store, store.key(renamed_from.slide_id))
+        moved = find_earlier_name(store, source, key, stamps, is_new=own is None)
+        ingested = with_known_digests(ingested, [known, moved], self._worked_on)
+        read = [field for _, file in sorted(ingested.items()) for field in file.fields]
+        digests = {field.digest for field in read if field.digest}
+        moved = moved if moved and is_same_slide(moved, source, digests) else None
+        # If another folder has taken the old id, that one stays in the tables.
+        renamed_from = moved if moved and moved.slide_id not in self._ids_in_run else None
+        earlier = known if is_same else moved
 
-        same = find_same_fields(ingested, () if self._job.drop_labels else before.current)
+        images = digests.union(earlier.labelled if earlier and not job.drop_labels else ())
+        before = read_corrections(store, images & self._labelled)
+        same = find_same_fields(ingested, () if job.drop_labels else before.current)
         fields = field_records(source, ingested, same)
-        self.removed.check(key, fields, known)
-        scan = scan_record(self._job, source, ingested)
+        had_removed_id = self.removed.check(key, fields, known)
+        scan = scan_record(job, source, ingested)
         if clash := repeated_ids(fields):
             raise HeldBackError(clash)
-        if known and known.good_digests and not self._job.replace:
-            if not is_same:
-                raise _another_patient(known, fields)
-            if own:
-                _refuse_other_settings(own, source)
-        if renamed_from and not self._job.replace:
-            _refuse_other_settings(renamed_from, source)
+        if had_removed_id:
+            doubt = "A slide of this name was removed from the store, but had other images. If "
+            self._ask(source, f"{doubt}this is another patient, pass --replace.", None)
+        elif known and known.good_digests and not is_same:
+            self._ask(source, _another_patient(known, fields), known)
+        elif moved and not renamed_from and not known:
+            doubt = "It was renamed, and another folder has taken its old id. Check that no two "
+            self._ask(source, f"{doubt}patients were mixed up, and pass --replace.", moved)
+        elif not known and source.metadata is None and _has_details(History(store, key)):
+            doubt = "The store has a sheet's details for this id, from a folder that was renamed. "
+            self._ask(source, f"{doubt}Give a sheet, or pass --replace to keep them.", None)
+        if (
+            renamed_from
+            and store.analysis
+            and read_slide(view(store), store.key(renamed_from.slide_id))
+        ):
+            # That moves it in every analysis, and a named one must leave `tables/` alone.
+            raise HeldBackError("Its folder was renamed. Run it once without --analysis first.")
+        for stored in () if job.replace else filter(None, (own, renamed_from)):
+            _refuse_other_settings(stored, source)
 
-        content = content_digest([field.digest for field in fields])
-        owner = self._owner(content, known) if digests else None
-        if renamed_from and owner == store.key(renamed_from.slide_id):
-            owner = None
-        notes = [f"It was {renamed_from.slide_id}, and was renamed."] if renamed_from else []
-        if owner and owner != key and not known and (first := read_known_slide(store, owner)[1]):
-            notes.append(f"It has the same images as {first.slide_id}.")
-        if owner and owner != key and before == Corrections():
-            before = self._inherited(owner)
-        corrections, label_notes = merge_labels(
-            before, [field.correction for field in read if field.correction], self._job.drop_labels
-        )
+        imported = [field.correction for field in read if field.correction]
+        corrections, notes = merge_labels(before, imported, job.drop_labels)
+        corrections = with_sperm_ids(store, corrections, before, earlier)
         for field in fields:
             field.corrected = field.digest in corrections
-        earlier = known if is_same else renamed_from
-        corrections = with_sperm_ids(store, corrections, before, earlier)
-        # What a sheet once said stays with the slide, but not with another that takes its name.
-        described = earlier if earlier and source.metadata is None else source
-        notes += label_notes + same.notes + notes_on(source, ingested)
+        notes += same.notes + notes_on(source, ingested) + lost_fields(earlier, source, digests)
+        if renamed_from:
+            notes.insert(0, f"It was {renamed_from.slide_id}, and was renamed.")
+        if renamed_from and renamed_from.metadata and source.metadata is None:
+            notes.append("What a sheet said of it stays with its old id. Give the sheet again.")
+        if known and known.metadata and not is_same and source.metadata is None:
+            notes.append("It has other images now, and keeps what a sheet said of this id.")
+        said: dict[str, Any] = {"slide_id": slide_id}
+        if source.metadata is not None:
+            said |= {"metadata": source.metadata, "sample_id": source.sample_id}
+        is_unnamed = slide_id == source.slide_id and not (known and known.source)
+        if name := self._source_name or (is_unnamed and self._prefix):
+            said["source"] = name
+        described = known or renamed_from if source.metadata is None else None
         return Slide(
-            job=self._job,
+            job=job,
             slide_id=slide_id,
             location=source.location,
             um_per_px=source.um_per_px,
-            stain=source.stain or described.stain or "",
-            metadata=described.metadata or {},
-            sample_id=described.sample_id,
+            stain=source.stain or (described.stain if described else ""),
+            said=said,
             fields=fields,
             scan=scan,
             stamps=stamps,
             n_pixels={name: file.n_pixels for name, file in files.items()},
             corrections=corrections,
             stored=own,
-            has_new_labels=corrections != stored.current,
-            is_duplicate=owner not in (None, key),
+            has_new_labels=corrections != before.current,
             renamed_from=renamed_from,
-            notes=notes + lost_fields(earlier, source, digests),
+            notes=notes,
+            mentioned=[store.key(moved.slide_id)] if moved else [],
         )
 
     def admit(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
-        slide = self.identify(source, ingested)
+        store, slide = self._store, self.identify(source, ingested)
         self.claim(slide)
         if slide.has_new_labels:
-            save_corrections(self._store, slide.key, slide.corrections)
-        point(self._store, folder_pointer(self._store, str(source.location)), slide.key)
-        if slide.renamed_from is None:
-            mark_files(slide)
-        if not slide.is_duplicate:
-            content = content_digest([field.digest for field in slide.fields])
-            self._owners_in_run[content] = slide.key
-            point(self._store, record_path(layout.CONTENT_INDEX, content), slide.key)
+            self._save_labels(slide)
+        point(store, str(source.location), slide.key)
+        if isinstance(slide.location, Path) and not slide.renamed_from:
+            mark_files(store, slide.stamps, slide.key)
+        if not (slide.stored or slide.mentioned) and (twin := self._twin_of(slide)):
+            slide.notes.append(f"It has the same images as {twin}.")
+            slide.mentioned.append(store.key(twin))
         return slide
 
     def claim(self, slide: Slide) -> None:
         """Keep any other folder of this run from publishing under its id."""
         if other := self._claimed.get(slide.key):
             raise HeldBackError(
-                f"The store knows both this folder and {other} as {slide.slide_id}. Run them apart."
+                f"The store knows both this folder and {other} as one slide. Run them apart."
             )
         self._claimed[slide.key] = str(slide.location)
 
-    def _inherited(self, owner: str) -> Corrections:
-        """Give the corrections of a folder that was moved by copying it, as on S3."""
-        theirs = read_corrections(self._store, owner)
-        if theirs != Corrections() and (before := read_slide(self._store, owner)):
-            is_gone = not any(stored_location(field.file).is_file() for field in before.fields)
-            return theirs if is_gone else Corrections()
-        return Corrections()
+    def _ask(self, source: SlideSource, doubt: str, stored: SlideRecord | None) -> None:
+        """Hold back what may be another patient's, unless `--replace` was given for just that."""
+        if not self._job.replace:
+            raise HeldBackError(doubt)
+        analysis_id = self._job.analysis.id
+        if self._is_upgrade or (stored and stored.analysis_id != analysis_id):
+            message = (
+                f"It may be another patient's, and this --replace was for the new analysis "
+                f"{analysis_id}. If its images do belong to this id, pass --replace once more."
+            )
+            reported = read_known_failures(self._store, self._store.key(source.slide_id))
+            if failure_digest(None, message, source.modified_at) not in reported:
+                raise HeldBackError(message)
 
-    def _known_as(self, source: SlideSource, digests: set[str]) -> tuple[SlideRecord | None, bool]:
+    def _save_labels(self, slide: Slide) -> None:
+        for image in {field.digest for field in slide.fields if field.digest}:
+            labels = {i: one for i, one in slide.corrections.items() if slide.scan or i == image}
+            if labels or image in self._labelled:
+                save_corrections(self._store, image, labels)
+                self._labelled.add(image)
+
+    def _known_as(
+        self, source: SlideSource, ingested: dict[str, Ingested]
+    ) -> tuple[SlideRecord | None, bool]:
         """Give the stored slide that this one would replace, and whether it is the same smear."""
         store = self._store
         shown, known = read_known_slide(store, store.key(source.slide_id))
-        if known and is_same_slide(shown, known, source, digests):
+
+        def is_it(stored: SlideRecord) -> bool:
+            files = with_known_digests(ingested, [stored], {}).values()
+            digests = {field.digest for file in files for field in file.fields if field.digest}
+            return is_same_slide(with_figures(shown, stored), source, digests)
+
+        if known and is_it(known):
             return known, True
-        alias = follow(store, folder_pointer(store, str(source.location)))
+        alias = follow(store, str(source.location))
         is_free = alias and alias.slide_id not in self._ids_in_run
-        if alias and is_free and is_same_slide(shown, alias, source, digests):
+        if alias and is_free and is_it(alias):
             return alias, True
         return known, False
 
-    def _owner(self, content: str, known: SlideRecord | None) -> str | None:
-        """Give the key of the slide that had these images first, and still has them."""
-        if content in self._owners_in_run:
-            return self._owners_in_run[content]
-        if not (key := read_pointer(self._store, record_path(layout.CONTENT_INDEX, content))):
+    def _twin_of(self, slide: Slide) -> str | None:
+        if not any(field.digest for field in slide.fields):
             return None
-        is_known = known and self._store.key(known.slide_id) == key
-        record = known if is_known else read_known_slide(self._store, key)[1]
-        return key if record and record.content == content else None
+        content = content_digest([field.digest for field in slide.fields])
+        stored = (
+            read_slide(self._store, k) for k in once_had(self._store, self._store.key(content))
+        )
+        first = self._first_with.setdefault(content, slide.slide_id)
+        twins = [first, *(one.slide_id for one in stored if one and one.content == content)]
+        return next((twin for twin in twins if twin != slide.slide_id), None)
 
 
-def _another_patient(known: SlideRecord, fields: list[FieldRecord]) -> HeldBackError:
+def _has_details(history: History) -> bool:
+    return history.version.is_vacated and bool(history.version.details.metadata)
+
+
+def _another_patient(known: SlideRecord, fields: list[FieldRecord]) -> str:
     for field in fields:
         if field.failure and field.failure.transient:
-            return HeldBackError(f"An image failed: {field.failure.message}", retry_helps=True)
+            raise HeldBackError(f"An image failed: {field.failure.message}", retry_helps=True)
     shared = known.good_digests & {field.digest for field in fields}
-    return HeldBackError(
+    return (
         f"The store has a slide of this name, with {'too few' if shared else 'none'} of these "
         "images: it may be another patient. Pass --replace to overwrite it, or use --prefix or "
         "another folder name."
     )
 
 
-def _refuse_early_rename(store: Store, earlier: SlideRecord) -> None:
-    """Renaming moves the slide in every analysis, and a named one must leave `tables/` alone."""
-    if read_slide(view(store), store.key(earlier.slide_id)):
-        raise HeldBackError(
-            f"It was {earlier.slide_id}, and was renamed. Run it once without --analysis first."
-        )
-
-
 def _refuse_other_settings(known: SlideRecord, source: SlideSource) -> None:
-    if known.um_per_px != source.um_per_px:
+    if known.good_digests and known.um_per_px != source.um_per_px:
         raise HeldBackError(
             f"It was analysed at {known.um_per_px:g} µm per pixel, and this run says "
             f"{source.um_per_px:g}. Check the pixel size, or pass --replace."
@@ -214,7 +261,7 @@ def _refuse_other_settings(known: SlideRecord, source: SlideSource) -> None:
 
 def other_id(store: Store, source: SlideSource) -> str | None:
     """Give the id that the store will keep this folder under, if that is not its own."""
-    known = follow(store, folder_pointer(store, str(source.location)))
+    known = follow(store, str(source.location))
     if known and known.slide_id != source.slide_id:
         files = {file.image.name: file.image for file in source.fields}
         for field in known.fields:
@@ -223,7 +270,7 @@ def other_id(store: Store, source: SlideSource) -> str | None:
                     field.is_image
                     and not field.tile
                     and image_digest(fetch(files[Path(field.file).name])[0], field.plane)
-                    == field.digest
+                    == (field.file_digest or field.digest)
                 ):
                     return known.slide_id
     return None

@@ -47,6 +47,8 @@ def field_records(
                     file=str(file.image),
                     plane=found.plane,
                     digest=found.digest,
+                    file_digest=found.file_digest,
+                    pixels=found.pixels,
                     is_size_disputed=read.um_per_px is not None and not agrees and not failure,
                     failure=failure or found.labels_failure,
                 )

@@ -1,24 +1,49 @@
-"""Whether a folder is the slide that the store has, or another patient's with shared pictures."""
+"""Whether a folder is a slide that the store has, under its present name or an earlier one."""
 
-from collections.abc import Set
-from contextlib import suppress
+from collections.abc import Mapping, Set
+from pathlib import Path
 
 from tasks.inputs.sources import SlideSource
+from tasks.stages.ingest import Ingested, IngestedField
+from tasks.storage.files import image_stamp
 from tasks.storage.locations import stored_location
-from tasks.storage.parquet import decode_table
-from tasks.store.layout import table_path
+from tasks.store.history.pointers import follow, marks
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 
-def is_same_slide(store: Store, known: SlideRecord, source: SlideSource, digests: Set[str]) -> bool:
-    """Tell whether the folder has most of the stored slide's images that show sperm.
+def with_known_digests(
+    ingested: dict[str, Ingested], stored: list[SlideRecord | None], worked_on: Mapping[str, str]
+) -> dict[str, Ingested]:
+    """Give each image the digest that its pixels have in the store, though its file was edited.
 
-    Any two patients may share a calibration picture, a logo or a control.
+    So a comment or a tag parts no image from its slide, its labels or its verdicts.
     """
+    fields = [field for slide in stored if slide for field in slide.fields if field.is_image]
+    digests, by_pixels = {f.digest for f in fields}, {f.pixels: f.digest for f in fields}
+
+    def known(field: IngestedField) -> IngestedField:
+        if field.digest in digests or not field.pixels:
+            return field
+        if (digest := by_pixels.get(field.pixels) or worked_on.get(field.pixels)) is None:
+            return field
+        labels = field.correction and field.correction.model_copy(update={"image": digest})
+        own = {"digest": digest, "file_digest": field.digest, "correction": labels}
+        return field.model_copy(update=own) if digest != field.digest else field
+
+    return {
+        stem: file
+        if all(field.digest in digests for field in file.fields)
+        else file.model_copy(update={"fields": list(map(known, file.fields))})
+        for stem, file in ingested.items()
+    }
+
+
+def is_same_slide(known: SlideRecord, source: SlideSource, digests: Set[str]) -> bool:
+    """Tell whether the folder has most of the stored slide's images that show sperm."""
     if known.good_digests <= digests:
         return bool(known.good_digests)
-    telling = digests_with_sperm(store, known)
+    telling = known.with_sperm
     if known.location == str(source.location):
         # Here half is enough, so that one of two fields can be taken again.
         telling = telling or known.good_digests
@@ -30,10 +55,20 @@ def is_same_slide(store: Store, known: SlideRecord, source: SlideSource, digests
     return not any(stored_location(file).is_file() for file in lacking)
 
 
-def digests_with_sperm(store: Store, slide: SlideRecord) -> set[str]:
-    """Give those of all its images, if its rows are not there to tell."""
-    with suppress(FileNotFoundError, ValueError):
-        table = decode_table(store.read(table_path("fields", store.key(slide.slide_id))))
-        rows = table.select(["image_sha256", "n_sperm"]).to_pylist()
-        return {row["image_sha256"] for row in rows if row["n_sperm"]}
-    return slide.good_digests
+def find_earlier_name(
+    store: Store, source: SlideSource, key: str, stamps: dict[str, str], is_new: bool
+) -> SlideRecord | None:
+    """Find the slide that these very files were, in a place where they no longer are.
+
+    Renaming a folder leaves its files' stamps as they are, and copying never does. So a copy that
+    was filed under the wrong patient is not taken for a rename, even if the original has gone.
+    """
+    if not isinstance(source.location, Path):
+        return None
+    for stamp in stamps.values() if is_new else marks(stamps):
+        if earlier := follow(store, stamp, but_for=key):
+            # Through a link, one file may lie in two folders.
+            old_stamps = (image_stamp(stored_location(field.file)) for field in earlier.fields)
+            if set(stamps.values()).isdisjoint(old_stamps):
+                return earlier
+    return None

@@ -18,8 +18,8 @@ from tasks.store.store import Store
 
 
 class RemovedSlides:
-    def __init__(self, store: Store, replace: bool) -> None:
-        self._store, self._replace = store, replace
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     @cached_property
     def _tombstones(self) -> Tombstones:
@@ -44,10 +44,10 @@ class RemovedSlides:
         if owner := self._tombstones.owner_of(_state_of(source)):
             raise RemovedError(owner)
 
-    def check(self, key: str, fields: list[FieldRecord], known: SlideRecord | None) -> None:
-        """Refuse a removed slide's images. `known` is the slide that these fields would replace."""
+    def check(self, key: str, fields: list[FieldRecord], known: SlideRecord | None) -> bool:
+        """Refuse a removed slide's images, and tell whether other images have taken its id."""
         if not self._tombstones.by_key:
-            return
+            return False
         digests = {field.digest for field in fields if field.digest}
         whole = self._tombstones.owner_of(content_digest(list(digests)))
         owners = {
@@ -58,15 +58,11 @@ class RemovedSlides:
         # A copy that the store has under another id stays, until it is removed too.
         if kept := digests & (known.good_digests if known else set()):
             self._refuse(fields, owners.keys() - kept)
-            return
+            return False
         if whole or 2 * len(owners) > len(digests):
             raise RemovedError(whole or min(owners.values()))
         self._refuse(fields, owners)
-        if key in self._tombstones.by_key and not self._replace:
-            raise HeldBackError(
-                "A slide of this name was removed from the store, but had other images. If this "
-                "is another patient, pass --replace."
-            )
+        return key in self._tombstones.by_key
 
     def forget(self, source: SlideSource, ingested: dict[str, Ingested], owner: str) -> None:
         """Undo what it took to recognise the slide, and spare later runs the trouble."""

@@ -35,4 +35,5 @@ def find_sources(
             raise InputError(f"{sheet} has a column `path`. Give it as INPUT, or take that out.")
         if unknown := describe(sources, sheet, descriptions, known):
             sources.notes.append(unmatched_note(unknown))
+            sources.expected = {slide_id: descriptions[slide_id] for slide_id in unknown}
     return sources

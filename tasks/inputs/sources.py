@@ -136,6 +136,8 @@ class Sources:
     is_one_image: bool = False
     described: dict[str, Description] = field(default_factory=dict)
     """By `slide_id`, the stored slides that only get metadata."""
+    expected: dict[str, Description] = field(default_factory=dict)
+    """What a sheet says of ids that neither INPUT nor the store has."""
 
 
 def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:

@@ -10,20 +10,18 @@ from pathlib import Path
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
-from tasks.publishing.history import keep_in_history, redescribed, tables_of
-from tasks.publishing.upgrade import upgrade
-from tasks.publishing.write import write_tables
+from tasks.publishing.change import catch_up, change, displacing, forget
+from tasks.publishing.upgrade import ready_to_write, upgrade
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.analyses import all_analyses, is_history, name_of, view
 from tasks.store.analysis import read_analysis
+from tasks.store.history.versions import Changes, History
 from tasks.store.leases import Say, without_runs
 from tasks.store.people.corrections import read_corrections
 from tasks.store.runs import find_run_of
-from tasks.store.slides import SlideRecord, all_slides, is_published, read_slide
+from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
-from tasks.verdicts.follow import catch_up
-from tasks.verdicts.lock import in_turn
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,7 @@ def make_current(named: Store, on_wait: Say) -> tuple[int, int]:
             f"{name_of(named)} is not a named analysis. To go back to earlier settings, run with "
             "them and --replace."
         )
-    _refuse_outdated(named)
-    upgrade(current, on_wait)
-    catch_up(current)
+    ready_to_write(current, on_wait)
     with without_runs(current, on_wait) as check:
         _refuse_outdated(named)
         current.save(layout.ANALYSIS, analysis)
@@ -81,50 +77,43 @@ def make_current(named: Store, on_wait: Say) -> tuple[int, int]:
 
 
 def _refuse_outdated(named: Store) -> None:
-    """Refuse if that would undo a correction or lose a field that the current analysis has."""
+    """Refuse if that would undo what a run has since told the current analysis of a slide."""
     analysis = read_analysis(named)
 
     def is_outdated(slide: SlideRecord) -> str | None:
-        key = named.key(slide.slide_id)
-        now, labels = read_slide(view(named), key), read_corrections(named, key).current
+        now = read_slide(view(named), named.key(slide.slide_id)) or slide
+        labels = read_corrections(named, slide.good_digests).current
         used = {field.digest: field.labels for field in slide.fields if field.digest}
+        inputs = [(one.good_digests, one.um_per_px, one.stain) for one in (now, slide)]
         is_current = (
             analysis is not None
             and slide.analysis_id == analysis.id
-            and is_published(named, slide)
-            and (now is None or now.good_digests <= slide.good_digests)
+            and now.good_digests <= slide.good_digests
+            # Runs' ids sort by time. A later trial may have more fields, or another pixel size.
+            and (inputs[0] == inputs[1] or now.run_id < slide.run_id)
+            and (not (now.scan and slide.scan) or slide.scan.has_sperm(now.scan.sperm_wanted))
             and all(
-                masks == (labels[digest].masks if digest in labels else None)
-                for digest, masks in used.items()
+                masks == (labels[i].masks if i in labels else None) for i, masks in used.items()
             )
         )
         return None if is_current else slide.slide_id
 
     if outdated := sorted(filter(None, overlapped(named.root, is_outdated, all_slides(named)))):
         raise InputError(
-            f"In {named.analysis}, these slides lack newer images, labels or settings: "
-            f"{listed(outdated)}. Run them again with --analysis {named.analysis} first."
+            f"In {named.analysis}, these slides lack later changes to their fields, labels, pixel "
+            f"size, stain or --sperm: {listed(outdated)}. Run them again with --analysis "
+            f"{named.analysis} first."
         )
 
 
 def _promote(named: Store, slide: SlideRecord) -> None:
-    current, key = view(named), named.key(slide.slide_id)
+    history = History(named, named.key(slide.slide_id))
 
-    def write() -> bool:
-        record = read_slide(named, key) or slide
-        tables, stored = tables_of(named, record), read_slide(current, key)
-        if stored:
-            # What a sheet has said since is about the slide, whatever the analysis.
-            metadata = record.metadata | stored.metadata
-            record, tables = redescribed(
-                record, tables, metadata=metadata, sample_id=stored.sample_id or record.sample_id
-            )
-            if stored.engine_result_id != record.engine_result_id:
-                keep_in_history(current, stored, is_replaced=True)
-        return write_tables(current, record, tables)
+    def decide() -> Changes:
+        result = history.shown(named.analysis)
+        return displacing(history, "", result, is_replaced=True) if result else {}
 
-    while not in_turn(current, key, write):
-        pass
+    change(history, "published", decide)
 
 
 def plan_deletion(analysis: Store) -> Amount:
@@ -133,8 +122,14 @@ def plan_deletion(analysis: Store) -> Amount:
 
 def delete_analysis(analysis: Store, on_wait: Say) -> Amount:
     _refuse_current(analysis)
+    upgrade(analysis, on_wait)
     with without_runs(analysis, on_wait) as check:
-        amount = delete_objects(view(analysis), _objects_of(analysis), check)
+        catch_up(analysis)
+        amount = plan_deletion(analysis)
+        for key in list(analysis.record_keys(layout.SLIDES)):
+            check()
+            forget(History(analysis, key), lambda name, _: name == analysis.analysis)
+        delete_objects(view(analysis), _objects_of(analysis), check)
         folder = analysis.root / layout.ANALYSES / analysis.analysis
         # Its empty folders would still list it.
         if isinstance(folder, Path) and folder.exists():
@@ -147,10 +142,8 @@ def _objects_of(analysis: Store) -> Iterator[Sized]:
     _refuse_current(analysis)
     store = view(analysis)
     others = [shown for shown in all_analyses(store) if shown != analysis]
-    own = store.sizes(f"{layout.ANALYSES}/{analysis.analysis}")
-    # The slides' records go first, so that nothing takes what is left for a whole analysis.
-    in_order = sorted(own.items(), key=lambda sized: not sized[0].endswith(".json"))
-    return chain(store.walk(layout.COMPARISONS), unused_objects(store, others), in_order)
+    own = store.walk(f"{layout.ANALYSES}/{analysis.analysis}")
+    return chain(store.walk(layout.COMPARISONS), unused_objects(store, others), own)
 
 
 def _refuse_current(analysis: Store) -> None:

@@ -14,6 +14,7 @@ from tasks.stages import untangle
 from tasks.storage.fingerprints import Fingerprints
 from tasks.store import layout
 from tasks.store.analyses import all_analyses, is_history
+from tasks.store.history.versions import History, pending_versions
 from tasks.store.leases import Say, without_runs
 from tasks.store.runs import LEASE_S
 from tasks.store.slides import all_slides
@@ -22,6 +23,7 @@ from tasks.store.store import Store
 Sized = tuple[str, int]
 """An object's path and size."""
 _DELETED_AT_ONCE = 500
+_DELETED_FOR_ROOM = 10
 
 
 @dataclass
@@ -46,8 +48,16 @@ def find_unused(store: Store) -> Amount:
 
 
 def delete_unused(store: Store, on_wait: Say) -> Amount:
-    with without_runs(store, on_wait) as check:
-        return delete_objects(store, unused_objects(store, all_analyses(store)), check)
+    freed = Amount()
+
+    def make_room() -> bool:
+        """Delete a little. No run can be starting: it would have to write first, as we do."""
+        some = list(islice(unused_objects(store, all_analyses(store)), _DELETED_FOR_ROOM))
+        freed.add(some)
+        return bool(delete_objects(store, some, lambda: None).files)
+
+    with without_runs(store, on_wait, make_room) as check:
+        return delete_objects(store, unused_objects(store, all_analyses(store)), check, freed)
 
 
 def unused_objects(store: Store, analyses: list[Store], but_for: str = "") -> Iterator[Sized]:
@@ -55,10 +65,16 @@ def unused_objects(store: Store, analyses: list[Store], but_for: str = "") -> It
 
     History keeps only its masks, which its report and its exports show.
     """
+    slides = ((shown, slide) for shown in analyses for slide in all_slides(shown))
+    unwritten = (
+        (shown, slide)
+        for history in (History(store, key) for key, _ in pending_versions(store))
+        for shown in analyses
+        if (slide := history.shown(shown.analysis))
+    )
     artifacts = (
         artifact
-        for shown in analyses
-        for slide in all_slides(shown)
+        for shown, slide in chain(slides, unwritten)
         if slide.slide_id != but_for
         for artifact in slide.artifacts.values()
         if artifact.stage == untangle.NAME or not is_history(shown)
@@ -68,8 +84,10 @@ def unused_objects(store: Store, analyses: list[Store], but_for: str = "") -> It
     return chain(unused, store.walk(layout.STAGING), _half_written(store))
 
 
-def delete_objects(store: Store, objects: Iterable[Sized], check: Callable[[], None]) -> Amount:
-    amount, waiting = Amount(), iter(objects)
+def delete_objects(
+    store: Store, objects: Iterable[Sized], check: Callable[[], None], amount: Amount | None = None
+) -> Amount:
+    amount, waiting = amount or Amount(), iter(objects)
     while batch := list(islice(waiting, _DELETED_AT_ONCE)):
         check()
         if isinstance(store.root, Path):
@@ -84,7 +102,7 @@ def delete_objects(store: Store, objects: Iterable[Sized], check: Callable[[], N
 def _delete_file(root: Path, path: str) -> None:
     (root / path).unlink(missing_ok=True)
     # Readers expect the tables' folders to stay.
-    if path.startswith((f"{layout.ARTIFACTS}/", f"{layout.REPORT}/", f"{layout.SAMPLES}/")):
+    if path.startswith((f"{layout.ARTIFACTS}/", f"{layout.REPORT}/")):
         with suppress(OSError):
             for folder in list(Path(path).parents)[:-2]:
                 (root / folder).rmdir()

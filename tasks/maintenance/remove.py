@@ -1,43 +1,41 @@
 """Removing every trace of one slide from a store."""
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
+from posixpath import basename
 
 from sperm_core.base.errors import InputError
-from tasks.admission.identity import digests_with_sperm
-from tasks.admission.pointers import read_pointer
-from tasks.maintenance.mentions import Mentions
 from tasks.maintenance.prune import Amount, Sized, delete_objects, unused_objects
-from tasks.maintenance.twins import promote_twin
+from tasks.publishing.change import catch_up, forget, settle
 from tasks.publishing.problems import edit_unpublished
+from tasks.publishing.read import with_figures
 from tasks.publishing.upgrade import upgrade
-from tasks.publishing.write import files_of, withdraw
+from tasks.publishing.write import files_of
 from tasks.stages.ingest import indexed_digests
 from tasks.storage.names import as_text
+from tasks.storage.parquet import Row
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.analyses import all_analyses, is_history
-from tasks.store.layout import (
-    corrections_path,
-    masks_path,
-    record_key,
-    record_path,
-    tombstone_path,
-)
+from tasks.store.history.pointers import Pointer
+from tasks.store.history.versions import Details, History
+from tasks.store.layout import labels_path, masks_path, record_key, record_path, tombstone_path
 from tasks.store.leases import Say, without_runs
 from tasks.store.people.corrections import masks_in_use
 from tasks.store.people.tombstones import Tombstones, add_to_tombstone, read_tombstone
 from tasks.store.people.verdicts import files_about, short
+from tasks.store.runs import REMOVED, RunRecord, all_runs
 from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store
-from tasks.verdicts.lock import slide_lock
 
 
 @dataclass
 class Erasure:
     record: SlideRecord | None
-    """None if the slide was never published."""
+    """None if no analysis shows the slide."""
     amount: Amount = field(default_factory=Amount)
     n_runs: int = 0
     """Whose records name it."""
@@ -47,33 +45,39 @@ class Erasure:
 
 def plan_erasure(store: Store, typed_id: str) -> Erasure:
     traces = _Traces(store, as_text(typed_id))
-    traces.erasure.amount.add(traces.objects())
+    own = [
+        shown.full_path(path) for shown in traces.analyses for path in files_of(shown, traces.key)
+    ]
+    unused = unused_objects(store, traces.analyses, but_for=as_text(typed_id))
+    results = store.walk(traces.histories[-1].folder)
+    traces.erasure.amount.add(chain(traces.objects(), _sized(store, own), results, unused))
     return traces.erasure
 
 
 def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
-    """Remove a slide. If this is cut short, it can be done again: its record goes last."""
-    # A mistyped id must not upgrade the store.
-    _Traces(store, as_text(typed_id))
+    """Remove a slide. If this is cut short, it can be done again: its history goes last."""
+    # First, since a mistyped id must not upgrade the store.
+    planned = plan_erasure(store, typed_id)
     upgrade(store, on_wait)
     with without_runs(store, on_wait) as check:
+        catch_up(store)
         traces = _Traces(store, as_text(typed_id))
-        objects = traces.objects()
         check()
-        add_to_tombstone(store, traces.key, traces.own_digests())
-        # A reviewer's program that is writing the slide ends first. Later ones see the tombstone.
-        with slide_lock(store, traces.key):
-            check()
-        for mentions in [*traces.mentions.under_former_ids(), traces.mentions]:
-            for path, data in mentions.runs():
-                store.write(path, data)
-        traces.erasure.amount = delete_objects(store, objects, check)
-        if record := traces.erasure.record:
-            promote_twin(store, record.content, traces.erasure.sharing)
-        for shown in reversed(traces.analyses):
-            edit_unpublished(shown, traces.mentions.problem_without)
-            withdraw(shown, traces.key)
-        return traces.erasure
+        add_to_tombstone(store, traces.key, traces.marks)
+        for run in traces.runs:
+            store.save(layout.run_path(run.run_id), run)
+        for shown in traces.analyses:
+            edit_unpublished(shown, traces.problem_without)
+        for key in traces.holding_its_results:
+            forget(History(store, key), lambda _, result: result.shows(traces.images))
+        delete_objects(store, traces.objects(), check)
+        for history in traces.histories:
+            gone = dict.fromkeys(shown.analysis for shown in traces.analyses)
+            while not history.commit("removed", {**gone}, details=Details(), former=[]):
+                check()
+            settle(history)
+        delete_objects(store, unused_objects(store, traces.analyses), check)
+    return planned
 
 
 def lift_tombstone(store: Store, typed_id: str) -> bool:
@@ -90,94 +94,161 @@ def lift_tombstone(store: Store, typed_id: str) -> bool:
 
 class _Traces:
     def __init__(self, store: Store, slide_id: str) -> None:
-        self._store, self._slide_id, self.key = store, slide_id, store.key(slide_id)
-        self.analyses = all_analyses(store)
-        found = [(shown, read_slide(shown, self.key)) for shown in self.analyses]
-        self._home, record = next((pair for pair in found if pair[1]), (store, None))
-        self.mentions = Mentions(store, slide_id, record)
-        self.erasure = Erasure(record, n_runs=sum(1 for _ in self.mentions.runs()))
-        self._digests = record.good_digests if record else set()
-        self._common: set[str] = set()
-        # Verdicts may be about images that only its history still has, under a former name.
-        versions = [version for _, version in found if version]
-        digests = {digest for kept in versions for digest in (kept.content, *kept.digests)}
-        self._verdicts = files_about(store, self.key, digests)
-        if record is None and (other := self.mentions.stored_as()):
-            raise InputError(f"The store keeps '{slide_id}' as '{other}'. Give that id.")
-        if not (record or read_tombstone(store, self.key) or self._was_met()):
+        self._store, self.key, self.analyses = store, store.key(slide_id), all_analyses(store)
+        own = History(store, self.key)
+        former = (History(store, key) for key in own.version.former if key != self.key)
+        self.histories = [*(one for one in former if one.version.is_vacated), own]
+        shown = [with_figures(a, one) for a in self.analyses if (one := read_slide(a, self.key))]
+        results = [*shown, *(r for one in self.histories for r in one.all_results().values())]
+        self.erasure = Erasure(shown[0] if shown else None)
+        self._meet_other_slides(results)
+
+        self._ids = {slide_id, *(one.version.details.slide_id for one in self.histories)} - {""}
+        self._places = {result.location for result in results}
+        self._keys = set(map(store.key, self._ids | self._places))
+        names = {*self._ids, *map(basename, self._ids | self._places)}
+        self._names, self._paths = _any_of(names), _any_of(self._places or self._ids)
+        self._is_met = False
+        self.runs = list(filter(None, map(self._run_without, all_runs(store))))
+        self.erasure.n_runs = len(self.runs)
+        if not (shown or own.version.number or read_tombstone(store, self.key)):
+            self._refuse_unknown(slide_id)
+
+    def objects(self) -> Iterator[Sized]:
+        """List what people and runs have left of it, outside its history and the artifacts."""
+        store = self._store
+        # A duplicate's page names it.
+        pages = [
+            shown.full_path(layout.slide_page_path(store.key(other)))
+            for shown in self.analyses
+            for other in self.erasure.sharing
+        ]
+        requests = [
+            path
+            for path in store.records(layout.REQUESTS)
+            if self._paths.search(json.dumps(json.loads(store.read(path)), ensure_ascii=False))
+        ]
+        in_use = set(map(masks_path, masks_in_use(store, but_for=self._only_its)))
+        masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
+        verdicts = files_about(store, self.key, self._only_its)
+        said = (sized for digest in verdicts.keys() - self._others for sized in verdicts[digest])
+        ties = (path for path in store.sizes(layout.WORKED_ON) if path[-64:] in self._only_its)
+        named = [*pages, *requests, *ties, *map(labels_path, self._only_its), *self._index()]
+        return chain(_sized(store, named), store.walk(layout.COMPARISONS), masks, said)
+
+    def problem_without(self, row: Row) -> Row | None:
+        """Take the slide out of a row of `problems`, or give None if the row is about it."""
+        if self._is_its(row["slide_id"]) or row["path"] in self._places:
+            return None
+        if self._paths.search(row["cause"]):
+            row = row | {"cause": REMOVED, "remedy": "Run it again."}
+        return row | ({"input": REMOVED} if self._names.search(row["input"] or "") else {})
+
+    def _meet_other_slides(self, results: list[SlideRecord]) -> None:
+        """Work out which images are this patient's alone, and who else has or had them."""
+        first = results[0] if results else None
+        images = (first.with_sperm or first.good_digests) if first else set()
+        self._only_its = {d for one in results for d in (one.content, *one.digests, *one.labelled)}
+        self.images, self._others = set(images), set[str]()
+        met, sharing, common, holding = {self.key}, set(), set(), set()
+        for shown in self.analyses:
+            for slide in all_slides(shown):
+                key = self._store.key(slide.slide_id)
+                # Only a slide's foremost result counts. Others may be from before a mix-up's end.
+                if key in met and slide.shows(images):
+                    holding.add(key)
+                elif key != self.key:
+                    digests = {slide.content, *slide.digests, *slide.labelled}
+                    self._only_its -= digests
+                    self._others.update(map(short, digests))
+                    if shared := slide.good_digests & images:
+                        sharing.add(slide.slide_id)
+                        self.images -= shared
+                        common |= shared if shared != images and not is_history(shown) else set()
+                met.add(key)
+        self.holding_its_results = holding.union(self.histories[-1].version.former) - {self.key}
+        self.erasure.sharing = sorted(sharing)
+        # Without pictures that other patients may have too, such as a stage micrometer's.
+        record = self.erasure.record
+        own = record.with_sperm - common if record else set()
+        edited = (f.file_digest for f in (record.fields if record else ()) if f.digest in own)
+        self.marks = [record.content, *own, *filter(None, edited)] if record and images else []
+
+    def _is_its(self, slide_id: str) -> bool:
+        """Tell whether an id is its own, or that of a folder inside it that is no slide."""
+        is_inside = slide_id.startswith(tuple(f"{own}/" for own in self._ids))
+        is_it = slide_id in self._ids and self._store.key(slide_id) == self.key
+        return is_it or (
+            (is_inside or slide_id in self._ids)
+            and not read_slide(self._store, self._store.key(slide_id))
+        )
+
+    def _run_without(self, run: RunRecord) -> RunRecord | None:
+        """Give a run's record without the slide, or None if it does not name it."""
+
+        def tells_of_it(text: str) -> bool:
+            if text in run.about:
+                return not self._keys.isdisjoint(run.about[text])
+            # Text that has no keys is searched, and goes on the least doubt.
+            return bool(self._names.search(text))
+
+        problems = [
+            one.model_copy(update={"message": REMOVED}) if self._paths.search(one.message) else one
+            for one in run.problems
+            if not (self._is_its(one.slide_id) or (not one.field_id and tells_of_it(one.slide_id)))
+        ]
+        after = run.model_copy(
+            update={
+                "problems": problems,
+                "notes": [note for note in run.notes if not tells_of_it(note)],
+                "waiting": [slide_id for slide_id in run.waiting if not tells_of_it(slide_id)],
+                "published": [other for other in run.published if not self._is_its(other)],
+                "input": REMOVED if self._names.search(run.input) else run.input,
+            }
+        )
+        texts = {*after.notes, *after.waiting, *(problem.slide_id for problem in problems)}
+        after.about = {text: keys for text, keys in run.about.items() if text in texts}
+        failed = (problem.slide_id for problem in run.problems)
+        self._is_met |= not self._ids.isdisjoint([*run.waiting, *run.published, *failed])
+        return None if after == run else after
+
+    def _refuse_unknown(self, slide_id: str) -> None:
+        store = self._store
+        aliases = (keys for run in all_runs(store) for keys in run.about.values())
+        for keys in (keys for keys in aliases if keys[0] == self.key):
+            if kept := read_slide(store, keys[1]):
+                raise InputError(
+                    f"The store keeps '{slide_id}' as '{kept.slide_id}'. Give that id."
+                )
+        # A run may have met it, and been killed before it could report that.
+        if not (self._is_met or any(layout.FOLDER_INDEX in path for path in self._index())):
             raise InputError(
                 f"The store has no slide '{slide_id}'. Give a slide_id from its `slides` table."
             )
 
-    def objects(self) -> Iterator[Sized]:
-        """List what goes. Any artifact that no other slide uses may be an older one of its."""
-        store, key = self._store, self.key
-        self._meet_other_slides()
-        unused = unused_objects(store, self.analyses, but_for=self._slide_id)
-        named = [
-            *(shown.full_path(path) for shown in self.analyses for path in self._files_in(shown)),
-            corrections_path(key),
-            *self._index(),
-            *self.mentions.requests(),
-        ]
-        sized = [(path, size) for path in named if (size := store.size(path)) is not None]
-        in_use = set(map(masks_path, masks_in_use(store, but_for=key)))
-        masks = (sized for sized in store.walk(layout.LABEL_MASKS) if sized[0] not in in_use)
-        return chain(sized, store.walk(layout.COMPARISONS), masks, *self._verdicts.values(), unused)
-
-    def own_digests(self) -> list[str]:
-        """Leave out pictures that other patients may have too, such as a stage micrometer's."""
-        record = self.erasure.record
-        if not (record and self._digests):
-            return []
-        return [record.content, *digests_with_sperm(self._home, record) - self._common]
-
-    def _was_met(self) -> bool:
-        """Tell whether a run reported it, or met it and was killed before it could."""
-        return self.mentions.is_listed() or any(
-            path.startswith(layout.FOLDER_INDEX) for path in self._index()
-        )
-
-    def _files_in(self, analysis: Store) -> list[str]:
-        return [
-            *files_of(analysis, self.key),
-            # A duplicate's page names it.
-            *(layout.slide_page_path(analysis.key(other)) for other in self.erasure.sharing),
-        ]
-
-    def _meet_other_slides(self) -> None:
-        sharing = set()
-        for shown in self.analyses:
-            for slide in all_slides(shown):
-                if slide.slide_id == self._slide_id:
-                    continue
-                for digest in (slide.content, *slide.digests):
-                    self._verdicts.pop(short(digest), None)
-                if shared := slide.good_digests & self._digests:
-                    sharing.add(slide.slide_id)
-                    if shared != self._digests and not is_history(shown):
-                        self._common |= shared
-        self.erasure.sharing = sorted(sharing)
-
-    def _index(self) -> Iterator[str]:
+    def _index(self) -> list[str]:
         """List its records in the index, also those of the folders in which it lay before."""
-        store = self._store
+        store, keys = self._store, {history.key for history in self.histories}
 
         def is_its(path: str) -> bool:
             if path.startswith(layout.FILE_INDEX):
                 digests = indexed_digests(store, path)
-                return digests is None or bool(digests & self._digests - self._common)
-            return read_pointer(store, path) == self.key
+                return digests is None or not digests.isdisjoint(self.marks)
+            pointer = store.load_disposable(path, Pointer)
+            return bool(pointer and pointer.slide_key in keys)
 
-        paths = [
-            path
-            for top in (layout.FOLDER_INDEX, layout.CONTENT_INDEX, layout.FILE_INDEX)
-            for path in store.records(top)
-        ]
-        verdicts = overlapped(store.root, is_its, paths)
-        its = {path for path, belongs in zip(paths, verdicts, strict=True) if belongs}
-        folders = [record_key(path) for path in its if path.startswith(layout.FOLDER_INDEX)]
-        folders += [store.key(self.erasure.record.location)] if self.erasure.record else []
+        paths = [*store.records(layout.FOLDER_INDEX), *store.records(layout.FILE_INDEX)]
+        its = list(compress(paths, overlapped(store.root, is_its, paths)))
+        folders = {*map(record_key, its), *map(store.key, self._places)}
         # What ingest found comes first, since the pointers lead to it.
-        its |= {record_path(layout.FILE_INDEX, folder) for folder in folders}
-        return iter(sorted(its, key=lambda path: layout.FILE_INDEX not in path))
+        files = [record_path(layout.FILE_INDEX, folder) for folder in folders]
+        return list(dict.fromkeys(files + its))
+
+
+def _any_of(names: set[str]) -> re.Pattern[str]:
+    """Match any of these, but not as a part of a longer word or number."""
+    return re.compile(rf"(?<![^\W_])({'|'.join(map(re.escape, filter(None, names)))})(?![^\W_])")
+
+
+def _sized(store: Store, paths: list[str]) -> list[Sized]:
+    return [(path, size) for path in paths if (size := store.size(path)) is not None]

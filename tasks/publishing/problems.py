@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tasks.publishing.read import has_derived_tables, read_all_rows, read_rows, table_keys
+from tasks.publishing.read import read_all_rows, read_rows, stored_columns, table_keys
 from tasks.storage.locations import STORAGE_ERRORS, stored_location
 from tasks.storage.names import as_text
 from tasks.storage.parquet import Row, encode_rows
@@ -29,7 +29,7 @@ _LAST_SENTENCE = re.compile(r"(.+\.) ([A-Z`].+)", re.DOTALL)
 
 
 def read_problems(store: Store) -> list[Row]:
-    if has_derived_tables(store):
+    if stored_columns(store):
         rows = list(read_all_rows(store, _NAME))
     else:
         rows = [row for file in _of_format_1(store).values() for row in file]
@@ -40,9 +40,14 @@ def problem_files(slide_key: str) -> list[str]:
     return [table_path(_NAME, key) for key in (slide_key, slide_key + _UNPUBLISHED)]
 
 
+def is_held_back(store: Store, slide: SlideRecord) -> bool:
+    """Tell whether a run could not bring it up to date."""
+    return store.size(table_path(_NAME, store.key(slide.slide_id) + _UNPUBLISHED)) is not None
+
+
 def start_problems(store: Store) -> None:
     """Write the whole table, with today's columns."""
-    if has_derived_tables(store):
+    if stored_columns(store):
         files = {key: read_rows(store, _NAME, key) for key in table_keys(store, _NAME)}
     else:
         files = _of_format_1(store)
@@ -56,11 +61,13 @@ def note_failed_fields(store: Store, slide: SlideRecord) -> None:
     _replace(store, key, read_rows(store, _NAME, key), list(_failed_fields(slide)))
 
 
-def note_unpublished(store: Store, run: RunRecord, met: Mapping[str, str], done: set[str]) -> None:
+def note_unpublished(
+    store: Store, run: RunRecord, met: Mapping[str, str], done: set[str]
+) -> list[str]:
     """Add the slides that a run could not publish, and drop those whose cause has gone.
 
     `met` has the place of each slide that the run found, by its key. `done` are the keys of those
-    that it published, or found up to date.
+    that it published, or found up to date. Gives the keys of those that came or went.
     """
     found = defaultdict(list)
     for problem in run.problems:
@@ -76,15 +83,18 @@ def note_unpublished(store: Store, run: RunRecord, met: Mapping[str, str], done:
             return key in done or key in found or (key not in met and _is_covered(row, run))
         if row["path"] in places:
             return False
-        return _is_covered(row, run) or (key in done and not _exists(row["path"]))
+        return _is_covered(row, run) or ((key in done or key in found) and not _exists(row["path"]))
 
     if _EMPTY not in (listed := table_keys(store, _NAME)):
         store.publish(table_path(_NAME, _EMPTY), encode_rows([], SCHEMAS[_NAME]))
     files = (file for file in listed if file.endswith(_UNPUBLISHED))
+    changed = []
     for key in {file.removesuffix(_UNPUBLISHED) for file in files} | found.keys():
         before = read_rows(store, _NAME, key + _UNPUBLISHED)
         staying = [row for row in before if not has_gone(row, key)]
         _replace(store, key + _UNPUBLISHED, before, staying + found.get(key, []))
+        changed += [key] if bool(before) != bool(staying or key in found) else []
+    return changed
 
 
 def edit_unpublished(store: Store, edit: Callable[[Row], Row | None]) -> None:

@@ -3,7 +3,7 @@
 All files of a table must have the same columns: pandas and DuckDB go by the first that they see.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -16,43 +16,50 @@ from sperm_core.base.wording import listed
 from tasks.storage.parquet import Row, decode_table, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store import layout
-from tasks.store.slides import sample_in_old_sheet
+from tasks.store.history.versions import Tables
+from tasks.store.slides import SlideRecord, sample_in_old_sheet
 from tasks.store.store import Store
-from tasks.store.tables import SCHEMAS
+from tasks.store.tables import SCHEMAS, TABLES, widened, with_values
+from tasks.verdicts.overrule import counts_of
 
 
-class _Columns(BaseModel):
+class Columns(BaseModel):
     tables: dict[str, list[str]]
 
 
-_OURS = _Columns(tables={name: schema.names for name, schema in SCHEMAS.items()})
+OUR_COLUMNS = Columns(tables={name: schema.names for name, schema in SCHEMAS.items()})
 
 
-def has_derived_tables(store: Store) -> bool:
-    """Tell whether `samples` and `problems` are stored. Format 1 had neither."""
-    return store.size(layout.COLUMNS) is not None
+def stored_columns(store: Store) -> Columns | None:
+    """Give None for a new analysis, or one of format 1, which had no `samples` or `problems`."""
+    return store.load(layout.COLUMNS, Columns)
 
 
 def has_our_columns(store: Store) -> bool:
     """Raise InputError if the analysis has more, which writing to it would lose."""
-    stored = store.load(layout.COLUMNS, _Columns) or _Columns(tables={})
-    for table, names in stored.tables.items():
-        if unknown := [name for name in names if name not in _OURS.tables.get(table, ())]:
+    stored = stored_columns(store)
+    for table, names in stored.tables.items() if stored else ():
+        if unknown := sorted(set(names).difference(OUR_COLUMNS.tables.get(table, ()))):
             raise InputError(
                 f"A newer spermflow has added {listed(unknown)} to the table `{table}` of this "
                 "store. Upgrade spermflow."
             )
-    return stored == _OURS
+    return stored == OUR_COLUMNS
 
 
-def declare_our_columns(store: Store) -> None:
-    store.save(layout.COLUMNS, _OURS)
+def decoded(name: str, key: str, data: bytes) -> pa.Table:
+    table = widened(name, decode_table(data), key)
+    if name == "slides" and table["sample_id"].null_count:
+        (row,) = rows_of(table)
+        sample_id = sample_in_old_sheet(row["slide_id"], row["metadata"] or {})
+        table = with_values(table, sample_id=sample_id or row["slide_id"])
+    return table
 
 
 def read_table(store: Store, name: str, key: str) -> pa.Table | None:
-    """Read one file with today's columns, or give None if it is gone or damaged."""
+    """Read one file, or give None if it is gone or damaged."""
     with suppress(FileNotFoundError, pa.ArrowInvalid):
-        return widened(name, decode_table(store.read(layout.table_path(name, key))))
+        return decoded(name, key, store.read(layout.table_path(name, key)))
     return None
 
 
@@ -67,31 +74,32 @@ def read_all_rows(store: Store, name: str, keys: Iterable[str] | None = None) ->
     return chain.from_iterable(overlapped(store.root, partial(read_rows, store, name), keys))
 
 
-def is_one_result(tables: Mapping[str, pa.Table]) -> bool:
-    """Tell whether a slide's three tables belong together."""
-    results = {value.as_py() for table in tables.values() for value in table["result_id"][:1]}
+def read_written(store: Store, slide: SlideRecord) -> Tables | None:
+    """Read a slide's three tables, or give None unless all are whole and of this result."""
+    found = {name: read_table(store, name, store.key(slide.slide_id)) for name in TABLES}
+    tables = {name: table for name, table in found.items() if table is not None}
+    if len(tables) < len(TABLES) or not len(tables["slides"]):
+        return None
+    wanted = slide.result_id if slide.rows else slide.engine_result_id
+    ids = (value.as_py() for table in tables.values() for value in table["result_id"][:1])
     # An empty `sperm` file has no result_id to tell its age by.
     n_sperm = sum(filter(None, tables["fields"]["n_sperm"].to_pylist()))
-    return len(tables["slides"]) == len(results) == 1 and n_sperm == len(tables["sperm"])
+    is_whole = n_sperm == len(tables["sperm"]) and all(id.startswith(wanted) for id in ids)
+    return tables if is_whole else None
 
 
-def widened(name: str, table: pa.Table) -> pa.Table:
-    """Add the columns that an older spermflow did not have, as nulls."""
-    schema = SCHEMAS[name]
-    if table.schema.names == schema.names:
-        return table
-    if name == "slides" and "sample_id" not in table.schema.names:
-        samples = [
-            sample_in_old_sheet(row["slide_id"], row["metadata"] or {}) or row["slide_id"]
-            for row in rows_of(table)
-        ]
-        table = table.append_column("sample_id", pa.array(samples, pa.string()))
-    present = set(table.schema.names)
-    columns = [
-        table[column.name] if column.name in present else pa.nulls(len(table), column.type)
-        for column in schema
-    ]
-    return pa.table(columns, schema=schema)
+def summary_row(store: Store, slide: SlideRecord) -> Row | None:
+    if slide.summary:
+        return dict.fromkeys(SCHEMAS["slides"].names) | slide.summary
+    return next(iter(read_rows(store, "slides", store.key(slide.slide_id))), None)
+
+
+def with_figures(store: Store, slide: SlideRecord) -> SlideRecord:
+    """Give a record of format 1 or 2 its `summary` and `counts`, if its tables are there."""
+    if slide.summary or not (tables := read_written(store, slide)):
+        return slide
+    figures = {"summary": rows_of(tables["slides"])[0], "counts": counts_of(slide, tables["sperm"])}
+    return slide.model_copy(update=figures)
 
 
 def table_keys(store: Store, name: str) -> list[str]:

@@ -1,78 +1,117 @@
-"""The `samples` table: one file for each sample, pooled from its slides' rows."""
+"""The `samples` table: one file for each sample, pooled from its slides' results."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
+from sperm_core.base.flags import raised
 from sperm_core.grade.results import SlideFlag
-from sperm_core.grade.sample import Replicate, pool
-from tasks.publishing.read import has_derived_tables, read_all_rows
+from sperm_core.grade.sample import Replicate, SampleFlag, counted_slides, pool
+from tasks.publishing.problems import is_held_back
+from tasks.publishing.read import OUR_COLUMNS, read_all_rows, stored_columns, with_figures
 from tasks.storage.parquet import Row, encode_rows
-from tasks.store.layout import members_folder, table_path
-from tasks.store.slides import SlideRecord
+from tasks.storage.threads import overlapped
+from tasks.store.analyses import is_history
+from tasks.store.history.versions import History, members, pending_versions
+from tasks.store.layout import table_path
+from tasks.store.slides import SlideRecord, all_slides, read_slide, sample_in_sheet
 from tasks.store.store import Store
 from tasks.store.tables import SCHEMAS
 
 
-def join_sample(store: Store, slide: SlideRecord) -> None:
-    """Note the slide as a member. One that is its own sample is found without."""
-    if slide.sample != slide.slide_id:
-        store.write(_member_path(store, slide.sample, slide.slide_id), b"")
-
-
-def leave_sample(store: Store, sample_id: str, slide_id: str) -> None:
-    """Call this once the slide's row is gone, or names another sample."""
-    refresh_sample(store, sample_id)
-    store.delete(_member_path(store, sample_id, slide_id))
-
-
-def refresh_sample(store: Store, sample_id: str) -> None:
+def refresh_sample(store: Store, sample_key: str) -> None:
     """Write its row again. Looking once more afterwards makes the last of several writers right."""
-    path, row = table_path("samples", store.key(sample_id)), _pool_members(store, sample_id)
+    path, row = table_path("samples", sample_key), _pool_members(store, sample_key)
     while True:
         if row is None:
             store.delete(path)
         else:
             store.publish(path, encode_rows([row], SCHEMAS["samples"]))
-        written, row = row, _pool_members(store, sample_id)
+        written, row = row, _pool_members(store, sample_key)
         if row == written:
             return
 
 
 def read_samples(store: Store) -> Iterator[Row]:
-    """Read the table, in no order. For a format 1 store it is worked out from `slides`."""
-    if has_derived_tables(store):
+    """Read the table, in no order. Where its files may lag, work it out from the slides."""
+    if stored_columns(store) == OUR_COLUMNS and not (store.newer or pending_versions(store)):
         return read_all_rows(store, "samples")
-    by_sample = defaultdict(list)
-    for row in read_all_rows(store, "slides"):
-        by_sample[row["sample_id"]].append(as_replicate(row))
-    return (_row(sample_id, slides) for sample_id, slides in by_sample.items())
+    by_sample = defaultdict(set)
+    for slide in all_slides(store):
+        by_sample[store.key(slide.sample)].add(store.key(slide.slide_id))
+    rows = overlapped(store.root, lambda key: _pool_members(store, key, by_sample[key]), by_sample)
+    return filter(None, rows)
 
 
-def _pool_members(store: Store, sample_id: str) -> Row | None:
-    key = store.key(sample_id)
-    keys = {key, *(path.rpartition("/")[2] for path, _ in store.walk(members_folder(key)))}
-    rows = [row for row in read_all_rows(store, "slides", keys) if row["sample_id"] == sample_id]
-    return _row(sample_id, list(map(as_replicate, rows))) if rows else None
+def _pool_members(store: Store, sample_key: str, also: Collection[str] = ()) -> Row | None:
+    keys = sorted({*members(store, sample_key), *also})
+    found = dict(zip(keys, overlapped(store.root, partial(read_slide, store), keys), strict=True))
+    inside = (slide for slide in found.values() if slide and store.key(slide.sample) == sample_key)
+    slides = [slide for slide in map(partial(with_figures, store), inside) if slide.summary]
+    # A slide with no sample is never pooled with a sample that happens to have its name.
+    slides = [slide for slide in slides if slide.sample_id] or slides
+    if not slides:
+        return None
+    sample_id = slides[0].sample
+    missing = [slide.slide_id for slide in slides if is_held_back(store, slide)]
+    for key in (key for key in keys if not found[key] and not is_history(store)):
+        version = History(store, key).version
+        if version.details.sample_id == sample_id and not version.is_vacated:
+            missing.append(version.details.slide_id)
+    return _row(sorted(slides, key=lambda slide: slide.slide_id), missing)
 
 
-def as_replicate(slide: Row) -> Replicate:
+def _row(slides: list[SlideRecord], missing: list[str]) -> Row:
+    whole = [_as_replicate(slide, slides) for slide in slides]
+    counted_ids = {replicate.slide_id for replicate in counted_slides(whole)}
+    # An image counts once, in the largest slide that has it.
+    replicates, met = [], set[str]()
+    for replicate, slide in sorted(zip(whole, slides, strict=True), key=lambda r: -r[0].n_assessed):
+        if slide.slide_id in counted_ids:
+            for n_assessed, n_normal, _ in (slide.counts[image] for image in met & {*slide.counts}):
+                replicate = replicate._replace(
+                    n_assessed=replicate.n_assessed - n_assessed,
+                    n_normal=replicate.n_normal - n_normal,
+                    n_effective=None,
+                )
+            met.update(image for image, counts in slide.counts.items() if counts[0])
+        replicates.append(replicate)
+    values = defaultdict(set)
+    for heading, cell in (pair for slide in slides for pair in slide.metadata.items()):
+        if cell and sample_in_sheet({heading: cell}) is None:
+            values[heading].add(" ".join(cell.casefold().split()))
+    differing = sorted(heading for heading, cells in values.items() if len(cells) > 1)
+    n_failed = sum(slide.summary["n_fields_failed"] for slide in slides)
+    doubts = {
+        SampleFlag.DETAILS_DIFFER: differing,
+        SampleFlag.SHARED_IMAGES: sorted(replicates) != whole,
+        SampleFlag.SLIDES_MISSING: missing,
+        SampleFlag.FAILED_FIELDS: n_failed,
+    }
+    pooled = pool(replicates)
+    return vars(pooled) | {
+        "sample_id": slides[0].sample,
+        "slide_ids": list(pooled.slide_ids),
+        "flags": [*pooled.flags, *raised(doubts)],
+        "counted_slide_ids": sorted(slide.slide_id for slide in counted_slides(replicates)),
+        "missing_slide_ids": sorted(missing),
+        "n_fields_failed": n_failed,
+        "differing_details": differing,
+    }
+
+
+def _as_replicate(slide: SlideRecord, sample: list[SlideRecord]) -> Replicate:
+    row = slide.summary
+    # Of twins within the sample the first counts. A twin of another sample's slide does not.
+    twins = [other for other in sample if other.content == slide.content]
+    is_first_twin = len(twins) > 1 and twins[0] is slide
     return Replicate(
-        slide_id=slide["slide_id"],
-        n_normal=slide["n_normal"],
-        n_assessed=slide["n_assessed"],
-        has_figure=slide["percent_normal"] is not None,
-        is_duplicate=SlideFlag.DUPLICATE_SLIDE in slide["flags"],
-        analysis_id=slide["analysis_id"],
-        is_reviewed=bool(slide.get("reviewed_by")),
-        n_effective=slide.get("n_effective"),
+        slide_id=slide.slide_id,
+        n_normal=row["n_normal"],
+        n_assessed=row["n_assessed"],
+        has_figure=row["percent_normal"] is not None,
+        is_duplicate=SlideFlag.DUPLICATE_SLIDE in row["flags"] and not is_first_twin,
+        analysis_id=slide.analysis_id,
+        is_reviewed=bool(row.get("reviewed_by")),
+        n_effective=row.get("n_effective"),
     )
-
-
-def _row(sample_id: str, slides: list[Replicate]) -> Row:
-    pooled = vars(pool(slides))
-    lists = {name: list(pooled[name]) for name in ("slide_ids", "flags")}
-    return {"sample_id": sample_id, **pooled, **lists}
-
-
-def _member_path(store: Store, sample_id: str, slide_id: str) -> str:
-    return f"{members_folder(store.key(sample_id))}/{store.key(slide_id)}"

@@ -67,7 +67,7 @@ def _add(group: _Group, record: SlideRecord, row: Row) -> None:
     )
     group.pixel_sizes.add(row["um_per_px"])
     group.stains.add(row["stain"])
-    if calibration := row.get("calibration_id"):
+    if (calibration := row["calibration_id"]) and "calibration_outdated" not in row["flags"]:
         group.calibrations.add(calibration)
 
 

@@ -1,8 +1,7 @@
 """Reading back published rows, and the masks and images behind them."""
 
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,21 +14,36 @@ from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import encode_png
 from sperm_core.measure.measurements import CENTRELINE_COLUMNS
 from tasks.inputs.scan_files import scan_at
+from tasks.publishing.change import with_new_verdicts
 from tasks.publishing.problems import read_problems
-from tasks.publishing.read import is_one_result, read_rows, read_table, table_keys, widened
+from tasks.publishing.read import decoded, read_written, summary_row, table_keys
 from tasks.publishing.samples import read_samples
+from tasks.publishing.write import tables_of
 from tasks.stages import untangle
 from tasks.stages.ingest import image_digest, tile_digest
 from tasks.stages.untangle import read_masks
+from tasks.storage.digests import pixels_digest
 from tasks.storage.locations import Location, cause, stored_location
-from tasks.storage.parquet import Row, decode_table, each_row, rows_of
+from tasks.storage.parquet import Row, each_row, rows_of
 from tasks.storage.threads import overlapped
+from tasks.store.analyses import open_analysis
 from tasks.store.artifacts import is_whole
-from tasks.store.layout import table_path
-from tasks.store.slides import FieldRecord, SlideRecord, all_slides, is_published, read_slide
-from tasks.store.store import Store
-from tasks.store.tables import SCHEMAS, TABLES
+from tasks.store.history.versions import History, pending_versions
+from tasks.store.layout import record_key, table_path
+from tasks.store.leases import Say
+from tasks.store.people.verdicts import pending
+from tasks.store.slides import FieldRecord, SlideRecord, all_slides, read_slide
+from tasks.store.store import Store, needs_migration
+from tasks.store.tables import SCHEMAS
 from tasks.verdicts.heads import Heads
+
+
+def open_to_read(typed: Location | str, warn: Say, analysis: str | None = None) -> Store:
+    """Open a store with all its verdicts, even if their writer was killed. Write nothing."""
+    store = open_analysis(typed, analysis)
+    if needs_migration(store) and pending(store):
+        warn("The tables may lack the latest verdicts, until a run has upgraded the store.")
+    return with_new_verdicts(store)
 
 
 def published_slides(store: Store) -> Iterator[SlideRecord]:
@@ -46,14 +60,14 @@ def with_summaries(
     """Give each record with its row of `slides`, or with none if that is not there."""
     return overlapped(
         store.root,
-        lambda slide: (slide, read_rows(store, "slides", store.key(slide.slide_id))),
+        lambda slide: (slide, [row] if (row := summary_row(store, slide)) else []),
         slides,
     )
 
 
 def _has_rows(store: Store, slide: SlideRecord) -> bool:
     """Tell whether it has rows. One that a run is just adding is absent, not incomplete."""
-    return bool(slide.table_sizes or store.size(table_path("slides", store.key(slide.slide_id))))
+    return bool(slide.rows or store.size(table_path("slides", store.key(slide.slide_id))))
 
 
 def published_fields(
@@ -61,11 +75,8 @@ def published_fields(
 ) -> Iterator[tuple[FieldRecord, list[Sperm], Shape]]:
     """Yield each field that did not fail, with its sperm in the order of their ids."""
     artifact = slide.artifacts[untangle.NAME]
-    if not (slide.table_sizes and is_whole(store, artifact)):
+    if not (is_whole(store, artifact) and (slide.rows or read_written(store, slide))):
         raise incomplete(slide)
-    if not is_published(store, slide):
-        # A killed upgrade leaves whole tables of other sizes. This raises for any others.
-        published_tables(store, slide)
     for field in slide.fields:
         if field.index is not None and not field.failure:
             yield field, *read_masks(store, artifact, field.index)
@@ -73,13 +84,10 @@ def published_fields(
 
 def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
     """Read all of one result, with today's columns, though a run may be replacing it."""
-    key = store.key(slide.slide_id)
-    for attempt in range(8):
-        found = {name: read_table(store, name, key) for name in TABLES}
-        tables = {name: table for name, table in found.items() if table is not None}
-        if len(tables) == len(TABLES) and is_one_result(tables):
-            return tables
-        time.sleep(0.01 * 2**attempt)
+    if tables := read_written(store, slide):
+        return tables
+    with suppress(FileNotFoundError):
+        return tables_of(History(store, store.key(slide.slide_id)), slide)
     raise incomplete(slide)
 
 
@@ -92,10 +100,16 @@ def whole_table(store: Store, name: str) -> pa.Table:
     if name == "samples":
         rows = sorted(read_samples(store), key=lambda row: row["sample_id"])
         return pa.Table.from_pylist(rows, SCHEMAS[name])
-    paths = (table_path(name, key) for key in table_keys(store, name))
-    parts = (
-        widened(name, decode_table(data)) for data in overlapped(store.root, store.read, paths)
-    )
+    # Where a slide is being written, or its writer was killed, its record says what holds.
+    unsettled = {key for key, _ in pending_versions(store)} | set(map(record_key, store.newer))
+
+    def read(key: str) -> pa.Table:
+        if key not in unsettled:
+            return decoded(name, key, store.read(table_path(name, key)))
+        slide = read_slide(store, key)
+        return published_tables(store, slide)[name] if slide else SCHEMAS[name].empty_table()
+
+    parts = overlapped(store.root, read, sorted({*table_keys(store, name), *unsettled}))
     return pa.concat_tables([SCHEMAS[name].empty_table(), *parts])
 
 
@@ -129,7 +143,8 @@ def source_file(field: FieldRecord) -> bytes:
         return encode_png(source_image(field))
     with _unchanged(field) as file:
         content = file.read_bytes() if isinstance(file, Path) else file.download()[0]
-        if image_digest(content, field.plane) != field.digest:
+        is_same_file = image_digest(content, field.plane) == (field.file_digest or field.digest)
+        if not (is_same_file or field.pixels == pixels_digest(content)):
             raise OSError("it has changed")
         return content
 
@@ -139,7 +154,7 @@ def _unchanged(field: FieldRecord) -> Iterator[Location]:
     file = stored_location(field.file)
     try:
         yield file
-    except (OSError, InputError) as error:
+    except (OSError, ValueError, InputError) as error:
         raise InputError(
             f"Cannot use {file}: {cause(error)}. Run `spermflow run` on its slide again."
         ) from error

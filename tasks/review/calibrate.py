@@ -75,8 +75,12 @@ def calibrate(store: Store) -> Calibrated:
             "are of the right sperm, or read more. If you set a limit of head or neck, run again "
             "with it set to `auto`."
         )
+    analysis, stains = read_analysis(store), sorted({sperm.stain for sperm, _ in usable})
+    fitted_with = tuple(map(analysis.standard, stains)) if analysis else ()
     return Calibrated(
-        calibration=fit_calibration(readings, start),
+        calibration=fit_calibration(readings, start).model_copy(
+            update={"fitted_with": fitted_with}
+        ),
         before=before,
         after=after,
         n_left_out=len(judged.sperm) + len(judged.unmatched) - len(usable),

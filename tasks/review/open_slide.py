@@ -8,7 +8,8 @@ import numpy as np
 from sperm_core.base.errors import InputError
 from sperm_core.grade.readers.stopping import StoppingRule
 from sperm_core.grade.summary import exact_interval_percent
-from tasks.results.published import incomplete, published_rows
+from tasks.publishing.upgrade import follow
+from tasks.results.published import published_rows
 from tasks.store.layout import slide_path
 from tasks.store.people.verdicts import (
     Call,
@@ -22,7 +23,6 @@ from tasks.store.people.verdicts import (
 )
 from tasks.store.slides import read_slide
 from tasks.store.store import Store
-from tasks.verdicts.follow import follow
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import is_unchecked_normal, overruled
 
@@ -51,8 +51,6 @@ class OpenSlide:
             raise InputError(GONE)
         tables = published_rows(store, record)
         (self.summary,) = tables["slides"]
-        if not self.summary["result_id"].startswith(record.engine_result_id):
-            raise incomplete(record)
         self.store, self.key, self.record = store, slide_key, record
         self.heads = Heads(record.fields, tables)
         self.version = record.engine_result_id
@@ -124,14 +122,17 @@ class OpenSlide:
 
     def finish(self, reader: str) -> None:
         """Record the slide as reviewed, and bring its tables up to date."""
+        follow(self.store, self.key)
         record = read_slide(self.store, self.key)
         if record is None or record.engine_result_id != self.version:
             raise InputError(CHANGED if record else GONE)
-        self.read_again()
+        last = self.read_again().values()
         if not self.progress().may_stop:
             raise InputError("Some sperm that may be normal have no verdict yet. Reload the page.")
-        add_review(self.store, self.key, record.content, reader)
-        follow(self.store, [self.key])
+        if all(verdict.reader.casefold() != reader.casefold() for verdict in last):
+            raise InputError("You have judged no sperm of this slide, so you cannot finish it.")
+        add_review(self.store, record, reader)
+        follow(self.store, self.key)
 
     def _rank(self, place: int) -> tuple[float, int]:
         """Order by `normality`. A result of an earlier release has only its defects."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import OF_PART, PERSONS_DEFECTS, in_order
 from tasks.inputs.sheet_rows import Row, SheetKind, refuse_faults, sheet_rows, squeezed, stray_cells
+from tasks.publishing.upgrade import apply_verdicts
 from tasks.results.published import published_heads
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import Location
@@ -23,7 +24,6 @@ from tasks.store.people.verdicts import (
 )
 from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store
-from tasks.verdicts.follow import catch_up
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import counts, overruled
 
@@ -78,7 +78,7 @@ def add_sheet(store: Store, sheet: Location, kind: Kind) -> Added:
             _add_to_slide(store, record, kind, of_slide, sheet_digest, added)
         else:
             added.left_out += [(number, f"there is no slide '{slide_id}'") for number in of_slide]
-    catch_up(store)
+    apply_verdicts(store)
     added.left_out.sort()
     return added
 

@@ -91,6 +91,8 @@ def finished_result(slide: Slide, has: Has) -> SlideRecord | None:
     """Give the stored record, if a run would neither compute nor write anything for this slide."""
     if (stored := slide.stored) is None or slide.has_new_labels or slide.renamed_from:
         return None
+    if any(getattr(stored, name) != value for name, value in slide.said.items()):
+        return None
     key = None
     for stage in CACHED_STAGES:
         key = stage_key(slide, stage, key)

@@ -8,17 +8,20 @@ from contextlib import contextmanager, suppress
 
 from sperm_core.base.errors import InputError
 from tasks.errors import ABORTED, DONE, DONE_EXCEPT, REFUSED
-from tasks.inputs.sources import SlideSource
+from tasks.inputs.sources import Description, SlideSource
+from tasks.publishing.change import change, settle
 from tasks.publishing.problems import note_unpublished
 from tasks.stages.table import INGEST, PUBLISH, STAGES, Stage
 from tasks.stages.work import Slide
-from tasks.storage.digests import digest_of
 from tasks.storage.locations import STORAGE_ERRORS, cause
+from tasks.store.history.versions import History
+from tasks.store.people.tombstones import read_tombstone
 from tasks.store.runs import (
     LEASE_S,
     Outcome,
     Problem,
     RunRecord,
+    failure_digest,
     read_known_failures,
     save_known_failures,
     save_run,
@@ -39,11 +42,13 @@ class Recorder:
         record.stages = no_counts()
         self.published: list[str] = []
         """The ids of the run's slides whose tables are up to date."""
+        self.expected: dict[str, Description | SlideSource] = {}
+        """Slides that a sheet gave a sample, and that this run will not publish."""
         self._lock = threading.Lock()
         self._began = time.monotonic()
         self._failures: dict[str, set[str]] = defaultdict(set)
         self._keys_done: set[str] = set()
-        self._places: dict[str, str] = {}
+        self._sources: dict[str, SlideSource] = {}
         self._was_cut_short = self._was_refused = False
 
     @property
@@ -53,7 +58,7 @@ class Recorder:
         return ABORTED if self._was_cut_short else DONE_EXCEPT if self.record.problems else DONE
 
     def met(self, sources: Iterable[SlideSource]) -> None:
-        self._places = {self.store.key(source.slide_id): str(source.location) for source in sources}
+        self._sources = {self.store.key(source.slide_id): source for source in sources}
 
     def count(self, stage: Stage, outcome: Outcome) -> None:
         with self._lock:
@@ -93,10 +98,22 @@ class Recorder:
             if was_written:
                 self.record.published.append(result.slide_id)
             self.record.notes += notes
+            if notes:
+                names = asked_id, result.slide_id, result.location
+                keys = [*dict.fromkeys(map(self.store.key, names)), *slide.mentioned]
+                self.record.about |= dict.fromkeys(notes, keys)
+            # A sheet may have described it under its old id, earlier in this run.
+            for ids in (self.published, self.record.published) if slide.renamed_from else ():
+                ids[:] = [id for id in ids if self.store.key(id) not in slide.mentioned[:1]]
             self._keys_done |= {slide.key, self.store.key(asked_id)}
 
-    def described(self, slide_id: str, was_written: bool) -> None:
-        """Note a slide that only got metadata."""
+    def describe(self, slide_id: str, said: Description) -> None:
+        """Give a stored slide what a sheet says of it, in every analysis."""
+        history = History(self.store, self.store.key(slide_id))
+        if not history.shown(self.store.analysis):
+            self.note(f"{slide_id}: it has no whole result here to add metadata to. Run it.")
+            return
+        was_written = self._add_details(history, slide_id, said)
         self.count(PUBLISH, "computed" if was_written else "cached")
         with self._lock:
             self.published.append(slide_id)
@@ -149,8 +166,37 @@ class Recorder:
             renewer.join()
             self._close()
 
+    def _add_details(
+        self, history: History, slide_id: str, said: Description | SlideSource
+    ) -> bool:
+        before = history.version.details
+        details = {
+            "slide_id": slide_id,
+            "metadata": before.metadata | (said.metadata or {}),
+            "sample_id": said.sample_id or before.sample_id,
+        }
+        return change(history, "described", said=details, run_id=self.record.run_id)
+
+    def _note_unpublished(self) -> None:
+        """Tell `problems`, and the samples of the slides that the run could not publish."""
+        store, record = self.store, self.record
+        places = {key: str(source.location) for key, source in self._sources.items()}
+        failed = (problem.slide_id for problem in record.problems if problem.field_id is None)
+        for slide_id in (*failed, *record.waiting):
+            key = store.key(slide_id)
+            record.about[slide_id] = [key, store.key(places[key])]
+            if self._sources[key].sample_id:
+                self.expected[slide_id] = self._sources[key]
+        for slide_id, said in self.expected.items():
+            history = History(store, store.key(slide_id))
+            shown = history.version.shown.values()
+            if not (any(shown) or history.version.is_vacated or read_tombstone(store, history.key)):
+                self._add_details(history, slide_id, said)
+        for key in note_unpublished(store, record, places, self._keys_done):
+            settle(History(store, key), [])
+
     def _add(self, problem: Problem, state_of_files: object) -> None:
-        digest = digest_of(problem.field_id, problem.message, state_of_files)
+        digest = failure_digest(problem.field_id, problem.message, state_of_files)
         with suppress(*STORAGE_ERRORS):
             problem.is_new = digest not in read_known_failures(self.store, problem.slide_key)
         with self._lock:
@@ -170,7 +216,7 @@ class Recorder:
             record.state = "refused" if self._was_refused else "aborted"
         try:
             # While the record still says "running", which keeps `prune --slide` away.
-            note_unpublished(self.store, record, self._places, self._keys_done)
+            self._note_unpublished()
         finally:
             self._save()
         # What an aborted run found stays new: its alert was about something else.

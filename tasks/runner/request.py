@@ -18,8 +18,8 @@ from tasks.inputs.file_kinds import suffix_of
 from tasks.inputs.find import find_sources
 from tasks.inputs.label_files import attach_labels
 from tasks.inputs.pixel_sizes import check_usable, with_pixel_sizes
-from tasks.inputs.sources import Description, SlideSource
-from tasks.publishing.upgrade import upgrade
+from tasks.inputs.sources import Description, SlideSource, Sources
+from tasks.publishing.upgrade import ready_to_write
 from tasks.runner.analysis import describe_analysis
 from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
@@ -31,7 +31,6 @@ from tasks.store.deliveries import as_time, note_delivery
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.scans import DEFAULT_SPERM
 from tasks.store.store import check_conditional_writes, create_store, find_store, unwritable
-from tasks.verdicts.follow import catch_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,8 +168,7 @@ def prepare(
     )
     try:
         check_conditional_writes(store)
-        upgrade(store, watcher.waiting)
-        catch_up(store)
+        ready_to_write(store, watcher.waiting)
         # Metadata can be added to the results of any release.
         if sources.slides:
             adopt_analysis(store, analysis, request.replace)
@@ -180,13 +178,23 @@ def prepare(
             )
         recorder = Recorder(store, record)
         save_run(store, record)
+        recorder.expected.update(_absent_replicates(sources))
     except STORAGE_ERRORS as error:
         raise unwritable(request.out, error) from error
     job = Job(
         store, analysis, settings, request.device, request.replace, request.drop_labels, sperm
     )
-    admission = Admission(job, sources.slides)
+    admission = Admission(
+        job, sources.slides, request.source, request.prefix, bool(stored) and is_new
+    )
     return Run(request, job, sources.slides, sources.described, admission, recorder, watcher)
+
+
+def _absent_replicates(sources: Sources) -> dict[str, Description]:
+    """Leave out the sheet's other samples. It may well list all that the lab has."""
+    samples = {one.sample_id for one in sources.slides}
+    samples = (samples | {one.sample_id for one in sources.described.values()}) - {None}
+    return {name: said for name, said in sources.expected.items() if said.sample_id in samples}
 
 
 def _split_by_age(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import PurePosixPath
 
 from sperm_core.base.errors import InputError
@@ -10,7 +9,6 @@ from sperm_core.engines.driver import why_gpu_is_unused
 from tasks.admission.admission import Admission
 from tasks.errors import RemovedError, ServiceError
 from tasks.inputs.sources import SlideSource
-from tasks.publishing.renaming import add_metadata
 from tasks.runner.direct import analyse_directly
 from tasks.runner.finished import SlideCheck, check_slides
 from tasks.runner.progress import Watcher
@@ -18,10 +16,8 @@ from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, prepare
 from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
-from tasks.store.analyses import live_analyses
 from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
 from tasks.store.slides import all_slides, read_slide
-from tasks.verdicts.lock import in_turn
 
 
 def run_directly(request: Request, watcher: Watcher) -> Recorder:
@@ -73,23 +69,13 @@ def carrying_out(run: Run) -> Iterator[None]:
 
 
 def _add_metadata(run: Run) -> None:
-    """Give stored slides what a sheet says of them. That holds for their named analyses too."""
-    store, recorder = run.job.store, run.recorder
-    others = [] if store.analysis or not run.described else live_analyses(store)[1:]
     for slide_id, said in run.described.items():
-        if run.admission.removed.has_id(slide_id) and not read_slide(store, store.key(slide_id)):
-            recorder.removed()
-            continue
-        add = partial(
-            add_metadata, slide_id=slide_id, metadata=said.metadata, sample_id=said.sample_id
-        )
-        outcomes = [
-            in_turn(store, store.key(slide_id), partial(add, shown)) for shown in (store, *others)
-        ]
-        if outcomes[0] is None:
-            recorder.note(f"{slide_id}: it has no whole result here to add metadata to. Run it.")
+        if run.admission.removed.has_id(slide_id) and not read_slide(
+            run.job.store, run.job.store.key(slide_id)
+        ):
+            run.recorder.removed()
         else:
-            recorder.described(slide_id, was_written=outcomes[0])
+            run.recorder.describe(slide_id, said)
 
 
 def _needs_work(check: SlideCheck, recorder: Recorder) -> bool:

@@ -13,7 +13,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from sperm_core.base.errors import InputError
-from tasks.admission.renames import finish_rename
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.scan_files import is_fetched
 from tasks.inputs.sources import SlideSource
@@ -38,8 +37,7 @@ from tasks.stages.table import (
 from tasks.stages.work import Job, Slide
 from tasks.storage.copies import MOST_COPIES
 from tasks.storage.locations import cause
-from tasks.store.artifacts import Artifact, Artifacts, Failure
-from tasks.store.slides import SlideRecord
+from tasks.store.artifacts import Artifact, Failure
 
 SLIDES_PER_GROUP = 200
 """A group is ingested, admitted and analysed before the next is begun."""
@@ -169,7 +167,7 @@ class Runner:
             work = partial(whole_slide, stage=stage, artifacts=slide.artifacts)
             slide.artifacts[stage.name], is_new = self.workers.call(call(work, slide.admitted))
             return Outcome(is_new)
-        write = partial(_publish, artifacts=slide.artifacts, run_id=self.recorder.record.run_id)
+        write = partial(publish, artifacts=slide.artifacts, run_id=self.recorder.record.run_id)
         result, was_written = self.workers.call(call(write, slide.admitted))
         self.recorder.slide_done(slide.source.slide_id, slide.admitted, result, was_written)
         self._n_aborted_in_a_row = 0
@@ -333,12 +331,6 @@ def load_stages(job: Job) -> None:
 
 def _lacking(batch: Batch, last: FieldStage[Any]) -> Sequence[Stage]:
     return FIELD_STAGES[len(batch.artifacts) : FIELD_STAGES.index(last) + 1]
-
-
-def _publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecord, bool]:
-    outcome = publish(slide, artifacts, run_id)
-    finish_rename(slide)
-    return outcome
 
 
 def in_groups(todo: Sequence[SlideSource]) -> Iterator[list[SlideSource]]:

@@ -24,7 +24,7 @@ from tasks.inputs.sources import FieldSource, SlideSource
 from tasks.stages.looks import Look
 from tasks.stages.mapper import Mapper
 from tasks.stages.work import Job
-from tasks.storage.digests import digest_of, file_digest
+from tasks.storage.digests import digest_of, file_digest, pixels_digest
 from tasks.storage.files import fetch, image_stamp, stamp
 from tasks.storage.locations import cause, wait_for_reach
 from tasks.store import layout
@@ -39,6 +39,9 @@ _FILES_PER_CALL = 16
 class IngestedField(BaseModel):
     field_id: str
     digest: str | None = None
+    pixels: str | None = None
+    file_digest: str | None = None
+    """As in `FieldRecord`. Only admission sets the last."""
     plane: int | None = None
     failure: Failure | None = None
     correction: Correction | None = None
@@ -173,8 +176,11 @@ def _read(job: Job, file: FieldSource) -> Ingested:
             field_id = f"{file.field_id}#{number}" if len(contents.planes) > 1 else file.field_id
             digest = image_digest(content, plane)
             look = Look.of(decode_image(content, plane)) if may_share_field else None
+            pixels = pixels_digest(content) if plane is None else None
             result.fields.append(
-                IngestedField(field_id=field_id, digest=digest, plane=plane, look=look)
+                IngestedField(
+                    field_id=field_id, digest=digest, pixels=pixels, plane=plane, look=look
+                )
             )
     except InputError as error:
         result.fields = [IngestedField(field_id=file.field_id, failure=Failure(message=str(error)))]
@@ -197,7 +203,7 @@ def _import_labels(
                 f"{listed([remark[:60] for remark in labels.remarks])}."
             )
         if labels.by_person:
-            if labels.receipt and labels.receipt.image_digest != field.digest:
+            if labels.receipt and labels.receipt.image_digest not in (field.digest, field.pixels):
                 raise InputError(
                     f"{files[0].name} was exported for another image of this name. Remove it, or "
                     "restore that image."

@@ -1,21 +1,15 @@
 """Publish: name a slide's results, sum them up, and write its three tables."""
 
-import random
-import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
-
-import pyarrow as pa
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError
-from tasks.publishing.history import keep_in_history
-from tasks.publishing.read import read_rows
-from tasks.publishing.write import write_tables
+from tasks.publishing.change import change, displacing, move_slide, settle
 from tasks.stages import grade, preprocess
 from tasks.stages.dedupe import read_best_views
 from tasks.stages.measure import read_measured
@@ -26,20 +20,15 @@ from tasks.storage.locations import wait_for_reach
 from tasks.storage.parquet import Row, table_of
 from tasks.store.analysis import read_analysis
 from tasks.store.artifacts import Artifacts
+from tasks.store.history.log import Kind
+from tasks.store.history.pointers import mark_files
+from tasks.store.history.versions import Changes, History, Tables
 from tasks.store.people.corrections import read_corrections
-from tasks.store.people.verdicts import has_verdicts
 from tasks.store.runs import now
-from tasks.store.slides import (
-    FieldRecord,
-    SlideRecord,
-    is_published,
-    read_slide,
-    save_slide,
-)
+from tasks.store.slides import FieldRecord, SlideRecord, is_published, read_slide
 from tasks.store.store import Store
 from tasks.store.tables import SCHEMAS
-from tasks.verdicts.lock import in_turn
-from tasks.verdicts.overrule import Tables, overrule, read_said, summary_of
+from tasks.verdicts.overrule import summary_of
 
 NAME = "publish"
 _NOT_COUNTED: Row = vars(
@@ -57,63 +46,49 @@ _NOT_COUNTED: Row = vars(
 def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecord, bool]:
     """Give the slide's record, and whether its tables had to be written."""
     store, record = slide.job.store, describe_result(slide, artifacts)
-    if read_corrections(store, slide.key).current != slide.corrections:
+    images = record.good_digests if slide.scan else record.labelled
+    if read_corrections(store, images).current != slide.corrections:
         raise HeldBackError("Another run changed its labels meanwhile.", retry_helps=True)
     if any(field.failure and field.failure.transient for field in record.fields):
         wait_for_reach(slide.location)
-    stored = read_slide(store, slide.key)
-    if stored and _has_same_rows(stored, record) and is_published(store, stored):
-        if record == stored.as_computed():
-            return stored, False
-        # With verdicts about, even a record is written in turn, below.
-        if not has_verdicts(store):
-            record.table_sizes, record.run_id = stored.table_sizes, stored.run_id
-            save_slide(store, record)
-            return record, False
-    record.run_id = run_id
-    if earlier := stored or slide.renamed_from:
-        _protect_good_fields(earlier, record, slide)
-    if stored:
-        _protect_newer_analysis(store, stored, record)
+    if slide.renamed_from:
+        _protect_good_fields(slide.renamed_from, record, slide)
+        move_slide(store, slide.renamed_from, slide.slide_id, record.location, run_id)
+        # Until now they led to the old id, so that a killed run is followed by another rename.
+        mark_files(store, slide.stamps, slide.key)
+    history = History(store, slide.key)
+    before, copy = history.shown(store.analysis), read_slide(store, slide.key)
+    was_whole = bool(copy and is_published(store, copy))
 
-    sperm, tables = _rows(slide, artifacts, record)
-    tables["slides"][0]["analysed_at"] = _analysed_at(store, earlier, record)
+    def decide() -> Changes:
+        stored = history.shown(store.analysis)
+        if stored and stored.engine_result_id == record.result_id:
+            # Only where its files lie may have changed.
+            found = ("location", "fields", "scan", "artifacts", "stain", "labelled")
+            update = {name: getattr(record, name) for name in found}
+            return {store.analysis: stored.model_copy(update=update)}
+        if stored:
+            _protect_good_fields(stored, record, slide)
+            _protect_newer_analysis(store, stored, record)
+        tables, summary = _rows(slide, artifacts, record)
+        is_regraded = not (stored and stored.has_grades_of(record))
+        summary["analysed_at"] = (
+            stored and not is_regraded and stored.summary["analysed_at"]
+        ) or now()
+        new = record.model_copy(
+            update={"run_id": run_id, "rows": record.result_id, "summary": summary}
+        )
+        history.keep_rows(new, tables)
+        return displacing(history, store.analysis, new, slide.job.replace)
 
-    def write() -> bool:
-        nonlocal record
-        _keep_displaced(slide, record)
-        record, overruled = overrule(record, sperm, tables, read_said(store, record))
-        return write_tables(store, record, overruled)
-
-    while not in_turn(store, slide.key, write):
-        time.sleep(random.random())
-    return record, True
-
-
-def _has_same_rows(stored: SlideRecord, record: SlideRecord) -> bool:
-    # A sheet without paths changes the metadata of rows, and leaves their id.
-    return (stored.engine_result_id, stored.metadata, stored.sample_id) == (
-        record.result_id,
-        record.metadata,
-        record.sample_id,
-    )
-
-
-def _analysed_at(store: Store, stored: SlideRecord | None, record: SlideRecord) -> str:
-    if stored and stored.has_grades_of(record):
-        for row in read_rows(store, "slides", store.key(stored.slide_id)):
-            if row["analysed_at"] and row["result_id"].startswith(stored.engine_result_id):
-                return str(row["analysed_at"])
-    return now()
-
-
-def _keep_displaced(slide: Slide, record: SlideRecord) -> None:
-    store = slide.job.store
-    stored = read_slide(store, slide.key)
-    if stored and stored.engine_result_id != record.engine_result_id:
-        is_replaced = slide.job.replace or stored.analysis_id != record.analysis_id
-        if is_replaced or not stored.has_grades_of(record):
-            keep_in_history(store, stored, is_replaced)
+    kind: Kind = "labels" if before and slide.has_new_labels else "published"
+    change(history, kind, decide, slide.said, run_id)
+    if before and not was_whole:
+        settle(history)
+    result = history.shown(store.analysis)
+    assert result is not None
+    is_same = was_whole and before and before.result_id == result.result_id
+    return result, bool(slide.renamed_from) or not is_same
 
 
 def _protect_newer_analysis(store: Store, stored: SlideRecord, record: SlideRecord) -> None:
@@ -143,8 +118,8 @@ def _protect_good_fields(stored: SlideRecord, record: SlideRecord, slide: Slide)
                 )
 
 
-def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[pa.Table, Tables]:
-    """Give `sperm`, which may be too large for a list of rows, and the other two tables."""
+def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[Tables, Row]:
+    """Give `sperm` and `fields`, and the row of `slides`, all as the engine alone has them."""
     shared = record.model_dump(include={"slide_id", "analysis_id", "result_id"})
     shared["calibration_id"] = slide.grade_settings.calibration
     # Of identical images, the first by name is the one that counts.
@@ -157,7 +132,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[pa.T
     fields: list[Row] = []
     for field in record.fields:
         row: Row = {"field_id": field.field_id, "file_name": field.file_name}
-        row["image_sha256"] = field.digest
+        row["image_sha256"] = field.file_digest or field.digest
         row["left_px"], row["top_px"] = field.tile.box[:2] if field.tile else (None, None)
         if field.failure:
             fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
@@ -167,8 +142,10 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[pa.T
 
     n_failed = sum(field.failure is not None for field in record.fields)
     doubts = {
-        SlideFlag.DUPLICATE_SLIDE: slide.is_duplicate,
         SlideFlag.PIXEL_SIZE_MISMATCH: any(field.is_size_disputed for field in record.fields),
+        SlideFlag.CALIBRATION_OUTDATED: slide.job.analysis.outgrew_calibration(
+            slide.grade_settings.stain
+        ),
         SlideFlag.FAILED_FIELDS: n_failed > 0,
         SlideFlag.FLAGGED_FIELDS: any(row["flags"] for row in fields),
     }
@@ -177,14 +154,13 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[pa.T
         "engine": slide.job.analysis.engine,
         "um_per_px": record.um_per_px,
         "stain": record.thresholds["stain"],
-        "metadata": record.metadata,
-        "sample_id": record.sample,
         "n_fields": len(fields),
         "n_fields_failed": n_failed,
         **_coverage(record),
         "flags": [*summary["flags"], *raised(doubts)],
     }
-    return sperm, {"fields": [row | shared for row in fields], "slides": [summary | shared]}
+    field_rows = table_of((row | shared for row in fields), SCHEMAS["fields"])
+    return {"sperm": sperm, "fields": field_rows}, summary | shared
 
 
 def _sperm_rows(
@@ -233,7 +209,10 @@ def _describe(
     shape, flags = values["shape"], values["flags"]
     counted_in = (field.tile.core.height, field.tile.core.width) if field.tile else shape
     correction = slide.corrections.get(field.digest or "")
-    once_labelled = any(other.field_id == field.field_id for other in slide.corrections.values())
+    once_labelled = any(
+        other.field_id == field.field_id and all(one.digest != image for one in slide.fields)
+        for image, other in slide.corrections.items()
+    )
     doubts = {
         FieldFlag.CROWDED: not correction and is_crowded(n_sperm, counted_in, slide.um_per_px),
         FieldFlag.PIXEL_SIZE_MISMATCH: field.is_size_disputed,
@@ -263,10 +242,7 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
             (correction.field_id, bool(correction.warnings))
             for _, correction in sorted(slide.corrections.items())
         ],
-        slide.is_duplicate,
         slide.scan and (slide.scan.n_looked_at, slide.scan.skipped),
-        slide.metadata,
-        slide.sample_id,
         artifacts[grade.NAME].key,
         artifacts[grade.NAME].content,
         code_digest(
@@ -278,15 +254,13 @@ def describe_result(slide: Slide, artifacts: Artifacts) -> SlideRecord:
         location=str(slide.location),
         um_per_px=slide.um_per_px,
         stain=slide.stain,
-        metadata=slide.metadata,
         thresholds=slide.grade_settings.in_force(),
-        sample_id=slide.sample_id,
         analysis_id=slide.job.analysis.id,
         result_id=result_id[:16],
         fields=fields,
         scan=slide.scan,
         artifacts=dict(artifacts),
-        table_sizes={},
+        labelled=[] if slide.scan else sorted(slide.corrections),
     )
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -136,14 +136,15 @@ class Slide:
     um_per_px: float
     stain: str
     """Empty unless a sample sheet gave one."""
-    metadata: dict[str, str]
-    sample_id: str | None = None
+    said: dict[str, Any] = field(default_factory=dict)
+    """What this run says of the details that belong to its id."""
     fields: list[FieldRecord]
     stamps: dict[str, str]
     """By file, as ingest found them."""
     corrections: dict[str, Correction]
-    is_duplicate: bool
     notes: list[str]
+    mentioned: list[str] = field(default_factory=list)
+    """The keys of the other slides that its notes name."""
     stored: SlideRecord | None = None
     """What the store had under its id when it was identified."""
     renamed_from: SlideRecord | None = None

@@ -1,9 +1,7 @@
 """The analyses of a store: the current one, named ones beside it, and what they have displaced."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
 from posixpath import basename
 
 from sperm_core.base.errors import InputError
@@ -50,11 +48,6 @@ def read_known_slide(store: Store, key: str) -> tuple[Store, SlideRecord | None]
     if record or not store.analysis:
         return store, record
     return view(store), read_slide(view(store), key)
-
-
-def earlier_versions(store: Store, analysis_id: str) -> Iterator[Store]:
-    """Give the places for a slide's superseded results under one analysis, without end."""
-    return (view(store, f"{analysis_id}-{number}") for number in count(1))
 
 
 def open_analysis(typed_store: Location | str, name: str | None) -> Store:

@@ -11,6 +11,16 @@ from tasks.storage.digests import digest_of
 from tasks.store import layout
 from tasks.store.store import Store, encode
 
+_NO_LIMITS = (
+    "calibration",
+    "stain",
+    "method",
+    "min_normality",
+    "min_sperm",
+    "max_free_heads_per_100",
+)
+"""A calibration takes the place of these settings, or they bear on no sperm's verdict."""
+
 
 class Analysis(BaseModel):
     engine: str
@@ -35,6 +45,19 @@ class Analysis(BaseModel):
             for table in (self.settings, self.weights)
         ]
         return digest_of(engine, own, self.code[stage])
+
+    def standard(self, stain: str) -> str:
+        """Digest what a calibration belongs to: the engine, the stain and the limits."""
+        limits = {
+            name: value
+            for name, value in self.settings.items()
+            if name.startswith("grade.") and name.removeprefix("grade.") not in _NO_LIMITS
+        }
+        weights = sorted(d for name, d in self.weights.items() if not name.startswith("grade."))
+        return digest_of(self.engine, weights, stain, limits)[:16]
+
+    def outgrew_calibration(self, stain: str) -> bool:
+        return bool(self.calibration and self.standard(stain) not in self.calibration.fitted_with)
 
     def differences(self, other: "Analysis") -> list[str]:
         found = [f"engine: {self.engine} -> {other.engine}"] if self.engine != other.engine else []

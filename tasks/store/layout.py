@@ -4,6 +4,10 @@ MARKER = "spermflow-store.json"
 ANALYSIS = "analysis.json"
 COLUMNS = "columns.json"
 
+RESULTS = "results"
+LOG = "log"
+PENDING = "pending"
+TWINS = "twins"
 TABLES = "tables"
 SLIDES = "slides"
 SAMPLES = "samples"
@@ -19,37 +23,24 @@ LEASES = "leases"
 STAGING = "staging"
 REPORT = "report"
 FOLDERS = (
-    TABLES,
-    SLIDES,
-    SAMPLES,
-    ANALYSES,
-    ARTIFACTS,
-    LABELS,
-    VERDICTS,
-    REMOVED,
-    INDEX,
-    RUNS,
-    REQUESTS,
-    LEASES,
-    STAGING,
-    REPORT,
+    *(RESULTS, LOG, PENDING, TWINS, TABLES, SLIDES, SAMPLES, ANALYSES, ARTIFACTS, LABELS),
+    *(VERDICTS, REMOVED, INDEX, RUNS, REQUESTS, LEASES, STAGING, REPORT),
 )
-IRREPLACEABLE = (MARKER, f"{LABELS}/", f"{VERDICTS}/", f"{REMOVED}/")
+IRREPLACEABLE = (MARKER, *(f"{top}/" for top in (RESULTS, LOG, LABELS, VERDICTS, REMOVED)))
 """How the paths begin of what cannot be computed again."""
 DISPOSABLE = (f"{ARTIFACTS}/", f"{INDEX}/", f"{REPORT}/")
 """How the paths begin of what is made again if a power cut damages it."""
 
 LABEL_MASKS = f"{LABELS}/masks"
-CORRECTIONS = f"{LABELS}/slides"
+WORKED_ON = f"{LABELS}/pixels"
+"""For each image that people worked on, an empty file named by its `pixels` and its `digest`."""
+LABELLED_IMAGES = f"{LABELS}/images"
 VERDICTS_IN_USE = f"{VERDICTS}/in-use"
 """Spares the runs of a store without verdicts a listing for each image."""
 PENDING_VERDICTS = f"{VERDICTS}/pending"
 """A mark for each file of verdicts that the tables may not show yet."""
-SLIDE_LOCKS = f"{INDEX}/locks"
 FOLDER_INDEX = f"{INDEX}/folders"
 """Which slide has a folder, or the file with a certain stamp."""
-CONTENT_INDEX = f"{INDEX}/contents"
-"""Which slide was the first to have a set of images."""
 FILE_INDEX = f"{INDEX}/files"
 """What ingest found in a folder's files."""
 KNOWN_FAILURES = f"{INDEX}/failures"
@@ -61,7 +52,7 @@ SAMPLE_PAGES = f"{REPORT}/samples"
 COMPARISONS = f"{REPORT}/compare"
 
 OF_ONE_ANALYSIS = tuple(
-    f"{path}/" for path in (ANALYSIS, COLUMNS, TABLES, SLIDES, SAMPLES, REPORT, KNOWN_FAILURES)
+    f"{path}/" for path in (ANALYSIS, COLUMNS, TABLES, SLIDES, REPORT, KNOWN_FAILURES)
 )
 """Each analysis has its own: the current one at the top, the others under `analyses/NAME/`."""
 
@@ -82,16 +73,20 @@ def slide_path(slide_key: str) -> str:
     return record_path(SLIDES, slide_key)
 
 
-def members_folder(sample_key: str) -> str:
-    return f"{SAMPLES}/{sample_key}"
+def member_path(sample_key: str, slide_key: str) -> str:
+    return f"{SAMPLES}/{sample_key}/{slide_key}"
+
+
+def event_path(number: int) -> str:
+    return record_path(LOG, f"{number:09}")
 
 
 def run_path(run_id: str) -> str:
     return record_path(RUNS, run_id)
 
 
-def corrections_path(slide_key: str) -> str:
-    return record_path(CORRECTIONS, slide_key)
+def labels_path(image: str) -> str:
+    return record_path(LABELLED_IMAGES, image)
 
 
 def masks_path(masks_key: str) -> str:

@@ -4,12 +4,13 @@ Each side first writes its lease, and then looks for the other's, so at least on
 A prune that sees a run steps back. A run that sees a prune waits.
 """
 
+import errno
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from pydantic import BaseModel
 
@@ -55,8 +56,13 @@ def wait_for_pruning(store: Store, on_wait: Say) -> None:
 
 
 @contextmanager
-def without_runs(store: Store, on_wait: Say) -> Iterator[Callable[[], None]]:
-    """Wait for live runs, and keep new ones waiting. Call what it yields before each deletion."""
+def without_runs(
+    store: Store, on_wait: Say, make_room: Callable[[], bool] = bool
+) -> Iterator[Callable[[], None]]:
+    """Wait for live runs, and keep new ones waiting. Call what it yields before each deletion.
+
+    While the disk is too full for the lease, `make_room` is called. It tells if it freed any.
+    """
     ended: set[str] = set()
     while True:
         for run_id in _live_runs(store, ended):
@@ -64,7 +70,13 @@ def without_runs(store: Store, on_wait: Say) -> Iterator[Callable[[], None]]:
             while _is_live(store, run_id):
                 time.sleep(_POLL_S)
             ended.add(run_id)
-        with _held(store) as check:
+        with ExitStack() as stack:
+            try:
+                check = stack.enter_context(_held(store))
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) and make_room():
+                    continue
+                raise
             if not _live_runs(store, ended):
                 yield check
                 return

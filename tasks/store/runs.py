@@ -112,6 +112,8 @@ class RunRecord(BaseModel):
     """The slides that were still being copied."""
     n_removed: int = 0
     """Slides passed over, because `prune --slide` had removed them."""
+    about: dict[str, list[str]] = {}
+    """For a note or a `slide_id` above, the keys of the ids and folders that it tells of."""
 
     @property
     def was_interrupted(self) -> bool:
@@ -184,13 +186,7 @@ def add_unsaved(store: Store, record: RunRecord) -> None:
     """Add the slides that a killed run published after it last saved its record."""
     if record.state == "aborted" and record.exit_code is None:
         store = view(store, record.analysis_name)
-        own = (slide for slide in all_slides(store) if slide.run_id == record.run_id)
-        # `slides` is written last, and a moment before the slide's record says so.
-        written = (
-            slide.slide_id
-            for slide in own
-            if store.size(layout.table_path("slides", store.key(slide.slide_id)))
-        )
+        written = (slide.slide_id for slide in all_slides(store) if slide.run_id == record.run_id)
         record.published = sorted({*record.published, *written})
         record.stages["publish"]["computed"] = len(record.published)
 
@@ -213,6 +209,10 @@ def is_gone(pid: int, its_process_table: str | None) -> bool:
 
 class _Known(BaseModel):
     digests: list[str] = []
+
+
+def failure_digest(field_id: str | None, message: str, state_of_files: object) -> str:
+    return digest_of(field_id, message, state_of_files)
 
 
 def read_known_failures(store: Store, slide_key: str) -> set[str]:

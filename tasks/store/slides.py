@@ -24,6 +24,11 @@ class FieldRecord(BaseModel):
     file: str
     plane: int | None = None
     digest: str | None = None
+    """Names its image in the store. It is the digest of the first file that had these pixels."""
+    file_digest: str | None = Field(None, exclude_if=lambda digest: not digest)
+    """That of its file, if that is another."""
+    pixels: str | None = Field(None, exclude_if=lambda digest: not digest)
+    """The digest of its file without comments and tags."""
     index: int | None = None
     """Its place in the slide's artifacts."""
     corrected: bool = False
@@ -73,29 +78,40 @@ class FieldRecord(BaseModel):
 
 
 class SlideRecord(BaseModel):
+    """One result. `slides/` has a copy of each that an analysis shows."""
+
     slide_id: str
     location: str
     um_per_px: float
     stain: str
     """Empty unless a sample sheet gave one."""
-    metadata: dict[str, str]
+    metadata: dict[str, str] = {}
     sample_id: str | None = None
     """None unless a sample sheet gave one."""
+    source: str | None = None
     thresholds: dict[str, Any]
     """The grade settings that applied."""
     analysis_id: str
     result_id: str
-    """That of the engine's result, and after a hyphen a digest of the verdicts on it, if any."""
+    """That of the engine's result, and after a hyphen a digest of all else that it says."""
     fields: list[FieldRecord]
     scan: ScanRecord | None = Field(None, exclude_if=lambda scan: not scan)
     artifacts: dict[str, Artifact]
     """By stage."""
-    table_sizes: dict[str, int]
-    """Empty while the tables are being written."""
-    leaving: list[str] = []
-    """Meanwhile, the samples that the slide was in before."""
+    labelled: list[str] = []
+    """The images with labels that it has, or had before a field was taken again."""
     run_id: str = ""
-    """Of the run that computed them."""
+    """Of the run that computed it."""
+    rows: str = ""
+    """The name of its rows under `results/`. Formats 1 and 2 lack this and the next three."""
+    summary: Row = {}
+    """Its row of `slides`."""
+    counts: dict[str, list[int]] = {}
+    """For each image with sperm, how many are assessed, normal, and normal by the engine alone."""
+    verdicts: list[str] | None = None
+    """The ids of those in force. None if an older format left its rows with unknown ones."""
+    table_sizes: dict[str, int] = {}
+    """Only the copy has them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -106,7 +122,7 @@ class SlideRecord(BaseModel):
 
     @property
     def sample(self) -> str:
-        return self.sample_id or self.slide_id
+        return self.summary.get("sample_id") or self.sample_id or self.slide_id
 
     @property
     def engine_result_id(self) -> str:
@@ -116,10 +132,20 @@ class SlideRecord(BaseModel):
         """Tell whether both come from the same images, labels, settings and science code."""
         return self.artifacts["grade"].key == other.artifacts["grade"].key
 
+    def moved_to(self, location: str) -> "SlideRecord":
+        fields = [
+            field.model_copy(update={"file": field.file.replace(self.location, location, 1)})
+            for field in self.fields
+        ]
+        return self.model_copy(update={"location": location, "fields": fields})
+
     def as_computed(self) -> "SlideRecord":
-        """Give the record as it was before verdicts were applied and tables written."""
-        unwritten = {"result_id": self.engine_result_id, "table_sizes": {}, "run_id": ""}
-        return self.model_copy(update=unwritten)
+        """Give the record as a run describes it, before it is published."""
+        added = ("metadata", "sample_id", "source", "run_id", "rows", "summary", "counts")
+        unset = {name: SlideRecord.model_fields[name].default for name in (*added, "verdicts")}
+        return self.model_copy(
+            update=unset | {"result_id": self.engine_result_id, "table_sizes": {}}
+        )
 
     @property
     def digests(self) -> set[str]:
@@ -135,6 +161,16 @@ class SlideRecord(BaseModel):
     def good_digests(self) -> set[str]:
         """Two patients' folders may hold the same broken file, such as an empty one."""
         return {field.identity for field in self.fields if field.is_image and field.identity}
+
+    @property
+    def with_sperm(self) -> set[str]:
+        """The images that tell its patient. Any two may share a logo or a stage micrometer."""
+        return set(self.counts) if self.summary else self.good_digests
+
+    def shows(self, images: set[str]) -> bool:
+        """Tell whether most of the images that tell its patient are among these."""
+        telling = self.with_sperm or self.good_digests
+        return 2 * len(telling & images) > len(telling)
 
 
 def sample_in_sheet(metadata: Mapping[str, str]) -> str | None:
@@ -157,10 +193,6 @@ def content_digest(image_digests: list[str | None]) -> str:
 
 def read_slide(store: Store, key: str) -> SlideRecord | None:
     return store.load(slide_path(key), SlideRecord)
-
-
-def save_slide(store: Store, record: SlideRecord) -> None:
-    store.save(slide_path(store.key(record.slide_id)), record)
 
 
 def all_slides(store: Store) -> Iterator[SlideRecord]:

@@ -6,7 +6,7 @@ import mimetypes
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,7 +31,7 @@ from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import MARKER
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -47,6 +47,8 @@ class Store:
     secret: str = field(repr=False)
     analysis: str = ""
     """Its folder under `analyses/`, or nothing for the current one."""
+    newer: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """By full path, what a reader has worked out and must not write. It is read in their place."""
 
     @cached_property
     def objects(self) -> LocalStore | S3Store:
@@ -72,6 +74,8 @@ class Store:
         return hmac.new(self.secret.encode(), os.fsencode(name), "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
+        if self.newer and (data := self.newer.get(self.full_path(path))):
+            return data
         if isinstance(self.root, S3Path):
             return bytes(self.objects.get(self.full_path(path)).bytes())
         return (self.root / self.full_path(path)).read_bytes()
@@ -200,6 +204,7 @@ class _Version(BaseModel):
 
 class _Marker(_Version):
     secret: str
+    is_migrating: bool = False
 
 
 def find_store(typed: Location | str) -> Store | None:
@@ -250,14 +255,14 @@ def create_store(typed: Location | str) -> Store:
     return open_store(location)
 
 
-def format_of(store: Store) -> int:
-    version = store.load(MARKER, _Version)
-    return version.format_version if version else FORMAT_VERSION
+def needs_migration(store: Store) -> bool:
+    marker = store.load(MARKER, _Marker)
+    return bool(marker and (marker.is_migrating or marker.format_version < FORMAT_VERSION))
 
 
-def raise_format(store: Store) -> None:
-    if format_of(store) < FORMAT_VERSION:
-        store.save(MARKER, _Marker(format_version=FORMAT_VERSION, secret=store.secret))
+def raise_format(store: Store, is_migrating: bool) -> None:
+    marker = _Marker(format_version=FORMAT_VERSION, secret=store.secret, is_migrating=is_migrating)
+    store.save(MARKER, marker)
 
 
 def check_conditional_writes(store: Store) -> None:

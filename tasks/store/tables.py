@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from sperm_core.base.columns import column
 from sperm_core.grade.results import Grade, SlideSummary
 from sperm_core.grade.sample import SampleSummary
@@ -19,9 +21,34 @@ class OfSlide:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Keyed:
+    slide_key: str = column("Stands for `slide_id` in file names, the log, Prefect and Dask.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sourced:
+    source: str | None = column(
+        "The source's name in the sources file, or else the run's `--prefix`.", "it has neither"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleChecks:
+    counted_slide_ids: tuple[str, ...] = column("The slides whose counts were added up.")
+    missing_slide_ids: tuple[str, ...] = column(
+        "Slides that a sheet gave it, and that have no result or were held back since."
+    )
+    n_fields_failed: int = column("The sum over its slides.")
+    differing_details: tuple[str, ...] = column(
+        "The sheet's headings under which its slides have different values."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class OfSample:
     sample_id: str = column(
-        "The sample sheet's `sample_id`, after any prefix. Without one, it is the `slide_id`."
+        "The sample sheet's `sample_id`, after any prefix. Without one, it is the `slide_id`, with "
+        "` (no sample)` added if other slides have that `sample_id`."
     )
 
 
@@ -91,7 +118,7 @@ class SlideRow:
 
 
 _BY_ENGINE = "the verdict is the engine's"
-_NOT_REVIEWED = "no review was finished, or since then a sperm is normal that no person has seen"
+_NOT_REVIEWED = "no review was finished, or a verdict or a count has changed since"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,14 +173,38 @@ class Provenance:
 
 TABLES: dict[str, tuple[type, ...]] = {
     # In the order of writing: a slide's row appears last.
-    "sperm": (OfSlide, OfField, SpermRow, Grade, SpermVerdict, Measurements, Provenance),
-    "fields": (OfSlide, OfField, FieldRow, Provenance),
-    "slides": (OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance, OfSample, Dated),
+    "sperm": (OfSlide, OfField, SpermRow, Grade, SpermVerdict, Measurements, Provenance, Keyed),
+    "fields": (OfSlide, OfField, FieldRow, Provenance, Keyed),
+    "slides": (
+        *(OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance, OfSample, Dated),
+        *(Keyed, Sourced),
+    ),
 }
 """Those with a file for each slide."""
 DERIVED_TABLES: dict[str, tuple[type, ...]] = {
-    "samples": (OfSample, SampleSummary),
+    "samples": (OfSample, SampleSummary, SampleChecks),
     "problems": (OfSlide, ProblemRow),
 }
 SCHEMAS = {name: schema_of(*records) for name, records in (TABLES | DERIVED_TABLES).items()}
 """A column may be added. None may be dropped or change its type, since old rows have it."""
+
+
+def widened(name: str, table: pa.Table, key: str) -> pa.Table:
+    """Add the columns that an older spermflow did not have. All but the slide's key are null."""
+    schema, present = SCHEMAS[name], table.schema.names
+    if present == schema.names:
+        return table
+    columns = [
+        table[column.name] if column.name in present else pa.nulls(len(table), column.type)
+        for column in schema
+    ]
+    return with_values(pa.table(columns, schema=schema), slide_key=key)
+
+
+def with_values(table: pa.Table, **values: object) -> pa.Table:
+    """Fill each of these columns that the table has with one value."""
+    for name, value in values.items():
+        if (position := table.schema.get_field_index(name)) >= 0:
+            cells = pa.array([value] * len(table), table[name].type)
+            table = table.set_column(position, name, cells)
+    return table

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,19 +11,11 @@ import pyarrow as pa
 from sperm_core.grade.defects import UNSPECIFIED_DEFECT
 from sperm_core.grade.results import Grade, SlideFlag, Ungraded
 from sperm_core.grade.settings import GradeSettings
-from tasks.storage.digests import digest_of
 from tasks.storage.parquet import Row, as_record, each_row, rows_of, table_of
-from tasks.store.people.verdicts import (
-    ENGINE,
-    Review,
-    Verdict,
-    in_force,
-    last_review,
-    read_verdicts,
-)
+from tasks.store.history.versions import Tables
+from tasks.store.people.verdicts import ENGINE, Verdict
 from tasks.store.slides import SlideRecord
-from tasks.store.store import Store
-from tasks.store.tables import SpermVerdict
+from tasks.store.tables import SpermVerdict, with_values
 from tasks.verdicts.heads import HEAD_COLUMNS, Heads
 
 PERSON = "person"
@@ -40,67 +32,64 @@ _NOT_IN_FORMAT_1 = (
     "borderline_midpiece",
 )
 _GRADE_COLUMNS = [declared.name for declared in fields(Grade)]
-_JUDGED_COLUMNS = [*_GRADE_COLUMNS, *SpermVerdict.__annotations__, "result_id"]
+_JUDGED_COLUMNS = [*_GRADE_COLUMNS, *SpermVerdict.__annotations__]
 _SUMMED_UP = ["tail_length_um", "tail_visible_length_um", "flags", "field_id"]
 """The measurements that a summary needs. All of them would take long for a whole smear."""
 
-Tables = dict[str, list[Row]]
 
-
-@dataclass(frozen=True)
-class Said:
-    """What people have said of one slide, and not taken back."""
-
-    verdicts: list[Verdict]
-    review: Review | None
-
-    def result_id(self, record: SlideRecord) -> str:
-        if not self.verdicts and not self.review:
-            return record.engine_result_id
-        said = [verdict.id for verdict in self.verdicts], self.review and self.review.at
-        return f"{record.engine_result_id}-{digest_of(said)[:8]}"
-
-
-def read_said(store: Store, record: SlideRecord) -> Said:
-    verdicts = in_force(read_verdicts(store, "overruling", record.digests))
-    return Said(verdicts, last_review(store, record.content))
-
-
-def overrule(
-    record: SlideRecord, sperm: pa.Table, tables: Tables, said: Said
-) -> tuple[SlideRecord, dict[str, list[Row] | pa.Table]]:
-    """Give the record and all tables that follow from the engine's result and what was said."""
-    heads = rows_of(sperm.select(HEAD_COLUMNS)) if said.verdicts else []
-    matched, lost = Heads(record.fields, tables | {"sperm": heads}).match(said.verdicts)
-    version = {"result_id": said.result_id(record)}
-    judged = sperm.select(_JUDGED_COLUMNS)
-    rows = (overruled(row, matched.get(at)) | version for at, row in enumerate(each_row(judged)))
-    judged = table_of(rows, judged.schema)
-    for name in _JUDGED_COLUMNS:
-        sperm = sperm.set_column(sperm.column_names.index(name), name, judged[name])
-    (slide,) = tables["slides"]
-    if said.verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
+def overrule(record: SlideRecord, rows: Tables, verdicts: list[Verdict]) -> SlideRecord:
+    """Give the record with the figures that follow from these verdicts, in place of any others."""
+    sperm, lost = judged(record, rows["sperm"], verdicts)
+    slide = record.summary
+    if verdicts or slide.get("n_reviewed") or slide.get("n_verdicts_unmatched"):
         if "method" in record.thresholds:
-            summary = summary_of(sperm, tables["fields"], grade_settings(record))
+            summary = summary_of(sperm, rows_of(rows["fields"]), grade_settings(record))
         else:
             summary = _summary_of_format_1(sperm, grade_settings(record))
         others = [flag for flag in slide["flags"] if flag not in _FLAGS_OF_COUNTS]
-        slide = slide | summary | {"flags": list(dict.fromkeys([*summary["flags"], *others]))}
-    # That a speck is no longer found is what its reader wanted.
+        slide = slide | summary | {"flags": [*summary["flags"], *others]}
+    # A `not_sperm` verdict with no match is not a problem: the speck is gone.
     n_unmatched = sum(verdict.verdict != "not_sperm" for verdict in lost)
-    review = None if any(map(is_unchecked_normal, each_row(judged))) else said.review
     slide = slide | {
-        "n_reviewed": judged["verdict_source"].to_pylist().count(PERSON),
+        "n_reviewed": sperm["verdict_source"].to_pylist().count(PERSON),
         "n_verdicts_unmatched": n_unmatched,
-        "reviewed_by": review and review.reader,
-        "reviewed_at": review and f"{review.at[:19]}+00:00",
         "flags": [*slide["flags"], *([SlideFlag.UNMATCHED_VERDICTS] if n_unmatched else [])],
     }
-    field_rows = [row | version for row in tables["fields"]]
-    return (
-        record.model_copy(update=version | {"table_sizes": {}}),
-        {"sperm": sperm, "fields": field_rows, "slides": [slide | version]},
+    ids = [verdict.id for verdict in verdicts]
+    return record.model_copy(
+        update={"summary": slide, "counts": counts_of(record, sperm), "verdicts": ids}
     )
+
+
+def judged(
+    record: SlideRecord, sperm: pa.Table, verdicts: list[Verdict]
+) -> tuple[pa.Table, list[Verdict]]:
+    """Give `sperm` with these verdicts and no others, and those that match no sperm."""
+    lost: list[Verdict] = []
+    if verdicts or sperm["engine_grade"].null_count < len(sperm):
+        tables = {"sperm": rows_of(sperm.select(HEAD_COLUMNS)), "slides": [record.summary]}
+        matched, lost = Heads(record.fields, tables).match(verdicts)
+        before = sperm.select(_JUDGED_COLUMNS)
+        rows = (overruled(row, matched.get(at)) for at, row in enumerate(each_row(before)))
+        columns = dict(zip(_JUDGED_COLUMNS, table_of(rows, before.schema).columns, strict=True))
+    else:
+        sperm = with_values(sperm, verdict_source=ENGINE)
+        columns = {"engine_is_normal": sperm["is_normal"], "engine_defects": sperm["defects"]}
+    for name, cells in columns.items():
+        sperm = sperm.set_column(sperm.schema.get_field_index(name), name, cells)
+    return sperm, lost
+
+
+def counts_of(record: SlideRecord, sperm: pa.Table) -> dict[str, list[int]]:
+    images = {field.field_id: field.identity or "" for field in record.fields}
+    totals: dict[str, list[int]] = {}
+    for row in each_row(sperm.select(["field_id", "fully_assessed", "is_normal", "reader"])):
+        total = totals.setdefault(images[row["field_id"]], [0, 0, 0])
+        if row["fully_assessed"]:
+            total[0] += 1
+            total[1] += bool(row["is_normal"])
+            total[2] += bool(row["is_normal"]) and not row["reader"]
+    return totals
 
 
 def overruled(row: Row, verdict: Verdict | None) -> Row:

@@ -100,7 +100,7 @@ def test_a_run_that_stops_raises_and_the_same_call_finishes(tmp_path, store, mon
 
     slide = write_slide(tmp_path / "slide", 1)
     with monkeypatch.context() as patch:
-        patch.setattr("tasks.stages.publish.write_tables", no_room)
+        patch.setattr("tasks.stages.publish.change", no_room)
         with pytest.raises(spermflow.UnfinishedError, match=r"No space left.*again"):
             run(slide, store)
         patch.setattr(Runner, "try_stage", ctrl_c)

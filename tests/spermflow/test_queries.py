@@ -37,11 +37,11 @@ def test_the_documented_queries_give_the_right_answers(tmp_path, run, monkeypatc
     assert [row[:3] for row in slides] == [("p1/a", 4, 50), ("p1/b", 2, 50), ("p1/copy", 2, 50)]
     assert dict(defects) == Counter(defect for row in sperm for defect in row["defects"]) != {}
     assert tails[0] == ("p1/a", 4, pytest.approx(27, rel=0.07))
-    assert pooled == [("p1", 2, 6, 50)]
+    assert pooled == [("p1", 1, 4, 50)]
 
     names = {}
     for example in examples("python"):
         exec(example, names)
-    assert names["pooled"].loc["p1"].tolist() == pytest.approx([3, 6, 50, 11.81, 88.19], abs=0.01)
+    assert names["pooled"].loc["p1"].tolist() == pytest.approx([2, 4, 50, 6.76, 93.24], abs=0.01)
     assert names["profile"].centreline_width_um.median() == pytest.approx(0.42, abs=0.1)
     assert len(names["table"]) == len(names["masks"]) == 2

@@ -21,10 +21,10 @@ def agreement(store: StorePath, /, *, analysis: str | None = None, as_json: Json
     as_json
         Print the result as JSON.
     """
+    from tasks.results.published import open_to_read
     from tasks.review.judged import FLATTERED, read_judged
-    from tasks.verdicts.follow import open_up_to_date
 
-    judged = read_judged(open_up_to_date(store, warn, analysis), "blind")
+    judged = read_judged(open_to_read(store, warn, analysis), "blind")
     pairs = list(judged.pairs())
     if as_json:
         rows = [{"a": a, "b": b, **vars(pair)} for a, b, pair in pairs]

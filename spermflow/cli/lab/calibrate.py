@@ -21,16 +21,16 @@ def calibrate(store: StorePath, /, *, to: Path, as_json: Json = False) -> None:
         Print the result as JSON.
     """
     from sperm_core.grade.calibration import read_calibration
+    from tasks.results.published import open_to_read
     from tasks.review.calibrate import calibrate
     from tasks.storage.locations import local_only
-    from tasks.verdicts.follow import open_up_to_date
 
     try:
         if local_only(to, "--to").exists():
             read_calibration(to)
     except InputError:
         raise InputError("--to must be a new local file or an earlier calibration.") from None
-    result = calibrate(open_up_to_date(store, warn))
+    result = calibrate(open_to_read(store, warn))
     fitted, before, after = result.calibration, result.before, result.after
     to.parent.mkdir(parents=True, exist_ok=True)
     to.write_text(f"{fitted.model_dump_json()}\n", "utf-8")

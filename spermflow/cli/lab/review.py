@@ -1,5 +1,4 @@
 from spermflow.cli import NoBrowser, Port, StorePath
-from spermflow.console.terminal import warn
 
 
 def review(store: StorePath, /, *, port: Port = 0, no_browser: NoBrowser = False) -> None:
@@ -8,6 +7,6 @@ def review(store: StorePath, /, *, port: Port = 0, no_browser: NoBrowser = False
     Example: `spermflow review results`
     """
     from spermflow.review.app import serve_review
-    from tasks.verdicts.follow import open_up_to_date
+    from tasks.store.store import open_store
 
-    serve_review(open_up_to_date(store, warn), port, open_browser=not no_browser)
+    serve_review(open_store(store), port, open_browser=not no_browser)

@@ -36,22 +36,22 @@ def verdicts(
     as_json
         Without `--add`: print every verdict in force.
     """
+    from tasks.results.published import open_to_read
     from tasks.review.judged import read_judged
     from tasks.review.verdict_file import add_sheet
     from tasks.storage.locations import check_reach, parse_location
     from tasks.store.people.verdicts import Kind
-    from tasks.verdicts.follow import open_up_to_date
+    from tasks.store.store import open_store
 
     if add is not None and as_json:
         raise InputError("--json lists the store's verdicts. Leave it out with --add.")
-    opened = open_up_to_date(store, warn)
     kind: Kind = "blind" if blind else "overruling"
     noun = "blind reading" if blind else "verdict"
     if add is not None:
         sheet = parse_location(add)
         check_reach(sheet)
-        return _show_added(add_sheet(opened, sheet, kind), noun)
-    judged = read_judged(opened, kind)
+        return _show_added(add_sheet(open_store(store), sheet, kind), noun)
+    judged = read_judged(open_to_read(store, warn), kind)
     if as_json:
         _print_json(judged)
     else:

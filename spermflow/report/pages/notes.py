@@ -69,7 +69,8 @@ class Slide:
     def basis(self) -> str:
         if self.row["reviewed_at"]:
             return "reviewed"
-        return "calibrated" if self.row["calibration_id"] else "automatic"
+        is_outdated = SlideFlag.CALIBRATION_OUTDATED in self.row["flags"]
+        return "calibrated" if self.row["calibration_id"] and not is_outdated else "automatic"
 
     @property
     def is_partly_reviewed(self) -> bool:

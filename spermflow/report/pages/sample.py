@@ -6,24 +6,24 @@ from itertools import chain, zip_longest
 
 from sperm_core.base.wording import counted
 from sperm_core.grade.results import SlideFlag
-from sperm_core.grade.sample import SPERM_WANTED, SampleFlag, counted_slides
+from sperm_core.grade.sample import SPERM_WANTED, SampleFlag
 from spermflow.console.words import term
 from spermflow.report.pages.fields import N_EXAMPLES, Pictures
 from spermflow.report.pages.notes import Note, Slide, method_of, notes_on
 from spermflow.report.pages.slide import PARTS
 from spermflow.report.templating import render
-from tasks.publishing.samples import as_replicate
 from tasks.storage.parquet import Row
 from tasks.store.slides import sample_in_sheet
+
+_PARTICULARS = {
+    SampleFlag.SLIDES_MISSING: "missing_slide_ids",
+    SampleFlag.DETAILS_DIFFER: "differing_details",
+}
 
 
 def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], digest: str) -> bytes:
     """Make the page of a row of `samples`, from its slides and what was drawn for each."""
-    by_id = {slide.slide_id: slide for slide in slides}
-    pooled = [
-        by_id[slide.slide_id]
-        for slide in counted_slides([as_replicate(slide.row) for slide in slides])
-    ]
+    pooled = [slide for slide in slides if slide.slide_id in sample["counted_slide_ids"]]
     of_slides = [
         drawn.examples for slide, drawn in zip(slides, pictures, strict=True) if slide in pooled
     ]
@@ -33,7 +33,7 @@ def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], dige
         sample=sample,
         slides=slides,
         pooled=pooled,
-        details=_details(slides),
+        details=_details(slides, sample["differing_details"]),
         notes=_notes(sample, slides, pictures),
         parts=[
             part
@@ -56,14 +56,17 @@ def _examples(of_slides: list[list[str]]) -> list[str]:
     return [*chosen, *chain(*ranks)][:N_EXAMPLES]
 
 
-def _details(slides: list[Slide]) -> dict[str, str]:
+def _details(slides: list[Slide], differing: list[str]) -> dict[str, str]:
     """Gather the slides' other cells of the sample sheet."""
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for slide in slides:
         for name, value in slide.row["metadata"].items():
             if value and sample_in_sheet({name: value}) is None:
                 values[name][value] = None
-    return {name: ", ".join(distinct) for name, distinct in values.items()}
+    return {
+        name: " ≠ ".join(distinct) if name in differing else next(iter(distinct))
+        for name, distinct in values.items()
+    }
 
 
 def _notes(
@@ -87,11 +90,12 @@ def _notes(
                 slide_ids[replace(note, action="")].append(slide.slide_id)
     notes = [(note, ids if len(ids) < len(slides) else []) for note, ids in slide_ids.items()]
     for flag in sample["flags"]:
-        # The slides' own notes name their duplicates, if those are still in the store.
-        if flag != SampleFlag.ONLY_DUPLICATES:
+        # The slides' own notes name their duplicates and failed fields.
+        if flag not in (SampleFlag.ONLY_DUPLICATES, SampleFlag.FAILED_FIELDS):
             entry, is_minor = term("sample", flag), flag == SampleFlag.SLIDES_LEFT_OUT
             action = "" if is_minor else entry.action
-            notes.append((Note(flag, entry.title, entry.meaning, action, not is_minor), []))
+            note = Note(flag, entry.title, entry.meaning, action, not is_minor)
+            notes.append((note, sample[_PARTICULARS[flag]] if flag in _PARTICULARS else []))
     if sample["n_more_needed"] and sample["percent_normal"] is not None:
         entry = term("slide", SlideFlag.TOO_FEW_SPERM, {"min_sperm": SPERM_WANTED})
         action = f"The sample needs {sample['n_more_needed']} more."

@@ -99,7 +99,9 @@ class _LabelMeFolder:
             # LabelMe would open a file's first page, and cannot show every kind of TIFF.
             if not (is_local and record.plane is None and file.suffix.lower() in _LABELME_OPENS):
                 picture = source_image(record)
-        data = encode_labelme(sperm, shape, image, record.digest or "", record.corrected, picture)
+        data = encode_labelme(
+            sperm, shape, image, record.pixels or record.digest or "", record.corrected, picture
+        )
         write_file(self._file(record, ".json"), data, sync=False)
 
     def restore_picture(self, record: FieldRecord) -> None:
@@ -151,7 +153,7 @@ class _ParsingFolder:
             for number, cell in numbered(sperm)
         }
         self._receipts[record.field_id] = Receipt(
-            image_digest=record.digest or "",
+            image_digest=record.pixels or record.digest or "",
             corrected=record.corrected,
             sperm={fingerprint(parsing.as_written(cell)): PackedSperm.of(cell) for cell in sperm},
             sperm_ids=[number for number, _ in numbered(sperm)],

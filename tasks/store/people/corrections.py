@@ -1,7 +1,8 @@
-"""People's labels. They are kept for good, and apply to their image until they are dropped."""
+"""People's labels. They belong to their image, whichever slide has it, and are kept for good."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from posixpath import basename
 
 from pydantic import BaseModel
 
@@ -9,8 +10,8 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Sperm
 from sperm_core.formats.labels import PackedSperm
 from tasks.storage.digests import digest_of
-from tasks.store import layout
-from tasks.store.layout import corrections_path, masks_path
+from tasks.store.layout import LABELLED_IMAGES, WORKED_ON, labels_path, masks_path
+from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 
@@ -30,10 +31,10 @@ class Correction(BaseModel):
 
 
 class Corrections(BaseModel):
-    """Of one slide."""
+    """Of one image, or of one scan's tiles."""
 
     current: dict[str, Correction] = {}
-    """By the image's digest."""
+    """By the digest of the image or tile."""
     earlier: list[Correction] = []
 
 
@@ -64,30 +65,38 @@ def kept_masks(store: Store, key: str, sperm_ids: Sequence[int] = ()) -> list[Sp
     return [replace(by_id[sperm_id], sperm_id=sperm_id) for sperm_id in sorted(by_id)]
 
 
-def masks_in_use(store: Store, but_for: str = "") -> set[str]:
-    """Give the keys of all slides' masks, also of those in their history."""
-    paths = (
-        path for path in store.records(layout.CORRECTIONS) if path != corrections_path(but_for)
+def tie_to_pixels(store: Store, slide: SlideRecord) -> None:
+    """Let images with labels or verdicts be recognised anywhere, even with other tags."""
+    images = slide.digests if slide.verdicts else set(slide.labelled)
+    for field in slide.fields:
+        path = f"{WORKED_ON}/{field.pixels}-{field.digest}"
+        if field.pixels and field.digest in images and store.size(path) is None:
+            store.write(path, b"")
+
+
+def digests_by_pixels(store: Store) -> dict[str, str]:
+    names = (basename(path).partition("-") for path, _ in store.walk(WORKED_ON))
+    return {pixels: digest for pixels, _, digest in names}
+
+
+def masks_in_use(store: Store, but_for: Collection[str] = ()) -> set[str]:
+    """Give the keys of all masks that an image has or had, but for these images."""
+    labels = read_corrections(store, set(store.record_keys(LABELLED_IMAGES)).difference(but_for))
+    return {correction.masks for correction in (*labels.current.values(), *labels.earlier)}
+
+
+def read_corrections(store: Store, images: Iterable[str]) -> Corrections:
+    """Read those of these images or scans together."""
+    found = list(store.load_all(map(labels_path, sorted(images)), Corrections))
+    return Corrections(
+        current={image: now for each in found for image, now in each.current.items()},
+        earlier=[old for each in found for old in each.earlier],
     )
-    return {
-        correction.masks
-        for slide in store.load_all(paths, Corrections)
-        for correction in (*slide.current.values(), *slide.earlier)
-    }
 
 
-def read_corrections(store: Store, slide_key: str) -> Corrections:
-    return store.load(corrections_path(slide_key), Corrections) or Corrections()
-
-
-def save_corrections(store: Store, slide_key: str, current: dict[str, Correction]) -> None:
-    """Save these as current. What no longer applies moves to the history."""
-    before = read_corrections(store, slide_key)
+def save_corrections(store: Store, image: str, current: dict[str, Correction]) -> None:
+    before = read_corrections(store, [image])
     if before.current != current:
-        retired = [
-            correction
-            for digest, correction in before.current.items()
-            if current.get(digest) != correction
-        ]
+        retired = [old for key, old in before.current.items() if current.get(key) != old]
         after = Corrections(current=current, earlier=before.earlier + retired)
-        store.save(corrections_path(slide_key), after)
+        store.save(labels_path(image), after)

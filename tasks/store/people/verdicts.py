@@ -7,6 +7,7 @@ change a verdict is to add a later one, and to undo it is to add its withdrawal.
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from itertools import chain
@@ -17,8 +18,10 @@ from unicodedata import category, normalize
 from pydantic import BaseModel, ConfigDict
 
 from sperm_core.base.errors import InputError
+from tasks.storage.digests import digest_of
 from tasks.storage.threads import overlapped
 from tasks.store.layout import PENDING_VERDICTS, VERDICTS, VERDICTS_IN_USE
+from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
 Kind = Literal["overruling", "blind"]
@@ -27,6 +30,7 @@ Call = Literal["normal", "abnormal", "not_sperm"]
 
 ENGINE = "engine"
 _MOST_NAME_CHARACTERS = 100
+_ABANDONED_AFTER = timedelta(hours=1)
 
 
 class Verdict(BaseModel):
@@ -53,6 +57,8 @@ class Review(BaseModel):
 
     reader: str
     at: str
+    seen: str = ""
+    """Stands for the verdicts and the counts that she saw. It holds for no others."""
 
 
 class _Batch(BaseModel):
@@ -90,9 +96,25 @@ def add_verdicts(store: Store, kind: Kind, slide_key: str, verdicts: Iterable[Ve
     list(overlapped(store.root, add, by_image))
 
 
-def add_review(store: Store, slide_key: str, content: str, reader: str) -> None:
-    """Record that the slide whose images have this `content` digest is reviewed."""
-    _add(store, "reviews", content, slide_key, Review(reader=reader, at=time_after([])))
+def add_review(store: Store, slide: SlideRecord, reader: str, at: str | None = None) -> None:
+    review = Review(reader=reader, at=at or time_after([]), seen=_seen(slide))
+    _add(store, "reviews", slide.content, store.key(slide.slide_id), review)
+
+
+def read_reviews(store: Store, slide: SlideRecord) -> list[Review]:
+    """Read all that were finished on these images, from the oldest to the newest."""
+    folder = f"{VERDICTS}/reviews/{short(slide.content)}"
+    paths = store.records(folder) if has_verdicts(store) else ()
+    return sorted(store.load_all(paths, Review), key=lambda review: review.at)
+
+
+def review_of(store: Store, slide: SlideRecord) -> Review | None:
+    """Find who was the first to finish a review of just this result."""
+    return next((one for one in read_reviews(store, slide) if one.seen == _seen(slide)), None)
+
+
+def _seen(slide: SlideRecord) -> str:
+    return digest_of(slide.verdicts, slide.counts)
 
 
 def has_verdicts(store: Store) -> bool:
@@ -117,21 +139,24 @@ def in_force(verdicts: Collection[Verdict]) -> list[Verdict]:
     return [kept for kept in verdicts if not kept.withdraws and kept.id not in withdrawn]
 
 
-def last_review(store: Store, content: str) -> Review | None:
-    paths = store.records(f"{VERDICTS}/reviews/{short(content)}") if has_verdicts(store) else ()
-    return max(store.load_all(paths, Review), key=lambda review: review.at, default=None)
-
-
 def pending(store: Store) -> dict[str, str]:
     """List the marks of what the tables may not show yet, each with its short digest."""
     marks = (path for path, _ in store.walk(PENDING_VERDICTS)) if has_verdicts(store) else ()
     return {mark: basename(mark).partition("-")[0] for mark in marks if "/." not in mark}
 
 
-def is_written(store: Store, mark: str) -> bool:
-    """Tell whether what a pending mark announces is there. Its writer may have been killed."""
-    digest, kind, name = basename(mark).split("-", 2)
-    return store.size(f"{VERDICTS}/{kind}/{digest}/{name}.json") is not None
+def due_marks(store: Store) -> dict[str, str]:
+    """Leave out the marks whose verdicts are still being written."""
+
+    def is_due(mark: str) -> bool:
+        digest, kind, name = basename(mark).split("-", 2)
+        if store.size(f"{VERDICTS}/{kind}/{digest}/{name}.json") is not None:
+            return True
+        with suppress(FileNotFoundError):
+            return datetime.now(UTC) - store.objects.head(mark)["last_modified"] > _ABANDONED_AFTER
+        return False
+
+    return {mark: digest for mark, digest in pending(store).items() if is_due(mark)}
 
 
 def files_about(

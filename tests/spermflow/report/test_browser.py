@@ -17,11 +17,12 @@ from spermflow.cli.main import execute
 from spermflow.console.words import FIGURES
 from spermflow.report.pages.index import index_page
 from spermflow.report.reading import read_store
+from tasks.publishing.upgrade import follow
 from tasks.results.published import published_rows
+from tasks.store.analysis import read_analysis
 from tasks.store.people.verdicts import Verdict, add_review, add_verdicts, time_after
 from tasks.store.slides import read_slide
 from tasks.store.store import open_store
-from tasks.verdicts.follow import follow
 from tests.browser import accessibility_faults, cut_off, n_printed_pages
 from tests.support import SHAPE, UM_PER_PX, rows, write_field, write_slide
 
@@ -66,8 +67,9 @@ def review(folder, slide_id, call):
         for row in published_rows(store, record)["sperm"]
     ]
     add_verdicts(store, "overruling", key, verdicts)
-    add_review(store, key, record.content, "Ana")
-    follow(store, [key])
+    follow(store, key)
+    add_review(store, read_slide(store, key), "Ana")
+    follow(store, key)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +114,7 @@ def lab(tmp_path_factory):
         n_normal=30,
         rules_off=["head_max_ellipticity"],
         score=shipped_score(),
+        fitted_with=[read_analysis(open_store(store)).standard(rows(store, "slides")[0]["stain"])],
     )
     (file := folder / "ours.json").write_text(calibration.model_dump_json())
     run(archive / "later", "--analysis", "ours", "--set", f"grade.calibration={file}")

@@ -17,7 +17,10 @@ def test_only_changed_pages_are_written_and_never_over_another_image(archive, ru
 
 
 def test_a_slide_whose_table_is_damaged_is_listed_as_a_problem(archive, cli, store):
-    next(store.glob("tables/slides/*.parquet")).write_bytes(b"damaged")
+    (file := next(store.glob("tables/slides/*.parquet"))).write_bytes(b"damaged")
+    assert cli("report", store).exit_status == 0, "its result is whole"
+    for lost in (*store.glob(f"results/{file.stem}/*.parquet"), *store.glob("report/*/*.json")):
+        lost.unlink()
     outcome = cli("report", store)
     assert (outcome.exit_status, "are incomplete" in outcome.err) == (3, True)
     assert "are incomplete" in (store / "report" / "index.html").read_text()

@@ -68,6 +68,26 @@ def test_a_store_keeps_its_calibration(read, cli, run, store, lab, tmp_path, com
     assert (slide["calibration_id"], slide["n_normal"]) == (None, before["n_normal"])
 
 
+@pytest.mark.parametrize("change", ["grade.stain=papanicolaou", "grade.tail_max_break_um=0.9"])
+def test_a_calibration_belongs_to_its_stain_and_limits(
+    read, cli, run, store, lab, tmp_path, change
+):
+    def is_calibrated_after(setting):
+        run(lab / "sheet.csv", "--set", setting, "--replace")
+        cli("report", store)
+        (page,) = (file.read_text() for file in store.glob("report/samples/*"))
+        (slide,) = rows(store, "slides")
+        signs = {"<b>Calibrated" in page, "lower reference limit of" in page}
+        (sign,) = {*signs, "calibration_outdated" not in slide["flags"]}
+        return sign
+
+    read(is_short, "--blind")
+    cli("calibrate", store, "--to", tmp_path / "lab.json")
+    assert is_calibrated_after(f"grade.calibration={tmp_path / 'lab.json'}")
+    assert is_calibrated_after("grade.min_sperm=10")
+    assert not is_calibrated_after(change)
+
+
 def test_a_calibration_does_not_rest_on_a_term_that_grading_skips(
     read, cli, run, store, lab, tmp_path
 ):

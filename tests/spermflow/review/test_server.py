@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 
+import spermflow
 from tasks.review.blind_sample import blind_sample
 from tasks.review.open_slide import OpenSlide
 from tasks.store.store import open_store
-from tests.support import rows
 
 
 def judgements(url):
@@ -70,7 +70,7 @@ def test_two_people_at_once_and_a_kill(start, store, cli, tmp_path):
         first.kill()
         second.kill()
     assert cli("export", store, "--format", "csv", "--to", tmp_path / "out").exit_status == 0
-    assert rows(store, "slides")[0]["n_reviewed"] == 3
+    assert spermflow.open(store).slides.n_reviewed.tolist() == [3]
     assert (tmp_path / "out" / "sperm.csv").read_text("utf-8").count("person,Ana") == 3
 
 

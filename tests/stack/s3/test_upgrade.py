@@ -8,13 +8,15 @@ from itertools import count
 import pytest
 
 import spermflow
-from tasks.publishing.upgrade import upgrade
-from tasks.store.store import open_store
+from tasks.publishing.upgrade import ready_to_write
+from tasks.store.store import create_store, open_store
 from tasks.store.tables import TABLES
 from tests.conftest import ROOT
 from tests.disturbances import killed_after
 from tests.stack.s3.test_verbs import download
 from tests.support import rows
+from tests.tasks.history.test_log import assert_one_order
+from tests.tasks.history.test_migration import assert_migrated, unpack
 from tests.tasks.publishing.test_upgrade import assert_holds
 
 
@@ -23,12 +25,26 @@ def where():
     return ["--direct"]
 
 
+def test_a_used_store_of_format_2_is_migrated_through_kills(s3, s3_url, upload, tmp_path):
+    old = unpack(tmp_path)
+    store = upload(tmp_path / "store", f"{s3_url}/store")
+    for n_writes in count(step=40):
+        if not killed_after(n_writes, partial(ready_to_write, open_store(store))):
+            break
+    assert n_writes > 80
+    assert_migrated(download(s3, store, tmp_path / "copy" / "store"), old)
+
+
+def test_three_writers_keep_one_order(s3_url):
+    assert_one_order(create_store(s3_url))
+
+
 def test_an_upgrade_on_s3(s3, s3_url, upload, run, cli, tmp_path):
     shutil.unpack_archive(ROOT / "tests" / "stores" / "format-1.zip", tmp_path)
     old = {table: rows(tmp_path / "store", table) for table in TABLES}
     old_id, store = old["slides"][0]["analysis_id"], upload(tmp_path / "store", f"{s3_url}/store")
     for n_writes in count():
-        if not killed_after(n_writes, partial(upgrade, open_store(store))):
+        if not killed_after(n_writes, partial(ready_to_write, open_store(store))):
             break
         results = spermflow.open(store)
         assert (len(results.sperm), len(results.samples), len(results.problems)) == (5, 2, 1)

@@ -7,9 +7,9 @@ import pytest
 
 import spermflow
 from spermflow.review.cards import card_html
+from tasks.publishing.upgrade import follow
 from tasks.review.open_slide import OpenSlide
 from tasks.store.store import open_store
-from tasks.verdicts.follow import follow
 from tests.support import write_field
 
 
@@ -29,7 +29,7 @@ def test_nothing_is_lost(first_run, s3, s3_url, run, cli, tmp_path):
             for place in places:
                 assert "<svg" in card_html(slide, place, is_blind=False)
                 slide.judge("overruling", place, f"{place}-{number}", reader, call, ())
-                follow(store, [slide.key])
+                follow(store, slide.key)
 
     write_field(archive / "a" / "f3.png", 5)
     with ThreadPoolExecutor() as threads:

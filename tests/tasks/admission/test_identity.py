@@ -67,7 +67,7 @@ def test_a_rename_that_is_cut_short_is_finished(archive, run, store, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(Store, "delete", interrupt)
         run(archive, expect=1)
-    assert ids(store) == ["a", "b", "c"]
+    assert ids(store) == ["a", "b"]
     run(archive)
     assert ids(store) == ["b", "c"]
 
@@ -77,7 +77,7 @@ def test_a_misfiled_copy_is_no_rename(archive, run, store):
     shutil.rmtree(archive / "a")
     assert "same images as a" in run(archive).err
     flagged = ["duplicate_slide" in row["flags"] for row in rows(store, "slides")]
-    assert (ids(store), flagged) == (["a", "b", "c"], [False, False, True])
+    assert (ids(store), flagged) == (["a", "b", "c"], [True, False, True])
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from tasks.maintenance.mentions import Mentions
+from tasks.store.runs import save_run
 from tasks.store.store import create_store
 from tests.support import all_rows, last_run, rows, snapshot, write_field, write_slide
 
@@ -61,7 +61,9 @@ def test_every_trace_goes_and_no_run_brings_it_back(archive, run, cli, store, tm
 
     assert_gone()
     (tombstone,) = (store / "removed").iterdir()
-    assert holding(store, tombstone.stem) == [f"removed/{tombstone.name}"]
+    with_key = {file.split("/")[0] for file in holding(store, tombstone.stem)}
+    assert with_key == {"removed", "log", "results", "twins"}
+    assert len(list((store / "results" / tombstone.stem).iterdir())) == 1
     assert len(list(store.glob("report/*/index.html"))) == 2
     assert cli("status", store).exit_status == 0
 
@@ -94,7 +96,7 @@ def test_other_slides_keep_what_they_share_with_it(archive, run, cli, store):
     assert ids(store) == ["b", "copy", "has-the-common"]
 
 
-def test_the_first_twin_of_a_removed_original_is_no_duplicate(archive, run, cli, store):
+def test_the_last_of_twins_is_no_duplicate(archive, run, cli, store):
     def flagged(analysis=store):
         slides = rows(analysis, "slides")
         return [row["slide_id"] for row in slides if "duplicate_slide" in row["flags"]]
@@ -104,15 +106,13 @@ def test_the_first_twin_of_a_removed_original_is_no_duplicate(archive, run, cli,
     run(archive)
     run(archive, "--analysis", "trial")
     cli("prune", store, "--slide", "copy-1", "--yes")
-    assert flagged() == ["copy-2", "copy-3"]
     cli("prune", store, "--slide", "a", "--yes")
-    assert flagged() == flagged(store / "analyses" / "trial") == ["copy-3"]
-    samples = {row["sample_id"]: row["flags"] for row in rows(store, "samples")}
-    assert ["only_duplicates" in samples[name] for name in ("copy-2", "copy-3")] == [False, True]
-
-    run(archive / "copy-3")
+    assert flagged() == flagged(store / "analyses" / "trial") == ["copy-2", "copy-3"]
+    cli("prune", store, "--slide", "copy-2", "--yes")
+    assert flagged() == flagged(store / "analyses" / "trial") == []
+    assert [row["flags"] for row in rows(store, "samples")] == [[], []]
     run(archive)
-    assert flagged() == ["copy-3"]
+    assert flagged() == []
 
 
 def test_another_patient_in_its_folder_is_held_back_not_passed_over(archive, run, cli, store):
@@ -172,16 +172,17 @@ def test_an_id_that_the_store_keeps_as_another_is_refused(archive, run, cli, sto
     assert "keeps 'lab/a' as 'a'" in outcome.err
 
 
-def test_only_its_own_requests_and_label_files_count_as_mentions(tmp_path):
-    store = create_store(tmp_path / "store")
-    for name in ("p17", "p99"):
-        store.write(f"requests/{name}.json", json.dumps({"input": f"/in/{name}/slide1"}).encode())
+def test_only_its_own_requests_and_label_files_count_as_mentions(tmp_path, run, cli, store):
+    for name, seed in (("p17", 1), ("p99", 2)):
+        folder = write_slide(tmp_path / "in" / name / "slide1", seed)
+        request = json.dumps({"input": str(folder)}).encode()
+        create_store(store).write(f"requests/{name}.json", request)
+    run(tmp_path / "in")
     notes = ["These label files match no field: slide1_3.json", "slide10: Not read"]
-    record = {"input": "/in", "problems": [], "notes": notes}
-    store.write("runs/r.json", json.dumps(record).encode())
-    mentions = Mentions(store, "p17/slide1", None)
-    assert list(mentions.requests()) == ["requests/p17.json"]
-    assert [json.loads(data) for _, data in mentions.runs()] == [record | {"notes": notes[1:]}]
+    save_run(create_store(store), last_run(store).model_copy(update={"notes": notes}))
+    assert cli("prune", store, "--slide", "p17/slide1", "--yes").exit_status == 0
+    assert [file.name for file in (store / "requests").iterdir()] == ["p99.json"]
+    assert last_run(store).notes == notes[1:]
 
 
 def test_a_mistyped_id_is_refused(first_run, cli):

@@ -89,9 +89,11 @@ def test_labels_and_verdicts_reach_every_analysis_but_not_history(
     at = {"image": image, "x_px": sperm["head_x_px"], "y_px": sperm["head_y_px"]}
     verdict = Verdict(id="1", verdict="normal", reader="A", at="2027-01-01T00:00:00", **at)
     add_verdicts(open_store(store), "overruling", open_store(store).key("a"), [verdict])
+    before = snapshot(store)
     assert spermflow.open(store, "strict").samples.n_normal.tolist() == [1, 0]
     assert spermflow.open(store).slides.n_reviewed.tolist() == [1, 0]
     assert spermflow.open(store, first).slides.n_reviewed.tolist() == [0, 0]
+    assert snapshot(store) == before
 
 
 def test_making_one_current_needs_no_image_and_destroys_nothing(archive, store, run, cli, tmp_path):
@@ -203,6 +205,7 @@ def test_removing_a_slide_reaches_every_analysis(archive, store, run, cli, tmp_p
         assert rows(folder, "problems") == []
     for file in snapshot(store):
         assert b"Zelda" not in file.read_bytes() and b"Yusuf" not in file.read_bytes(), file
-        assert key not in str(file) or file.parent.name == "removed"
+        assert key not in str(file) or file.parent.name in ("removed", key)
     assert sum(len(zarr.open(path)["0"][:]) for path in store.rglob("masks.zarr")) == 3
+    assert len(list((store / "results" / key).iterdir())) == 1
     assert "Passed over 1" in run(tmp_path / "Yusuf").out

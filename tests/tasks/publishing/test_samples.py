@@ -112,5 +112,7 @@ def test_a_kill_while_a_slide_changes_its_sample(archive, store, run, sheet, tmp
             break
         run(moved, out=copy)
         assert samples(copy) == {"S": (1, 4), "T": (1, 2)}
-        assert rows(copy, "sperm") == sperm
+        result_id = rows(copy, "slides")[1]["result_id"]
+        for old, new in zip(sperm, rows(copy, "sperm"), strict=True):
+            assert new == old | ({"result_id": result_id} if old["slide_id"] == "b" else {})
     assert n_writes > 8

@@ -12,7 +12,7 @@ import pytest
 
 import spermflow
 from spermflow.cli.main import execute
-from tasks.publishing.upgrade import upgrade
+from tasks.publishing.upgrade import ready_to_write, upgrade
 from tasks.results.published import published_fields
 from tasks.store.slides import all_slides, is_published
 from tasks.store.store import open_store
@@ -59,7 +59,7 @@ def test_a_refused_run_changes_nothing_and_a_named_one_no_table(old, store, run,
     run(tmp_path / "archive", "--analysis", "new", expect=3)
     assert snapshot(store / "tables") == before
     # The older release would prune what the named analysis needs.
-    assert json.loads((store / "spermflow-store.json").read_text())["format_version"] == 2
+    assert json.loads((store / "spermflow-store.json").read_text())["format_version"] == 3
     assert len(spermflow.open(store).samples) == 2
 
 
@@ -91,8 +91,10 @@ def test_no_reader_misses_a_column_when_some_slides_are_old(
         assert duckdb.sql(f"from '{folder}/*.parquet'").df().columns.tolist() == schema.names
     sperm = pd.read_parquet(store / "tables" / "sperm")
     assert (sperm.normality.notna() == (sperm.slide_id == updated)).all()
-    stayed = of_slide(all_rows(store), left)["sperm"]
-    assert without_nulls(stayed) == without_nulls(of_slide(old, left)["sperm"])
+    stayed, before = of_slide(all_rows(store), left)["sperm"], of_slide(old, left)["sperm"]
+    for row, was in zip(without_nulls(stayed), without_nulls(before), strict=True):
+        by_engine = {f"engine_{name}": was[name] for name in ("is_normal", "defects")}
+        assert row == was | by_engine | {"verdict_source": "engine"}
 
 
 def test_a_kill_after_each_write_of_the_migration(old, store, tmp_path):
@@ -112,7 +114,7 @@ def test_a_kill_after_each_write_of_the_migration(old, store, tmp_path):
         assert sum(len(list(published_fields(opened, slide))) for slide in all_slides(opened)) == 3
         results = spermflow.open(copy)
         assert (len(results.samples), len(results.problems)) == (2, 1)
-        upgrade(opened)
+        ready_to_write(opened)
         shutil.rmtree(copy / "leases", ignore_errors=True)
         assert content(copy) == expected
         assert all(is_published(opened, slide) for slide in all_slides(opened))

@@ -3,15 +3,15 @@
 import csv
 import json
 import shutil
-import threading
 
 import pytest
 
 import spermflow
+from tasks.publishing import change
 from tasks.review.open_slide import OpenSlide
 from tasks.store.store import Store, open_store
-from tasks.verdicts import follow
 from tests.conftest import ROOT
+from tests.disturbances import after_writing
 from tests.support import all_rows, rows, snapshot, write_field, write_slide
 
 HEADER = ["slide_id", "field_id", "x_px", "y_px", "verdict", "reader", "defects"]
@@ -198,11 +198,11 @@ def test_undoing_everything_gives_the_engines_tables_back(sperm, store):
     before, slide = all_rows(store), opened(store, "a")
     for place, call in enumerate(["normal", "abnormal", "not_sperm"]):
         slide.judge("overruling", place, f"id{place}", "Ana", call, ())
-    follow.catch_up(slide.store)
+    change.catch_up(slide.store)
     assert slide.progress().percent_normal == rows(store, "slides")[0]["percent_normal"]
     for place in range(3):
         slide.withdraw("overruling", place, f"id{place}", "Ana")
-    follow.catch_up(slide.store)
+    change.catch_up(slide.store)
     assert all_rows(store) == before
 
 
@@ -221,37 +221,24 @@ def test_the_next_run_mends_tables_that_a_kill_left_behind(
 
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
         patched.setattr(Store, "publish", die)
-        follow.catch_up(slide.store)
+        change.catch_up(slide.store)
     run(archive)
     assert rows(store, "slides")[0]["n_reviewed"] == len(by_people(store)) == 1
     assert not list((store / "verdicts" / "pending").iterdir())
 
 
+@pytest.mark.parametrize(("path", "method"), [("pending/", "write"), ("tables/sperm", "publish")])
 def test_a_reviewer_never_buries_what_a_run_publishes_meanwhile(
-    sperm, archive, run, store, monkeypatch
+    sperm, archive, run, store, monkeypatch, path, method
 ):
-    slide, write_tables = opened(store, "a"), follow.write_tables
+    slide = opened(store, "a")
     slide.judge("overruling", 0, "id", "Ana", "not_sperm", ())
     write_field(archive / "a" / "f3.png", 5)
-    has_read, may_write = threading.Event(), threading.Event()
-
-    def slowly(*arguments):
-        has_read.set()
-        may_write.wait(30)
-        return write_tables(*arguments)
-
-    monkeypatch.setattr(follow, "write_tables", slowly)
-    monkeypatch.setattr("tasks.runner.request.catch_up", lambda _: None)
-    # The run waits, and so lets the reviewer go on. If it did not, it would end first.
-    monkeypatch.setattr("tasks.verdicts.lock._wait", lambda: may_write.set())
-    reviewer = threading.Thread(target=follow.catch_up, args=[slide.store])
-    reviewer.start()
-    assert has_read.wait(30)
-    run(archive)
-    may_write.set()
-    reviewer.join()
+    has_run = after_writing(monkeypatch, path, lambda: run(archive), method)
+    change.catch_up(slide.store)
     a = rows(store, "slides")[0]
-    assert (a["n_fields"], a["n_reviewed"]) == (3, 1)
+    assert (has_run(), a["n_fields"], a["n_reviewed"]) == (True, 3, 1)
+    assert {row["result_id"] for row in rows(store, "sperm")[:6]} == {a["result_id"]}
 
 
 def test_a_verdict_on_an_old_store_survives_its_upgrade(add, run, cli, store, tmp_path):

@@ -143,7 +143,7 @@ def test_a_copied_slide_is_flagged_and_an_absent_one_stays(archive, run, store, 
     run(archive)
     assert computed() == {"ingest": 1, "publish": 1}
     flagged = {row["slide_id"]: "duplicate_slide" in row["flags"] for row in rows(store, "slides")}
-    assert flagged == {"0-copy": True, "a": False, "b": False}
+    assert flagged == {"0-copy": True, "a": True, "b": False}
 
 
 def test_prune_frees_only_what_no_result_uses(archive, run, store, cli, computed):

@@ -16,6 +16,7 @@ from tasks.stages.table import SEGMENT
 from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
 from tests.sperm_core.scans.vendor_files import write_scenes
 from tests.support import UM_PER_PX, last_run, rows, write_slide
+from tests.tasks.history.test_right_patient import judge
 
 HEADS_PX = np.array([(cell.head_x_um, cell.head_y_um) for cell in SPERM]) / UM_PER_PX
 
@@ -54,6 +55,19 @@ def analysed(monkeypatch):
 
     monkeypatch.setitem(vars(SEGMENT), "run", counting)
     return numbers
+
+
+def test_a_larger_sample_is_not_reviewed_and_no_trial_undoes_it(scans, store, run, cli):
+    few = "--sperm", "1", "--replace"
+    run(scans, *few, um_per_px=None)
+    run(scans, *few, "--analysis", "trial", um_per_px=None)
+    judge(store, "p1", "Ana", "normal").finish("Ana")
+    (before,) = rows(store, "slides")
+    run(scans, "--sperm", "all", um_per_px=None)
+    (after,) = rows(store, "slides")
+    assert after["n_assessed"] > before["n_assessed"]
+    assert (before["reviewed_by"], after["reviewed_by"]) == ("Ana", None)
+    assert cli("analyses", store, "--make-current", "trial").exit_status == 2
 
 
 def problems(store):

@@ -104,7 +104,7 @@ def test_two_results_for_one_slide_are_not_mixed(
 def test_a_reader_is_not_disturbed_by_new_slides(first_run, tmp_path, run, cli, store, monkeypatch):
     shutil.copytree(first_run / "store", store)
     for number in range(4):
-        shutil.copytree(first_run / "archive" / "a", tmp_path / "more" / str(number))
+        write_slide(tmp_path / "more" / str(number), 4 + number)
 
     def export():
         assert cli("export", store, "--format", "parquet", "--to", tmp_path).exit_status == 0

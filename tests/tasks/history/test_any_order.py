@@ -1,0 +1,174 @@
+"""Whatever a lab does, in whatever order and however often it is killed, a simple model holds."""
+
+import random
+import shutil
+from collections import defaultdict
+from functools import partial
+from itertools import count
+
+import pandas as pd
+import pytest
+
+import spermflow
+from sperm_core.formats.parsing import encode_mask
+from spermflow.cli.main import execute
+from tasks.store.history.log import read_log
+from tasks.store.store import open_store
+from tests.disturbances import killed_after
+from tests.support import SHAPE, UM_PER_PX, rows, small_smear, write_field
+from tests.tasks.history.test_right_patient import add_comment, swap
+
+
+class Lab:
+    """A field is named by the seed that drew it, so the tables show whose pixels a row has."""
+
+    def __init__(self, folder, seed):
+        self.random, self.numbers = random.Random(seed), count(1)
+        self.folder, self.archive, self.store = folder, folder / "in", folder / "store"
+        self.fields, self.details, self.former = {}, {}, defaultdict(set)
+        self.labelled, self.readers, self.removed = set(), {}, set()
+        self.names = defaultdict(set)
+
+    def command(self, *arguments):
+        """Half are killed at some write, and then given again."""
+        call = partial(execute, list(map(str, arguments)))
+        may_die = self.fields and (self.store / "columns.json").exists()
+        if may_die and self.random.random() < 0.5:
+            killed_after(self.random.randrange(60), call)
+            assert_agree(spermflow.open(self.store))
+        return call()
+
+    def run(self, *options):
+        run = "run", self.archive, "--out", self.store, "--um-per-px", UM_PER_PX, "--direct"
+        if self.command(*run, *options):
+            # The first names what may be another patient's, and the second accepts it.
+            assert 0 in (execute(list(map(str, [*run, *options, "--replace"]))) for _ in "12")
+
+    def any_slide(self):
+        return self.random.choice(sorted(self.fields))
+
+    def deliver(self):
+        slide_id = self.any_slide() if self.random.random() < 0.3 and self.fields else self.new_id()
+        seed = next(self.numbers)
+        write_field(self.archive / slide_id / f"n{seed}.png", seed)
+        self.fields.setdefault(slide_id, set()).add(f"n{seed}")
+        self.run()
+
+    def new_id(self):
+        return f"Slide{next(self.numbers)}x"
+
+    def rename(self):
+        vacated = sorted(set().union(*self.former.values()) - {*self.fields, *self.removed})
+        old, new = self.any_slide(), self.random.choice([*vacated, self.new_id()])
+        (self.archive / old).rename(self.archive / new)
+        self.fields[new] = self.fields.pop(old)
+        self.former[new] |= {old, *self.former[old]}
+        self.run()
+
+    def swap(self):
+        if (a := self.any_slide()) != (b := self.any_slide()):
+            swap(self.archive / a, self.archive / b)
+            self.fields[a], self.fields[b] = self.fields[b], self.fields[a]
+            self.run()
+
+    def sheet(self):
+        slide_id, name = self.any_slide(), f"Patient{next(self.numbers)}x"
+        sample = self.random.choice("ST")
+        self.details[slide_id] = {"sample_id": sample, "patient": name}
+        self.names[slide_id].add(name)
+        (sheet := self.folder / "sheet.csv").write_text(
+            f"slide_id,sample_id,patient\n{slide_id},{sample},{name}"
+        )
+        assert self.command("run", sheet, "--out", self.store, "--direct") == 0
+
+    def label(self):
+        field_id = self.random.choice(sorted(self.fields[slide_id := self.any_slide()]))
+        (folder := self.folder / f"labels-{next(self.numbers)}" / slide_id).mkdir(parents=True)
+        for number, sperm in enumerate(small_smear(int(field_id[1:])).sperm, 1):
+            (folder / f"{field_id}-{number}.png").write_bytes(encode_mask(sperm, SHAPE))
+        self.labelled.add(field_id)
+        self.run("--labels", folder.parent)
+
+    def verdict(self):
+        row = self.random.choice([row for row in rows(self.store, "sperm") if row["sperm_id"] == 1])
+        reader = self.readers[row["field_id"]] = f"Reader{next(self.numbers)}x"
+        cells = [row[name] for name in ("slide_id", "field_id", "head_x_px", "head_y_px")]
+        line = ";".join(map(str, [*cells, "not_sperm", reader]))
+        (sheet := self.folder / "verdicts.csv").write_text(
+            f"slide_id;field_id;x_px;y_px;verdict;reader\n{line}"
+        )
+        assert self.command("verdicts", self.store, "--add", sheet) == 0
+
+    def comment(self):
+        add_comment(self.random.choice(sorted(self.archive.glob("*/*.png"))))
+        self.run()
+
+    def upgrade(self):
+        self.run("--replace", "--set", f"grade.min_sperm={next(self.numbers)}")
+
+    def trial(self):
+        self.run(
+            "--analysis", "trial", "--replace", "--set", f"grade.min_sperm={next(self.numbers)}"
+        )
+
+    def make_current(self):
+        assert self.command("analyses", self.store, "--make-current", "trial") in (0, 2)
+
+    def remove(self):
+        if len(self.fields) > 1:
+            shutil.rmtree(self.archive / (slide_id := self.any_slide()))
+            assert self.command("prune", self.store, "--slide", slide_id, "--yes") == 0
+            self.removed |= {self.readers.pop(one, slide_id) for one in self.fields.pop(slide_id)}
+            for gone in {slide_id, *self.former.pop(slide_id, ())} - self.fields.keys():
+                self.removed |= {gone, *self.names.pop(gone, ())}
+                self.details.pop(gone, None)
+
+    def check(self):
+        shown = defaultdict(set)
+        for row in rows(self.store, "fields"):
+            shown[row["slide_id"]].add(row["field_id"])
+            assert (row["mask_source"] == "labels") == (row["field_id"] in self.labelled)
+        assert shown == self.fields
+        folders = [self.store, *self.store.glob("analyses/*")]
+        for folder in (one for one in folders if any(one.glob("tables/slides/*"))):
+            names = ("slides", "fields", "sperm", "samples")
+            assert_agree(pd.Series({name: pd.DataFrame(rows(folder, name)) for name in names}))
+            if folder.name in ("store", "trial"):
+                for row in rows(folder, "slides"):
+                    assert row["metadata"] == self.details.get(row["slide_id"], {})
+                sperm = rows(folder, "sperm")
+                judged = {row["field_id"]: row["reader"] for row in sperm if row["reader"]}
+                present = {row["field_id"] for row in sperm}
+                assert judged == {f: who for f, who in self.readers.items() if f in present}
+
+        versions = defaultdict(list)
+        for event in read_log(open_store(self.store)):
+            versions[event.slide_key].append(event.version)
+        assert all(each == list(range(1, len(each) + 1)) for each in versions.values())
+        for file in (one for one in self.store.rglob("*") if one.is_file() and self.removed):
+            text = str(file) + file.read_text("latin-1")
+            if file.suffix == ".parquet" and "artifacts" not in file.parts:
+                text += pd.read_parquet(file).to_csv()
+            assert not [name for name in self.removed if name in text], file
+
+
+def assert_agree(tables):
+    slides = tables.slides.set_index("slide_id")
+    for table in (tables.fields, tables.sperm):
+        assert dict(zip(table.slide_id, table.result_id, strict=True)) == dict(slides.result_id)
+    assert dict(tables.sperm.groupby("slide_id").fully_assessed.sum()) == dict(slides.n_assessed)
+    pooled = {row.sample_id: sorted(row.slide_ids) for row in tables.samples.itertuples()}
+    assert pooled == {name: sorted(group.index) for name, group in slides.groupby("sample_id")}
+    for row in tables.samples.itertuples():
+        assert row.n_normal == slides.n_normal[list(row.counted_slide_ids)].sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_store_follows_the_model(tmp_path, where, seed):
+    lab = Lab(tmp_path, seed)
+    steps = [lab.deliver, lab.rename, lab.swap, lab.sheet, lab.label, lab.verdict, lab.comment]
+    steps = [*steps, *steps, lab.upgrade, lab.trial, lab.make_current, lab.remove]
+    lab.random.shuffle(steps)
+    for step in [*[lab.deliver] * 3, *steps, lab.remove]:
+        step()
+        lab.check()
