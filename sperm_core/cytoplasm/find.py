@@ -18,6 +18,8 @@ _FILM_UM = 0.11
 _LEAST_WRAPPED_UM2 = 0.5
 """Of the flagellum. A patch that covers less only touches it, and is debris."""
 _LEAST_COVERED = 0.5
+_MOST_ACROSOME = 0.15
+"""Of a false head. A droplet is dark throughout, and a head that lies beside a neck is not."""
 _MOST_STUMP_UM2 = 5.0
 _SHARED_TAIL = 0.7
 _LEAST_SWALLOWED_UM2 = 1.0
@@ -65,7 +67,8 @@ def _painted(sperm: Sperm, patch: Sperm, um_per_px: float) -> Sperm:
 
 def _is_false_head(other: Sperm, owner: Sperm, covered_px: int, um_per_px: float) -> bool:
     """Tell whether the head of `other` is the owner's droplet, and they have one tail in all."""
-    if covered_px < _LEAST_COVERED * len(points_of(other, *HEAD)):
+    head_px, acrosome_px = len(points_of(other, *HEAD)), len(points_of(other, Part.ACROSOME))
+    if covered_px < _LEAST_COVERED * head_px or acrosome_px > _MOST_ACROSOME * head_px:
         return False
     fewer, more = sorted((points_of(cell, *FLAGELLUM) for cell in (owner, other)), key=len)
     is_stump = len(fewer) * um_per_px**2 <= _MOST_STUMP_UM2

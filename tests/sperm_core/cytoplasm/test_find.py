@@ -83,6 +83,15 @@ def test_a_head_that_lies_on_another_neck_stays_a_sperm():
     assert [sperm.cytoplasm_area_um2 for sperm in found(smear.image, smear.sperm)] == [0, 0]
 
 
+def test_a_head_with_an_acrosome_is_no_droplet_though_it_has_no_tail():
+    smear = draw_smear([SWOLLEN], SHAPE, UM_PER_PX)
+    parts = cv2.circle(np.zeros(SHAPE, np.uint8), (118, 160), 14, int(Part.NUCLEUS), cv2.FILLED)
+    parts[:156][parts[:156] > 0] = Part.ACROSOME
+    assert (
+        len(found(stained(smear.image, parts > 0, 0.7), [*smear.sperm, Sperm.cropped(parts)])) == 2
+    )
+
+
 @pytest.mark.parametrize("mistake", ["the rear of the head", "a second head"])
 def test_a_dark_droplet_is_cytoplasm_though_the_engine_drew_it_as(mistake):
     smear = draw_smear([SWOLLEN], SHAPE, UM_PER_PX)
