@@ -2,8 +2,6 @@
 
 import cv2
 import numpy as np
-from scipy import ndimage
-from skimage.segmentation import watershed
 
 from sperm_core.base.sperm import Part
 from sperm_core.engines.parts.maps import HEAD_CORE, LEVELS, PartMaps
@@ -62,5 +60,8 @@ def _split(blob: np.ndarray, channels: np.ndarray, um_per_px: float) -> list[np.
         lobes = split_lobes(blob, channels[Part.ACROSOME] > channels[Part.NUCLEUS], um_per_px)
         return [blob] if lobes is None else [lobes == 1, lobes == 2]
     cores = (np.cumsum(large) * large)[cores]
-    shares = watershed(ndimage.distance_transform_edt(cores == 0), cores, mask=blob, connectivity=2)
+    nearest = cv2.distanceTransformWithLabels(
+        (cores == 0).view(np.uint8), cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL
+    )[1]
+    shares = cores[cores > 0][nearest - 1] * blob
     return [shares == number for number in range(1, n_cores + 1)]
