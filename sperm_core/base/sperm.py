@@ -111,7 +111,9 @@ class Sperm:
 
     def in_field(self, shape: Shape) -> np.ndarray:
         """Draw the parts on a canvas the size of the field."""
-        return self.window(0, 0, shape)
+        canvas = np.zeros(shape, np.uint8)
+        canvas[self.box] = self.parts
+        return canvas
 
 
 def numbered(sperm: list[Sperm]) -> list[tuple[int, Sperm]]:

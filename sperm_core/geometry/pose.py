@@ -24,6 +24,17 @@ def points_of(sperm: Sperm, *parts: Part) -> np.ndarray:
     return from_xy(pixels_of(sperm, *parts))
 
 
+def ellipse_of(mask: np.ndarray) -> tuple[complex, complex, float, float]:
+    """Give a mask's centre, the direction of its long axis, and its variance along and across."""
+    moments = cv2.moments(mask.astype(np.uint8, copy=False))
+    x, y, xx, yy, xy = (
+        moments[name] / moments["m00"] for name in ("m10", "m01", "mu20", "mu02", "mu11")
+    )
+    stretch = complex(xx - yy, 2 * xy)
+    along, across = (xx + yy + abs(stretch)) / 2, max(xx + yy - abs(stretch), 0) / 2
+    return complex(x, y), cmath.rect(1, cmath.phase(stretch) / 2), along, across
+
+
 def towards_tail(head: np.ndarray, flagellum: np.ndarray, um_per_px: float) -> np.ndarray:
     """Find the unit vector along the head's long axis that points to its neck."""
     centre = from_xy(head).sum() / len(head)

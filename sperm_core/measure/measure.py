@@ -13,9 +13,14 @@ from sperm_core.base.lit_area import LitOutline, edge_distance_px
 from sperm_core.base.sperm import ENGINE, FLAGELLUM, Part, Shape, Sperm
 from sperm_core.geometry.curves import from_xy
 from sperm_core.measure.flagellum.breaks import tail_break_um
-from sperm_core.measure.flagellum.folds import fold_columns, neck_loop_um
 from sperm_core.measure.flagellum.midpiece import end_is_seen, midpiece_columns
-from sperm_core.measure.flagellum.tail import gaps_px, hides_clump, tail_columns
+from sperm_core.measure.flagellum.tail import (
+    fold_columns,
+    gaps_px,
+    hides_clump,
+    neck_loop_um,
+    tail_columns,
+)
 from sperm_core.measure.flagellum.tips import with_glass_checked, with_tip_checked
 from sperm_core.measure.flagellum.trace import Flagellum, trace_flagellum
 from sperm_core.measure.head.head import Head, find_head, head_columns
@@ -56,10 +61,7 @@ def measure_field(
     if field.flags:
         sperm = [replace(cell, flags=(Flag.POOR_IMAGE.value, *cell.flags)) for cell in sperm]
     measured = measure_masks(sperm, field.shape, um_per_px, settings, field.lit)
-    return [
-        _with_image(cell, mask, image, um_per_px)
-        for cell, mask in zip(measured, sperm, strict=True)
-    ]
+    return [_with_image(*pair, image, um_per_px) for pair in zip(measured, sperm, strict=True)]
 
 
 def measure_masks(
@@ -71,16 +73,9 @@ def measure_masks(
 ) -> list[Measurements]:
     """Measure all that the masks of one field show without its image."""
     to_edge_px = partial(edge_distance_px, shape=field_shape, lit=lit)
-    return [
-        with_tip_checked(
-            measure_sperm(cell, field_shape, um_per_px, settings, lit),
-            cell,
-            sperm,
-            to_edge_px,
-            um_per_px,
-        )
-        for cell in sperm
-    ]
+    measured = [measure_sperm(cell, field_shape, um_per_px, settings, lit) for cell in sperm]
+    pairs = zip(measured, sperm, strict=True)
+    return [with_tip_checked(*pair, sperm, to_edge_px, um_per_px) for pair in pairs]
 
 
 def _with_image(
@@ -156,10 +151,8 @@ class _Ribbon:
         contours = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
         # Summing pixel steps overstates a length by 5.5%, and cuts the corners.
         perimeter = sum(cv2.arcLength(contour, True) for contour in contours) / 1.055 + 4
-        corners = from_xy(np.concatenate(contours) if contours else np.empty(0))
-        return cls(
-            mask, cv2.countNonZero(mask), perimeter, corners + complex(sperm.left, sperm.top)
-        )
+        outline = from_xy(np.concatenate(contours or [[]])) + complex(sperm.left, sperm.top)
+        return cls(mask, cv2.countNonZero(mask), perimeter, outline)
 
 
 def _width_px(*ribbons: _Ribbon) -> float:

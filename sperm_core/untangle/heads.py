@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import cmath
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
+
+from sperm_core.geometry.pose import ellipse_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +25,12 @@ class Head:
     @classmethod
     def from_mask(cls, mask: np.ndarray, top: int, left: int, um_per_px: float) -> Head:
         """Make a head from a mask that is not empty, and whose corner lies at (`top`, `left`)."""
-        moments = cv2.moments(mask.astype(np.uint8))
-        xx, yy, xy, x, y = (
-            moments[name] / moments["m00"] for name in ("mu20", "mu02", "mu11", "m10", "m01")
-        )
-        spread, stretch = xx + yy + 1 / 6, complex(xx - yy, 2 * xy)
-        return cls(
-            (slice(top, top + mask.shape[0]), slice(left, left + mask.shape[1])),
-            mask,
-            complex(left + x, top + y) * um_per_px,
-            cmath.rect(1, cmath.phase(stretch) / 2),
-            math.sqrt(2 * (spread + abs(stretch))) * um_per_px,
-            math.sqrt(2 * (spread - abs(stretch))) * um_per_px,
-        )
+        centre, axis, *variances = ellipse_of(mask)
+        # A pixel's own variance is 1/12.
+        half_length, half_width = (2 * (variance + 1 / 12) ** 0.5 for variance in variances)
+        box = slice(top, top + mask.shape[0]), slice(left, left + mask.shape[1])
+        centre = (centre + complex(left, top)) * um_per_px
+        return cls(box, mask, centre, axis, half_length * um_per_px, half_width * um_per_px)
 
     def rim(self, towards: np.ndarray) -> np.ndarray:
         """Find where the ellipse meets the rays from its centre through these points."""

@@ -29,7 +29,7 @@ FIRST_STAGE_TO_LOSE_ITS_CACHE = {
     "untangle/con2dis/splice.py": "untangle",
     "cytoplasm/find.py": "untangle",
     "measure/flagellum/steger.py": "measure",
-    "overlap/verify.py": "dedupe",
+    "overlap/duplicates.py": "dedupe",
     "grade/defects.py": "grade",
     "metrics/parsing.py": None,
     "synthetic/smear.py": None,

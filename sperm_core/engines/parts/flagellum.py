@@ -61,9 +61,8 @@ def fit_tube(maps: PartMaps, flagellum: np.ndarray, head: Head, line: np.ndarray
     origins, outwards = points[::2].repeat(2), (normal[::2, None] * (1, -1)).ravel()
     profiles = interpolate(flagellum, across(origins, outwards, _ACROSS_UM), maps.um_per_px)
     edges = edge_um(profiles, _ACROSS_UM.item(1), softness=0.3)
-    left, right, seen = np.array([edges[::2], edges[1::2], profiles[0, ::2]]).repeat(2, 1)[
-        :, : len(points)
-    ]
+    nearest = np.arange(len(points)) // 2 * 2
+    left, right, seen = edges[nearest], edges[nearest + 1], profiles[0, nearest]
     n_midpiece = _midpiece_end(maps, points)
 
     # Where another tail or dirt touches this one, or it fades, its edges say nothing of its width.

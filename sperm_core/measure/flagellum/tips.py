@@ -69,11 +69,8 @@ def _doubted_tip(measured: Measurements, sperm: Sperm) -> complex | None:
     """Give where a short tail or a stump ends, as x + iy."""
     if measured.centreline_x_px and measured.centreline_y_px:
         is_short = (measured.tail_length_um or np.inf) < _DOUBTED_UM
-        return (
-            complex(measured.centreline_x_px[-1], measured.centreline_y_px[-1])
-            if is_short
-            else None
-        )
+        tip = complex(measured.centreline_x_px[-1], measured.centreline_y_px[-1])
+        return tip if is_short else None
     stump = points_of(sperm, *FLAGELLUM)
     if not len(stump) or measured.head_x_px is None or measured.head_y_px is None:
         return None

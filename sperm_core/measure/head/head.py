@@ -1,6 +1,5 @@
 """The head: its ellipse, its outline, and the parts inside it."""
 
-import cmath
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from sperm_core.base.sperm import HEAD, Part, Sperm
 from sperm_core.geometry.curves import arc_lengths, bell, from_xy, xy
 from sperm_core.geometry.lobes import split_lobes
+from sperm_core.geometry.pose import ellipse_of
 from sperm_core.measure.settings import MeasureSettings
 
 # Parts drawn one by one leave slivers between them, up to twice this wide.
@@ -88,22 +88,19 @@ def find_head(sperm: Sperm, um_per_px: float) -> Head | None:
         solid, count = (lobes == larger).view(np.uint8), count + 1
 
     corner = complex(left, top)
-    moments = cv2.moments(solid)
-    area = moments["m00"]
-    mean_variance = (moments["mu20"] + moments["mu02"]) / (2 * area)
-    stretch = complex(moments["mu20"] - moments["mu02"], 2 * moments["mu11"]) / (2 * area)
+    centre, axis, along, across = ellipse_of(solid)
     return Head(
         parts=parts,
         solid=solid,
-        area_px=round(area),
+        area_px=cv2.countNonZero(solid),
         corner=corner,
         outlines=from_xy(np.concatenate(pieces)) + corner,
         count=count,
         in_pieces=len(pieces) > 1,
-        centre=corner + complex(moments["m10"], moments["m01"]) / area,
-        axis=cmath.rect(1, cmath.phase(stretch) / 2),
-        length_px=4 * (mean_variance + abs(stretch)) ** 0.5,
-        width_px=4 * max(mean_variance - abs(stretch), 0) ** 0.5,
+        centre=corner + centre,
+        axis=axis,
+        length_px=4 * along**0.5,
+        width_px=4 * across**0.5,
     )
 
 
@@ -162,10 +159,9 @@ def _form(head: Head) -> tuple[float, float, tuple[float, ...]]:
     down = head.axis * head.length_px * step
     corner = head.centre - head.corner + down * _UPRIGHT.item(0) / step * (1 + 1j)
     first_px = 0.7 * max(1, abs(down))
+    solid = head.solid.astype(np.float32)
     upright = cv2.warpAffine(
-        cv2.GaussianBlur(
-            head.solid.astype(np.float32), (0, 0), first_px, borderType=cv2.BORDER_CONSTANT
-        ),
+        cv2.GaussianBlur(solid, (0, 0), first_px, borderType=cv2.BORDER_CONSTANT),
         xy(np.array([1j * down, down, corner])).T,
         (len(_UPRIGHT), len(_UPRIGHT)),
         flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
@@ -210,9 +206,7 @@ def _inner_columns(
     """Measure the head's parts. A vacuole adds its area to the part with most of its rim."""
     px_area = um_per_px**2
     areas = {part: int(np.count_nonzero(parts == int(part))) * px_area for part in HEAD}
-    count, labels = 1, parts
-    if areas[Part.VACUOLE]:
-        count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))
+    count, labels = cv2.connectedComponents((parts == int(Part.VACUOLE)).view(np.uint8))
     hosts, vacuole_areas = [], []
     for label in range(1, count):
         vacuole = (labels == label).view(np.uint8)
@@ -224,8 +218,8 @@ def _inner_columns(
             hosts.append(host)
             vacuole_areas.append(area)
     return {
-        "acrosome_area_um2": float(areas[Part.ACROSOME]),
-        "nucleus_area_um2": float(areas[Part.NUCLEUS]),
+        "acrosome_area_um2": areas[Part.ACROSOME],
+        "nucleus_area_um2": areas[Part.NUCLEUS],
         "vacuole_count": len(hosts),
         "vacuole_area_um2": sum(vacuole_areas, 0.0),
         "vacuole_largest_area_um2": max(vacuole_areas, default=0.0),

@@ -6,6 +6,7 @@ import numpy as np
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.engines.parts.maps import PartMaps
 from sperm_core.geometry.canvas import Canvas
+from sperm_core.geometry.curves import from_xy
 from sperm_core.geometry.tubes import STEP_UM, Tube
 from sperm_core.untangle.heads import Head
 
@@ -27,12 +28,12 @@ def find_coil(maps: PartMaps, flagellum: np.ndarray, head: Head, tube: Tube | No
     stained = canvas.upsample(flagellum[canvas.map_box()]) > _LEVEL
     pieces = cv2.connectedComponents(stained.view(np.uint8))[1]
     um_per_px = maps.field_um_per_px
-    at_edge = np.unique(np.concatenate([*pieces[[0, -1]], *pieces.T[[0, -1]]]))
-    large = np.flatnonzero(np.bincount(pieces[stained]) * um_per_px**2 >= _LEAST_AREA_UM2)
+    areas_um2 = np.bincount(pieces[stained], minlength=1) * um_per_px**2
+    areas_um2[pieces[[0, -1]]] = areas_um2[pieces[:, [0, -1]]] = 0
     corner = head.centre - canvas.local(np.array([head.centre]))[0]
-    for number in np.setdiff1d(large, [0, *at_edge]):
+    for number in np.flatnonzero(areas_um2 >= _LEAST_AREA_UM2):
         piece = pieces == number
-        points = np.argwhere(piece) @ [1j, 1] * um_per_px + corner
+        points = from_xy(cv2.findNonZero(piece.view(np.uint8))) * um_per_px + corner
         gap_um = (abs(points - head.centre) - abs(head.rim(points) - head.centre)).min()
         to_stump_um = 0 if tube is None else abs(points - tube.points[-1]).min()
         if max(gap_um, to_stump_um) <= _MOST_GAP_UM and _is_round(piece, um_per_px):

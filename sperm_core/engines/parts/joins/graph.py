@@ -100,8 +100,7 @@ def build_graph(maps: PartMaps, pieces: Pieces, heads: list[Head], max_gap_um: f
     place = np.concatenate([pieces.points[pieces.exit], [head.centre for head in heads]])
     heading = np.concatenate([pieces.exit_directions[0], np.ones(len(heads))])
     stops = Joins(nodes, nodes, place, heading, place, heading)
-    both = zip(stops.columns(), joins.columns(), strict=True)
-    joins = Joins(*map(np.concatenate, both))
+    joins = Joins(*map(np.concatenate, zip(stops.columns(), joins.columns(), strict=True)))
     features = np.zeros((len(joins.source), 1 + len(described)), np.float32)
     features[: len(nodes), 0], features[len(nodes) :, 1:] = 1, described.T
     order = np.argsort(joins.source, kind="stable")
@@ -180,7 +179,7 @@ def _describe_joins(maps: PartMaps, pieces: Pieces, heads: list[Head], joins: Jo
 def rear_of(maps: PartMaps, head: Head) -> complex:
     """Point from acrosome towards nucleus. It is short where the two are hard to tell apart."""
     nucleus, acrosome = (maps.channels[part][head.box] for part in (Part.NUCLEUS, Part.ACROSOME))
-    lean = cv2.moments((nucleus - acrosome) * head.mask / np.float32(LEVELS))
+    lean = cv2.moments((nucleus - acrosome) * head.mask / LEVELS)
     centre = head.centre / maps.um_per_px - complex(head.box[1].start, head.box[0].start)
     total = complex(lean["m10"], lean["m01"]) - lean["m00"] * centre
     return total * maps.um_per_px / int(np.count_nonzero(head.mask))
@@ -192,15 +191,12 @@ def _evidence(maps: PartMaps, joins: Joins) -> list[np.ndarray]:
     # A bridge of no length has the direction of the piece before it.
     nudge = 1e-3 * np.arange(_BRIDGE_SAMPLES)[:, None] * joins.leaving
     direction = tangents(points + nudge).astype(np.complex64)
-    x, y = direction.real.copy(), direction.imag.copy()
-    seen = channels_at(maps, points)
+    x, y, seen = direction.real.copy(), direction.imag.copy(), channels_at(maps, points)
     cosines = _ORIENTATIONS.real * x + _ORIENTATIONS.imag * y
     aligned = (seen[CENTRELINE] * np.square(np.square(cosines**2))).sum(axis=0)
-    head = seen[1 : Part.MIDPIECE].sum(axis=0)
+    ridge, head = seen[CENTRELINE].sum(axis=0), seen[1 : Part.MIDPIECE].sum(axis=0)
     flow = seen[FLOW][0] * x + seen[FLOW][1] * y
-    along = np.array(
-        [aligned, seen[CENTRELINE].sum(axis=0), seen[0], head, seen[Part.MIDPIECE], flow]
-    )
+    along = np.array([aligned, ridge, seen[0], head, seen[Part.MIDPIECE], flow])
     means = along.mean(axis=1)
     border_um = border_distance_um(maps, points.astype(np.complex64))
     return [

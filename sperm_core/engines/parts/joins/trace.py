@@ -50,10 +50,7 @@ def trace_tails(graph: Graph | None, heads: list[Head], weights: Weights) -> lis
         weights, graph.looks.features, graph.join_features, (source, target), reverse, add_up
     )
     chosen = _choose(graph, search_routes(graph, weights, join_vectors), shared_log_odds)
-    return [
-        Trace(_centreline(graph, route), certainty, target[route].tolist())
-        for route, certainty in chosen
-    ]
+    return [Trace(_centreline(graph, way), sure, target[way].tolist()) for way, sure in chosen]
 
 
 def _centreline(graph: Graph, route: np.ndarray) -> np.ndarray:
