@@ -94,6 +94,9 @@ def _start(
     logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     client = stack.enter_context(connect_to_cluster())
     workers = stack.enter_context(closing(DaskWorkers(client, job, run.recorder.note)))
+    # Prefect would import the first only once the flow has begun, while all else waits.
+    import fastapi  # noqa: F401
+
     import flows.pipeline  # noqa: F401
     from flows.stage_tasks import RunRef
 

@@ -1,10 +1,11 @@
 """A Dask cluster's workers. Dask schedules the calls, among those that have passed our checks."""
 
+import asyncio
+import concurrent.futures
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +30,7 @@ _NEXT_WORKER_S = _RETURN_S + 30
 _CHECK_TIMEOUT_S = 3600
 """A check may have to download the weights."""
 _SPARE_LOST_CHECKS = 2
-_LOST = (KilledWorker, CancelledError)
+_LOST = (KilledWorker, concurrent.futures.CancelledError)
 _ROLES = (False, True)
 """Whether a call runs the network."""
 
@@ -40,7 +41,7 @@ class _Worker:
     n_threads: int
     n_gpus: float
     last_running: float
-    checks: dict[bool, Future] = field(default_factory=dict)
+    checks: dict[bool, "_Sent"] = field(default_factory=dict)
     has_passed: dict[bool, bool] = field(default_factory=dict)
     """Both by role."""
     has_left: bool = False
@@ -49,6 +50,7 @@ class _Worker:
 @dataclass(frozen=True, repr=False)
 class _Sent:
     future: Future
+    answer: concurrent.futures.Future[remote.Answer]
     teams: list[list[_Worker]]
     """Those who may do it, and each call before it, which Dask repeats if its result is lost."""
 
@@ -62,6 +64,7 @@ class DaskWorkers(Workers):
         super().__init__()
         self.size = 1
         self._client, self._job, self._note = client, job, note
+        self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._workers: dict[tuple[str, str], _Worker] = {}
         self._able: dict[bool, list[_Worker]] = {role: [] for role in _ROLES}
         self._refusals: list[str] = []
@@ -84,37 +87,46 @@ class DaskWorkers(Workers):
         before = call.after if call.after and _has_workers(call.after) else None
         sealed = remote.seal(call.function, None if before else call.item, call.timeout_s)
         n_gpus = min(1, *(worker.n_gpus for worker in team)) if call.runs_network else 0
-        future = self._send(
-            call.name,
-            team,
-            sealed,
-            before and before.future,
-            priority=-call.rank,
-            resources={"GPU": n_gpus} if n_gpus else None,
-        )
-        return _Sent(future, [*(before.teams if before else ()), team])
+        resources = {"GPU": n_gpus} if n_gpus else None
+        return self._send(call.name, sealed, team, before, priority=-call.rank, resources=resources)
 
     def result(self, submitted: _Sent) -> Any:
-        while _has_workers(submitted):
-            self._pause(0)
-            try:
-                answer = submitted.future.result(_LOOK_S)
-            except TimeoutError:
-                continue
-            except _LOST:
-                break
-            return answer.open()
+        with suppress(*_LOST):
+            while not concurrent.futures.wait([submitted.answer], _LOOK_S).done:
+                self._pause(0)
+                if not _has_workers(submitted):
+                    break
+            else:
+                return submitted.answer.result().open()
         submitted.future.release()
         raise WorkerLostError(DIED)
 
     def close(self) -> None:
         self.stop.set()
 
-    def _send(self, name: str, team: list[_Worker], *arguments: Any, **options: Any) -> Future:
-        key, addresses = f"{name}-{secrets.token_hex(8)}", [worker.address for worker in team]
-        return self._client.submit(
-            remote.run_sealed, *arguments, key=key, workers=addresses, **options
+    def _send(
+        self,
+        name: str,
+        call: remote.Sealed,
+        team: list[_Worker],
+        before: _Sent | None = None,
+        **options: Any,
+    ) -> _Sent:
+        future = self._client.submit(
+            remote.run_sealed,
+            call,
+            before and before.future,
+            key=f"{name}-{secrets.token_hex(8)}",
+            workers=[worker.address for worker in team],
+            **options,
         )
+
+        async def fetch() -> remote.Answer:
+            return await future
+
+        # A time-out on `future.result` would cancel what other threads are fetching with it.
+        answer = asyncio.run_coroutine_threadsafe(fetch(), self._loop)
+        return _Sent(future, answer, [*(before.teams if before else ()), team])
 
     def _pause(self, seconds: float) -> None:
         """Wait, unless there is nothing left to wait for."""
@@ -140,7 +152,7 @@ class DaskWorkers(Workers):
     def _take_stock(self) -> None:
         self._look_at_cluster()
         for worker in self._workers.values():
-            for role in [role for role, check in worker.checks.items() if check.done()]:
+            for role in [role for role, check in worker.checks.items() if check.answer.done()]:
                 self._judge(worker, role)
         candidates = {role: self._candidates(role) for role in _ROLES}
         for role, workers in candidates.items():
@@ -148,8 +160,11 @@ class DaskWorkers(Workers):
             for worker in workers:
                 if role not in worker.has_passed and role not in worker.checks:
                     sealed = remote.seal(check, self._job, _CHECK_TIMEOUT_S)
-                    worker.checks[role] = self._send("check", [worker], sealed, priority=1)
-            self._able[role] = [worker for worker in workers if worker.has_passed.get(role)]
+                    worker.checks[role] = self._send("check", sealed, [worker], priority=1)
+        self._able = {
+            role: [one for one in workers if one.has_passed.get(role) and not one.checks]
+            for role, workers in candidates.items()
+        }
         self.size = max(1, sum(one.n_threads for one in {*candidates[False], *candidates[True]}))
         if self._n_lost_checks > len(_ROLES) * (len(self._workers) + _SPARE_LOST_CHECKS):
             self._error = ServiceError("The Dask workers keep dying, perhaps for lack of memory.")
@@ -192,8 +207,8 @@ class DaskWorkers(Workers):
     def _judge(self, worker: _Worker, runs_network: bool) -> None:
         objection = None
         try:
-            answer = worker.checks.pop(runs_network).result(_NEXT_WORKER_S)
-        except (*_LOST, TimeoutError):
+            answer = worker.checks.pop(runs_network).answer.result()
+        except _LOST:
             self._n_lost_checks += 1
             return
         except Exception as error:

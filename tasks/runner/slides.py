@@ -79,7 +79,7 @@ class SlideRun:
 class Runner:
     def __init__(self, run: Run, todo: Sequence[SlideSource], workers: Workers) -> None:
         self.run, self.recorder, self.workers, self.stop = run, run.recorder, workers, workers.stop
-        self._n_fields_left = n_fields = sum(len(source.fields) for source in todo)
+        self._n_fields = self._n_fields_left = n_fields = sum(len(source.fields) for source in todo)
         has_scans = any(source.is_scan for source in todo)
         self.progress = RunProgress(len(todo), n_fields, run.watcher, has_scans)
         self._usual_n_fields = max(1, n_fields / len(todo))
@@ -221,11 +221,13 @@ class Runner:
             MOST_FIELDS_PER_BATCH, _MOST_BATCH_S / job.engine.needs(job.settings.segment).field_s
         )
         with self._lock:
-            n_left = self._n_fields_left if self.workers.are_processes else len(admitted.images)
+            n_left, n_all = self._n_fields_left, self._n_fields
             self._n_fields_left -= len(slide.source.fields)
+        if not self.workers.are_processes:
+            n_left = n_all = len(admitted.images)
         # Batches shrink as the run nears its end, so that the workers finish together.
-        share = math.ceil(n_left / self.workers.size)
-        size = min(most, max(share / 2, min(share, most / 8)))
+        share, whole_share = (math.ceil(n / self.workers.size) for n in (n_left, n_all))
+        size = min(most, max(share, min(whole_share, most / 4)))
         works = [*map(admitted.work, admitted.images)]
         return [Batch(few, limit_s) for few in divide(job.store, works, size)]
 
