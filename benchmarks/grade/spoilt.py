@@ -22,13 +22,15 @@ Spoil = Callable[[np.ndarray, list[Sperm], np.random.Generator], np.ndarray]
 
 def _painted(image: np.ndarray, where: np.ndarray, colour: np.ndarray) -> np.ndarray:
     cover = cv2.GaussianBlur(where.astype(np.float32), (0, 0), 2)[..., None]
-    return (image + cover * (colour - image)).round().astype(np.uint8)
+    return (image + cover * (colour - image)).round().clip(0, 255).astype(np.uint8)
 
 
 def _erased(image: np.ndarray, gone: np.ndarray, kept: np.ndarray) -> np.ndarray:
     small = cv2.medianBlur(np.ascontiguousarray(image[::8, ::8]), 31)
     glass = cv2.resize(small, image.shape[1::-1]).astype(np.float32)
-    return _painted(image, (cv2.dilate(gone.view(np.uint8), None, iterations=8) > 0) & ~kept, glass)
+    # Without grain, the smooth band would itself look like a tail.
+    glass += np.random.default_rng(0).normal(0, 1.5, (*gone.shape, 1))
+    return _painted(image, (cv2.dilate(gone.view(np.uint8), None, iterations=10) > 0) & ~kept, glass)
 
 
 def _without_tails(
