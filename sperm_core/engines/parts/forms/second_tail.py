@@ -25,23 +25,26 @@ def second_tails(
     maps: PartMaps, free: list[np.ndarray], tubes: list[Tube | None]
 ) -> dict[int, Tube]:
     """Give each second tail among the `free` branches, by the place of its first in `tubes`."""
+    lines = list(_long_lines(maps, free))
     traced = {place: tube.points for place, tube in enumerate(tubes) if tube is not None}
+    if not lines or not traced:
+        return {}
+    places, ends = np.array(list(traced)), np.array([points[[0, -1]] for points in traced.values()])
+    others = np.concatenate([branch for branch in free if len(branch) > _STEPS_AHEAD])
     first, last = (round(um / STEP_UM) for um in _STEM_UM)
     found = {}
-    for line in _long_lines(maps, free):
-        heading = complex(unit(line[_STEPS_AHEAD] - line[0]))
-        for place, points in traced.items():
-            stem = points[first:last]
+    for line in lines:
+        heading, to_ends_um = complex(unit(line[_STEPS_AHEAD] - line[0])), abs(ends - line[0])
+        for place in places[to_ends_um[:, 0] < 2 * _STEM_UM[1]].tolist():
+            points, stem = traced[place], traced[place][first:last]
             if len(points) < 2 * last or abs(points[:last] - line[0]).min() > _MOST_GAP_UM:
                 continue
             is_along = abs(np.angle(heading / (stem[-1] - stem[0]))) <= _MOST_ANGLE
             # A tail whose trace was lost here goes on as this line.
-            is_anothers = any(
-                abs(other[[0, -1]] - line[0]).min() < _LOST_UM
-                for other in traced.values()
-                if other is not points
-            )
-            if is_along and not is_anothers and not _comes_from_elsewhere(line, heading, free):
+            is_anothers = (to_ends_um[places != place] < _LOST_UM).any()
+            # A tail that only crosses goes on behind the line's start.
+            behind = line[0] - np.array([[_CROSSING_UM], [2 * _CROSSING_UM]]) * heading
+            if is_along and not is_anothers and abs(others - behind).min() >= _MOST_GAP_UM:
                 fork = stem[abs(stem - (line[0] - heading)).argmin()]
                 ahead = line[((line - fork) / heading).real.clip(max=1).argmax() :]
                 axis = evenly_spaced(np.append(fork, ahead), STEP_UM)
@@ -57,10 +60,3 @@ def _long_lines(maps: PartMaps, branches: list[np.ndarray]) -> Iterator[np.ndarr
             flow = np.mean(((x + 1j * y) / tangents(branch)).real)
             if abs(flow) >= _LEAST_FLOW:
                 yield branch if flow > 0 else branch[::-1]
-
-
-def _comes_from_elsewhere(line: np.ndarray, heading: complex, free: list[np.ndarray]) -> bool:
-    """Tell whether the line goes on behind its start, as that of a tail which only crosses does."""
-    behind = line[0] - np.array([[_CROSSING_UM], [2 * _CROSSING_UM]]) * heading
-    others = [branch for branch in free if len(branch) > _STEPS_AHEAD]
-    return any((abs(branch - behind) < _MOST_GAP_UM).any() for branch in others)
