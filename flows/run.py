@@ -130,8 +130,10 @@ def _run_groups(
 
     with ExitStack() as stack:
         stack.enter_context(temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S}))
+        is_up = threading.Event()
         if is_shared:
             wait_for_server()
+            is_up.set()
             stack.enter_context(flow_runs_open(ours.runner.run.job.store, ours.run_id, flow_run.id))
         client = stack.enter_context(SyncClientContext.get_or_create()).client
         # Each flow run is settled after the next, by when the server has long caught up.
@@ -140,9 +142,14 @@ def _run_groups(
             slides = ours.admit(sources)
             if ours.runner.stop.is_set():
                 break
-            wait_for_server()
-            # This client waits for a server that is restarting. A subflow's new one would not.
-            client.hello()
+            if not is_up.is_set() and len(slides) > ours.runner.workers.size:
+                ours.work_ahead(slides, until=is_up)
+            try:
+                wait_for_server()
+                # This client waits for a server that is restarting. A subflow's new one would not.
+                client.hello()
+            finally:
+                is_up.set()
             state = analyse_slides(ours, slides, return_state=True)
             if state.is_crashed() or state.name == "Failed":
                 raise ServiceError(f"The flow run ended as {state.name}: {state.message}")

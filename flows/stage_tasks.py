@@ -1,7 +1,9 @@
 """A stage as a Prefect task. Prefect sees keys, and never a name, in parameters or in errors."""
 
 import logging
+import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self, cast
 
 from prefect import Task
@@ -60,6 +62,12 @@ class RunRef(BaseModel):
             references.append(reference := SlideRef(key=slide.key))
             reference._slide, reference._run = slide, self
         return references
+
+    def work_ahead(self, slides: Sequence[SlideRef], until: threading.Event) -> None:
+        """Keep the workers busy while Prefect starts. Those stages' tasks then show less time."""
+        begin = partial(self._runner.work_ahead, until=until)
+        arguments = begin, [slide._slide for slide in slides]
+        threading.Thread(target=self._runner.each, args=arguments, daemon=True).start()
 
     def unseen_problems(self) -> list[Problem]:
         """Give those that no flow run has answered for yet."""

@@ -9,11 +9,14 @@ It keeps to two cores, and needs Linux. It fails if an aim is missed, as a short
 import argparse
 import os
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.labelled_data import data_folder
 from benchmarks.markdown_table import print_table
@@ -24,7 +27,7 @@ from benchmarks.speed.whole_run import WholeRun, whole_run
 from benchmarks.speed.yardstick import yardstick_s
 
 _CORES = 2
-_PARTS = ("crowds", "pipeline", "sam")
+_PARTS = ("crowds", "growing", "pipeline", "sam")
 _ROW_ORDER = [(name, "ascending") for name in ("slide_id", "field_id", "sperm_id")]
 
 
@@ -44,6 +47,8 @@ def main() -> None:
     aims: dict[str, bool] = {}
     if "crowds" in given.only:
         aims |= _crowds(min(given.slides, 6))
+    if "growing" in given.only:
+        aims |= _growing(files[:61], given.rounds)
     if {"pipeline", "sam"} & set(given.only):
         unit_s = _on_all_cores(yardstick_s)
         print(f"The yardstick takes {unit_s:.2f} s a field.\n")
@@ -65,12 +70,15 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
     """A machine's speed drifts by as much as the overhead, so the three take turns, in rounds."""
     n_fields = sum(map(len, slides))
     bare_s, two_s, one_s, start_up_s = [], [], [], []
+    beside_s: dict[str, float] = defaultdict(float)
     with tempfile.TemporaryDirectory() as scratch:
 
         def steady(n_workers: int) -> tuple[float, float, WholeRun]:
             """Start-up is the time of a run with one field for each worker."""
             start_up = whole_run([slides[0][:n_workers]], n_workers, Path(scratch))
             run = whole_run(slides, n_workers, Path(scratch))
+            for name, seconds in run.cpu_s.items() if n_workers == _CORES else ():
+                beside_s[name] += (seconds - start_up.cpu_s[name]) / n_fields / n_rounds
             return (run.seconds - start_up.seconds) / (n_fields - n_workers), start_up.seconds, run
 
         first_start_s = whole_run([slides[0][:_CORES]], _CORES, Path(scratch)).seconds
@@ -97,6 +105,7 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
     early_gb = two.peak_gb(start_up_s[-1] + (two.seconds - start_up_s[-1]) / 4)
     last_gb, store_kb = two.peak_gb(two.seconds), two.store_bytes / n_fields / 1e3
     n_counted = two.sperm["duplicate_of"].null_count
+    decode_s = _decode_s([slide[0] for slide in slides])
     figures = {
         "Fields": n_fields,
         "Sperm counted, and by the bare loop": f"{n_counted}, {bare.n_sperm}",
@@ -106,16 +115,41 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
         "Start-up, and the first time": f"{fmean(start_up_s):.0f} s, {first_start_s:.0f} s",
         "Largest process, a quarter in and at the end": f"{early_gb:.2f} GB, {last_gb:.2f} GB",
         "Store": f"{store_kb:.0f} kB a field",
+        "Against the yardstick, with start-up": f"{unit_s * n_fields / two.seconds:.0f}×",
     }
+    for name, seconds in beside_s.items():
+        figures[f"CPU time of {name}, against Pillow's decoding"] = f"{seconds / decode_s:.2f}×"
     print_table(["", ""], list(figures.items()))
     return {
-        "40 times the yardstick": unit_s / fmean(two_s) >= 40,
+        "60 times the yardstick": unit_s / fmean(two_s) >= 60,
+        "half a decoding in any process but a worker": max(beside_s.values()) <= decode_s / 2,
         "at most 10% added": added <= 0.10,
         "two workers 1.7 times as fast as one": gain >= 1.7,
         "the same results each way": is_same and n_counted == bare.n_sperm,
         "under 1.5 GB, and flat": last_gb < min(1.5, 1.1 * early_gb),
         "at most 300 kB a field": store_kb <= 300,
     }
+
+
+def _decode_s(files: list[Path]) -> float:
+    start = time.process_time()
+    for file in files * 4:
+        np.asarray(Image.open(file).convert("RGB"))
+    return (time.process_time() - start) / len(files) / 4
+
+
+def _growing(files: list[Path], n_rounds: int) -> dict[str, bool]:
+    """Time a slide, and then one more field in it. Start-up is the time of a slide of one field."""
+    first_s = more_s = 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        whole_run([files[:1]], _CORES, Path(scratch))
+        for _ in range(n_rounds):
+            start_up_s = whole_run([files[:1]], _CORES, Path(scratch)).seconds
+            first = whole_run([files[:-1]], _CORES, Path(scratch))
+            first_s += first.seconds - start_up_s
+            more_s += whole_run([files], _CORES, Path(scratch), first).seconds - start_up_s
+    print(f"One more field in a slide of {len(files) - 1} takes {more_s / first_s:.0%} as long.\n")
+    return {"one more field under 15% of the first run": more_s < 0.15 * first_s}
 
 
 def _with_range(overall: float, rounds: np.ndarray, form: str) -> str:

@@ -74,6 +74,7 @@ class SlideRun:
     artifacts: dict[str, Artifact] = field(default_factory=dict)
     outcomes: dict[Stage, Outcome] = field(default_factory=dict)
     has_ended: bool = False
+    in_turn: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Runner:
@@ -122,6 +123,12 @@ class Runner:
         for stage in STAGES[1:]:
             self.run_stage(slide, stage)
 
+    def work_ahead(self, slide: SlideRun, until: threading.Event) -> None:
+        """Begin on its fields. Whoever comes to these stages later finds their outcome."""
+        for stage in FIELD_STAGES:
+            if not until.is_set():
+                self.run_stage(slide, stage)
+
     def run_stage(self, slide: SlideRun, stage: Stage) -> None:
         for n_try in count(1):
             if slide.has_ended or self.stop.is_set():
@@ -137,12 +144,14 @@ class Runner:
         is_last_try, step = n_try > len(RETRY_DELAYS_S), stage
         try:
             for step in STAGES[: STAGES.index(stage) + 1]:
-                if step not in slide.outcomes:
+                with slide.in_turn:
+                    if step in slide.outcomes:
+                        continue
                     if self.stop.is_set() or slide.has_ended:
                         raise StoppedError
                     slide.outcomes[step] = outcome = self._try(slide, step, is_last_try)
-                    self._passed(slide, step, len(slide.source.fields))
-                    self.recorder.count(step, "computed" if outcome.was_computed else "cached")
+                self._passed(slide, step, len(slide.source.fields))
+                self.recorder.count(step, "computed" if outcome.was_computed else "cached")
         except Exception as error:
             if isinstance(error, ServiceError):
                 self.abort(error)

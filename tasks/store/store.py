@@ -193,7 +193,7 @@ def _is_synced(path: str) -> bool:
 
 def encode(record: BaseModel) -> bytes:
     # Unlike pydantic's own encoder, this takes file names that are not valid UTF-8.
-    return json.dumps(record.model_dump(), indent=1).encode()
+    return json.dumps(record.model_dump()).encode()
 
 
 class _Version(BaseModel):
