@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, chdir, closing, suppress
 from contextvars import copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, check_model, prepare
 from tasks.runner.run import carry_out, slides_to_do
 from tasks.runner.slides import Runner, in_groups
-from tasks.runner.workers import result_of
+from tasks.storage.threads import result_of
 
 if TYPE_CHECKING:
     from flows.stage_tasks import RunRef, SlideRef
@@ -80,6 +80,8 @@ def _start(
         use_given_server()
         wait_for_server = check_given_server
     else:
+        # Prefect would read anyone's .env or prefect.toml in the working folder.
+        stack.enter_context(chdir(where().folder))
         wait_for_server = stack.enter_context(own_server(where(), n_slides=len(todo)))
     if request.scheduler is None:
         needs = job.engine.needs(job.settings.segment)

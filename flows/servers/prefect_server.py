@@ -6,14 +6,17 @@ Prefect reads its settings from the environment when it is imported, so import i
 
 import gc
 import os
+import re
 import secrets
 import shutil
 import socket
+import ssl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from urllib.request import getproxies
 
 from flows.servers.processes import Workspace, owned, start_module
 from tasks.errors import ServiceError
@@ -82,14 +85,16 @@ def own_server(
     """
     has_started = started_file(where.folder)
     home = has_started.parent
-    if not has_started.exists():
-        # A first start that was cut short leaves the database half made.
+    made_by = has_started.read_text("utf-8") if has_started.exists() else None
+    if made_by is None or _numbers(made_by) > _numbers(version("prefect")):
+        # A first start that was cut short leaves it half made, and a newer Prefect unreadable.
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir()
     # A user's other Prefect settings could point this server at their database.
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]
     _bypass_proxies()
+    _forget_stale_certificates()
     login = f"spermflow:{secrets.token_urlsafe(18)}"
     # The port stays ours while the server restarts, and requests wait in its queue.
     with socket.create_server(("127.0.0.1", ui_port or 0)) as listener:
@@ -103,7 +108,7 @@ def own_server(
         environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(home / "ui")
         if n_slides and n_slides <= _FEW_SLIDES:
             environment["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "1"
-        if has_started.exists() and has_started.read_text("utf-8") == version("prefect"):
+        if made_by == version("prefect"):
             environment["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
         log_name = "prefect_server" if ui_port is None else "ui"
         process = start_module(__name__, where, log_name, environment, listener.fileno())
@@ -143,10 +148,33 @@ def _answers(url: str) -> bool:
         return False
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
 def _bypass_proxies() -> None:
+    """Reach loopback directly. S3 may still need the user's proxy."""
+    if getproxies():
+        import httpx
+
+        try:
+            httpx.Client(verify=False).close()
+        except (ImportError, ValueError, httpx.InvalidURL):
+            # Prefect's client fails on SOCKS or IPv6, even unused. That of S3 reads NO_PROXY first.
+            os.environ.setdefault("NO_PROXY", os.environ.get("no_proxy", "127.0.0.1"))
+            os.environ["no_proxy"] = "*"
     for name in ("NO_PROXY", "no_proxy"):
         before = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = ",".join(filter(None, [before, "127.0.0.1"])) if before != "*" else "*"
+
+
+def _forget_stale_certificates() -> None:
+    """Prefect loads them when it is imported, although our server speaks plain HTTP."""
+    if file := os.environ.get("SSL_CERT_FILE"):
+        try:
+            ssl.create_default_context(cafile=file)
+        except OSError:
+            del os.environ["SSL_CERT_FILE"]
 
 
 def _serve(listener: int) -> None:

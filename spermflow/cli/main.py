@@ -1,5 +1,6 @@
 """The entry point: parsing, exit statuses, and errors without tracebacks."""
 
+import io
 import os
 import signal
 import sys
@@ -99,7 +100,27 @@ def execute(arguments: list[str], app: App = app) -> int:
         return ABORTED
 
 
+def _work_in_utf8() -> None:
+    """Any locale must hold any name. Python fixes its encoding when it starts, so start again."""
+    if sys.getfilesystemencoding() != "utf-8":
+        # A terminal that is said to show only ASCII nearly always shows UTF-8.
+        shown = sys.stdout.encoding.replace("ascii", "utf-8")
+        variables = {"PYTHONIOENCODING": shown, **os.environ, "PYTHONUTF8": "1"}
+        command = [os.fsencode(sys.executable), b"-Xutf8", *map(_in_utf8, sys.orig_argv[1:])]
+        os.execve(sys.executable, command, variables)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _in_utf8(argument: str) -> bytes:
+    """Convert what was typed in the locale's encoding. A file keeps the name that it has."""
+    typed = os.fsencode(argument)
+    is_utf8 = typed.decode(errors="replace").encode() == typed
+    return typed if is_utf8 or os.path.lexists(typed) else argument.encode(errors="surrogateescape")
+
+
 def main() -> None:
+    _work_in_utf8()
     start_quickly()
     # A scheduler's SIGTERM deserves the same orderly end as Ctrl-C.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 import webbrowser
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 
 import httpx
@@ -29,7 +29,7 @@ def serve_ui(port: int, number: int, open_browser: bool) -> None:
             f"No local run has been recorded in {folder} yet. Start `spermflow run` or "
             "`spermflow demo` first."
         )
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    with suppress(KeyboardInterrupt), chdir(folder), ExitStack() as stack:
         try:
             wait_for_server = stack.enter_context(
                 own_server(Workspace(folder, is_ours=False), port)

@@ -16,8 +16,9 @@ from tasks.processes.machine import worker_environments
 from tasks.processes.quick_start import GPU_VARIABLE
 from tasks.runner.request import Run, check_model, is_usual_model
 from tasks.runner.slides import Runner, in_groups, load_stages
-from tasks.runner.workers import DIED, Call, WorkerLostError, Workers, result_of
+from tasks.runner.workers import DIED, Call, WorkerLostError, Workers
 from tasks.stages.work import Job
+from tasks.storage.threads import result_of
 
 LEAST_FIELDS_FOR_PROCESSES = 24
 """Each takes a second to start. Threads wait for each other a quarter of the time."""

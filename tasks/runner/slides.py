@@ -20,7 +20,7 @@ from tasks.runner.cache import Batch, advance, divide, join, remember, whole_sli
 from tasks.runner.progress import RunProgress
 from tasks.runner.request import Run
 from tasks.runner.sampling import sample_scan
-from tasks.runner.workers import DIED, PLAIN_CALL_S, Call, WorkerLostError, Workers, result_of
+from tasks.runner.workers import DIED, PLAIN_CALL_S, Call, WorkerLostError, Workers
 from tasks.stages.ingest import Ingested, ingest, unchanged_files
 from tasks.stages.mapper import Mapper
 from tasks.stages.publish import publish
@@ -37,6 +37,7 @@ from tasks.stages.table import (
 from tasks.stages.work import Job, Slide
 from tasks.storage.copies import MOST_COPIES
 from tasks.storage.locations import cause
+from tasks.storage.threads import result_of
 from tasks.store.artifacts import Artifact, Failure
 
 SLIDES_PER_GROUP = 200

@@ -4,13 +4,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from tasks.errors import StoppedError, TransientError
+from tasks.errors import TransientError
 from tasks.stages.mapper import attempt
 from tasks.stages.work import Result
 from tasks.store.artifacts import Failure
@@ -98,14 +97,6 @@ class Workers(ABC):
         singly = (replace(call, item=[item]) for item in call.item)
         with self.suspects:
             return [self._outcomes(one, self.submit(one))[0] for one in singly]
-
-
-def result_of(future: Future[Result], stop: threading.Event | None = None) -> Result:
-    """Wait in short spells, since on Windows Ctrl-C does not end one."""
-    while not wait([future], 0.2).done:
-        if stop and stop.is_set():
-            raise StoppedError
-    return future.result()
 
 
 def _attempt_each(function: Callable[[Any], Result], items: list[Any]) -> list[Result | Failure]:

@@ -1,10 +1,12 @@
 """Hiding the wait for many small requests."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from tasks.errors import StoppedError
 from tasks.storage.locations import Location, S3Path
 
 Item = TypeVar("Item")
@@ -31,8 +33,16 @@ def in_threads(
         for item in items:
             waiting.append(threads.submit(function, item))
             if len(waiting) > 2 * n_threads:
-                yield waiting.popleft().result()
+                yield result_of(waiting.popleft())
         while waiting:
-            yield waiting.popleft().result()
+            yield result_of(waiting.popleft())
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def result_of(future: Future[Result], stop: threading.Event | None = None) -> Result:
+    """Wait in short spells, since on Windows Ctrl-C does not end one."""
+    while not wait([future], 0.2).done:
+        if stop and stop.is_set():
+            raise StoppedError
+    return future.result()
