@@ -5,6 +5,7 @@ import json
 import mimetypes
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -71,7 +72,8 @@ class Store:
 
     def key(self, name: str) -> str:
         """Make what stands for a name outside the store, where it might identify a patient."""
-        return hmac.new(self.secret.encode(), os.fsencode(name), "sha256").hexdigest()[:20]
+        in_any_locale = name.encode("utf-8", sys.getfilesystemencodeerrors())
+        return hmac.new(self.secret.encode(), in_any_locale, "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
         if self.newer and (data := self.newer.get(self.full_path(path))):

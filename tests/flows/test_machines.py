@@ -82,3 +82,11 @@ def test_prefect_is_reached_directly_and_s3_keeps_its_proxy(servers, proxy, vari
         _bypass_proxies()
         assert _answers(os.environ["PREFECT_API_URL"])
         assert os.environ["NO_PROXY"] == for_s3
+
+
+def test_python_runs_in_a_locale_that_is_not_utf8(tmp_path):
+    write_slide(tmp_path / "in" / NAME, 1)
+    call = f"import spermflow; spermflow.run('in', out='s', um_per_px={UM_PER_PX}, direct=True)"
+    command = [sys.executable, "-c", call]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | ASCII_LOCALE, check=True)
+    assert [row["slide_id"] for row in rows(tmp_path / "s", "slides")] == [NAME]
