@@ -11,6 +11,8 @@ import pyarrow as pa
 from sperm_core.base.errors import InputError
 from sperm_core.base.sperm import Part, Sperm
 from sperm_core.base.wording import listed
+from tasks.publishing.change import caught_up
+from tasks.results.changes import Change, Span
 from tasks.results.published import published_fields, published_tables, source_image, whole_table
 from tasks.store.runs import RunRecord
 from tasks.store.slides import read_slide
@@ -110,10 +112,11 @@ class Results:
         name
             `slides`, `fields` or `sperm`; or `samples` or `problems`, which have no such columns.
         """
+        store = caught_up(self._store)
         if name in DERIVED_TABLES:
-            return whole_table(self._store, name).to_pandas()
-        frame = _frame(whole_table(self._store, name))
-        slides = frame if name == "slides" else _frame(whole_table(self._store, "slides"))
+            return whole_table(store, name).to_pandas(maps_as_pydicts="strict")
+        frame = _frame(whole_table(store, name))
+        slides = frame if name == "slides" else _frame(whole_table(store, "slides"))
         sheet = pd.DataFrame(slides["metadata"].tolist(), slides["slide_id"])
         if "sample_id" in frame:
             sheet = sheet.drop(columns="sample_id", errors="ignore")
@@ -121,6 +124,22 @@ class Results:
         sheet.columns = [f"sheet_{column}" if column in frame else column for column in sheet]
         frame = frame.drop(columns="metadata", errors="ignore")
         return frame if sheet.empty else frame.join(sheet, on="slide_id")
+
+    def changes(
+        self, since: str | None = None, slide: str | None = None, sample: str | None = None
+    ) -> tuple[pd.DataFrame, str]:
+        """List the store's changes in order, as `spermflow changes` does, and give the next cursor.
+
+        Parameters
+        ----------
+        since
+            A cursor that an earlier call gave. By default all changes are listed.
+        slide, sample
+            Only those of this `slide_id` or `sample_id`.
+        """
+        span = Span.since(self._store, since)
+        rows = list(map(vars, span.changes(slide, sample)))
+        return pd.DataFrame(rows, columns=list(Change.__annotations__)), span.cursor
 
     def field(self, slide_id: str, field_id: str) -> Field:
         """Read a field's image and masks.

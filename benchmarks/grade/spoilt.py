@@ -30,7 +30,9 @@ def _erased(image: np.ndarray, gone: np.ndarray, kept: np.ndarray) -> np.ndarray
     glass = cv2.resize(small, image.shape[1::-1]).astype(np.float32)
     # Without grain, the smooth band would itself look like a tail.
     glass += np.random.default_rng(0).normal(0, 1.5, (*gone.shape, 1))
-    return _painted(image, (cv2.dilate(gone.view(np.uint8), None, iterations=10) > 0) & ~kept, glass)
+    return _painted(
+        image, (cv2.dilate(gone.view(np.uint8), None, iterations=10) > 0) & ~kept, glass
+    )
 
 
 def _without_tails(

@@ -11,6 +11,10 @@ StorePath = Annotated[str, Parameter(help="The folder or `s3://` URL that `--out
 AnalysisName = Annotated[
     str | None, Parameter(help="The name or id of an analysis. By default the current one.")
 ]
+Since = Annotated[
+    str | None,
+    Parameter(help="Only what changed after this cursor, which an earlier call printed."),
+]
 Json = Annotated[bool, Parameter(name="--json")]
 Device = Literal["auto", "cpu", "cuda"]
 Port = Annotated[

@@ -17,8 +17,10 @@ from spermflow.cli.evaluate import evaluate
 from spermflow.cli.export import export
 from spermflow.cli.lab.agreement import agreement
 from spermflow.cli.lab.calibrate import calibrate
+from spermflow.cli.lab.changes import changes
 from spermflow.cli.lab.review import review
 from spermflow.cli.lab.scale import scale
+from spermflow.cli.lab.sign import sign
 from spermflow.cli.lab.verdicts import verdicts
 from spermflow.cli.prune import prune
 from spermflow.cli.report import report
@@ -59,6 +61,8 @@ _VERBS: list[Callable[..., int | None]] = [
     status,
     report,
     review,
+    sign,
+    changes,
     verdicts,
     agreement,
     calibrate,

@@ -25,6 +25,7 @@ from tasks.store.history.versions import Details, History
 from tasks.store.layout import labels_path, masks_path, record_key, record_path, tombstone_path
 from tasks.store.leases import Say, without_runs
 from tasks.store.people.corrections import masks_in_use
+from tasks.store.people.signatures import Signature
 from tasks.store.people.tombstones import Tombstones, add_to_tombstone, read_tombstone
 from tasks.store.people.verdicts import files_about, short
 from tasks.store.runs import REMOVED, RunRecord, all_runs
@@ -73,7 +74,10 @@ def erase(store: Store, typed_id: str, on_wait: Say) -> Erasure:
         delete_objects(store, traces.objects(), check)
         for history in traces.histories:
             gone = dict.fromkeys(shown.analysis for shown in traces.analyses)
-            while not history.commit("removed", {**gone}, details=Details(), former=[]):
+            is_done = history.version.event and history.version.event.kind == "removed"
+            while not is_done and not history.commit(
+                "removed", {**gone}, details=Details(), former=[]
+            ):
                 check()
             settle(history)
         delete_objects(store, unused_objects(store, traces.analyses), check)
@@ -133,7 +137,20 @@ class _Traces:
         verdicts = files_about(store, self.key, self._only_its)
         said = (sized for digest in verdicts.keys() - self._others for sized in verdicts[digest])
         ties = (path for path in store.sizes(layout.WORKED_ON) if path[-64:] in self._only_its)
-        named = [*pages, *requests, *ties, *map(labels_path, self._only_its), *self._index()]
+        keys = {history.key for history in self.histories}
+        signed = [
+            path
+            for path in store.records(layout.SIGNATURES)
+            if (one := store.load(path, Signature)) and not keys.isdisjoint(one.slide_keys)
+        ]
+        named = [
+            *signed,
+            *pages,
+            *requests,
+            *ties,
+            *map(labels_path, self._only_its),
+            *self._index(),
+        ]
         return chain(_sized(store, named), store.walk(layout.COMPARISONS), masks, said)
 
     def problem_without(self, row: Row) -> Row | None:
@@ -155,7 +172,7 @@ class _Traces:
             for slide in all_slides(shown):
                 key = self._store.key(slide.slide_id)
                 # Only a slide's foremost result counts. Others may be from before a mix-up's end.
-                if key in met and slide.shows(images):
+                if (key in met or is_history(shown)) and slide.shows(images):
                     holding.add(key)
                 elif key != self.key:
                     digests = {slide.content, *slide.digests, *slide.labelled}

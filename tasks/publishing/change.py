@@ -50,13 +50,14 @@ def change(
         before, changes = history.version, decide()
         details = before.details.model_copy(update=said)
         what = kind
-        for analysis in {**before.shown, **changes}:
+        # The current analysis comes last, and so names the event.
+        for analysis in sorted({**before.shown, **changes}, reverse=True):
             shown, old = view(history.store, analysis), history.shown(analysis)
             new = changes.get(analysis, old)
             if new and not is_history(shown):
                 new = changes[analysis] = _up_to_date(shown, history, new, details)
                 tie_to_pixels(shown, new)
-                if old and what == "updated":
+                if old and new != old and kind in ("published", "updated"):
                     what = _what_happened(old, new)
             if new and new == old:
                 changes.pop(analysis, None)
@@ -108,14 +109,17 @@ def catch_up(store: Store) -> None:
     list(overlapped(store.root, store.delete, marks))
 
 
-def with_new_verdicts(store: Store) -> Store:
-    """Give a store to read, whose slides have the verdicts that no writer has applied yet."""
-    newer = {}
-    for history in (History(store, key) for key in _judged(store, people.pending(store))):
-        for shown in live_analyses(store):
-            if result := history.shown(shown.analysis):
+def caught_up(store: Store) -> Store:
+    """Give a store to read, whose slides are as `catch_up` would leave them. Write nothing."""
+    store, newer = replace(store, newer={}), {}
+    judged = _judged(store, people.pending(store))
+    for key in judged.union(key for key, _ in pending_versions(store)):
+        history = History(store, key)
+        for shown in (view(store, analysis) for analysis in history.version.shown):
+            result = history.shown(shown.analysis)
+            if result and key in judged and not is_history(shown):
                 result = _up_to_date(shown, history, result, history.version.details)
-                newer[shown.full_path(layout.slide_path(history.key))] = encode(result)
+            newer[shown.full_path(layout.slide_path(key))] = encode(result) if result else b""
     return replace(store, newer=newer)
 
 
@@ -170,7 +174,12 @@ def move_slide(store: Store, earlier: SlideRecord, new_id: str, location: str, r
         if new.commit("renamed", changes, run_id, details=details, former=former, is_vacated=False):
             break
     while results := moving():
-        old.commit("renamed", dict.fromkeys(results), run_id, is_vacated=True)
+        changes = dict.fromkeys(results)
+        for name in old.version.shown.keys() - results.keys():
+            # A named analysis may still have other images under the id, which is now nobody's.
+            if (other := old.shown(name)) and not is_history(view(store, name)):
+                changes |= {name: None, _free_number(old, other, changes): other}
+        old.commit("renamed", changes, run_id, is_vacated=True)
     # In this order, so that the two are never taken for twins.
     settle(old)
     settle(new)
@@ -251,6 +260,10 @@ def _described(
 
 
 def _what_happened(old: SlideRecord, new: SlideRecord) -> Kind:
+    if old.engine_result_id != new.engine_result_id:
+        return "published"
+    if (old.metadata, old.sample_id) != (new.metadata, new.sample_id):
+        return "described"
     if new.summary["reviewed_at"] not in (None, old.summary["reviewed_at"]):
         return "reviewed"
     return "updated" if old.verdicts == new.verdicts else "verdicts"

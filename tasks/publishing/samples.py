@@ -1,19 +1,21 @@
 """The `samples` table: one file for each sample, pooled from its slides' results."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.sample import Replicate, SampleFlag, counted_slides, pool
 from tasks.publishing.problems import is_held_back
-from tasks.publishing.read import OUR_COLUMNS, read_all_rows, stored_columns, with_figures
+from tasks.publishing.read import OUR_COLUMNS, read_rows, stored_columns, table_keys, with_figures
+from tasks.storage.digests import digest_of
 from tasks.storage.parquet import Row, encode_rows
 from tasks.storage.threads import overlapped
 from tasks.store.analyses import is_history
-from tasks.store.history.versions import History, members, pending_versions
-from tasks.store.layout import table_path
+from tasks.store.history.versions import History, members
+from tasks.store.layout import record_key, table_path
+from tasks.store.people.signatures import read_signatures
 from tasks.store.slides import SlideRecord, all_slides, read_slide, sample_in_sheet
 from tasks.store.store import Store
 from tasks.store.tables import SCHEMAS
@@ -21,29 +23,43 @@ from tasks.store.tables import SCHEMAS
 
 def refresh_sample(store: Store, sample_key: str) -> None:
     """Write its row again. Looking once more afterwards makes the last of several writers right."""
-    path, row = table_path("samples", sample_key), _pool_members(store, sample_key)
+    path, row = table_path("samples", sample_key), pool_sample(store, sample_key)
     while True:
         if row is None:
             store.delete(path)
         else:
             store.publish(path, encode_rows([row], SCHEMAS["samples"]))
-        written, row = row, _pool_members(store, sample_key)
+        written, row = row, pool_sample(store, sample_key)
         if row == written:
             return
 
 
-def read_samples(store: Store) -> Iterator[Row]:
+def read_samples(store: Store, keys: Iterable[str] | None = None) -> Iterator[Row]:
     """Read the table, in no order. Where its files may lag, work it out from the slides."""
-    if stored_columns(store) == OUR_COLUMNS and not (store.newer or pending_versions(store)):
-        return read_all_rows(store, "samples")
-    by_sample = defaultdict(set)
-    for slide in all_slides(store):
-        by_sample[store.key(slide.sample)].add(store.key(slide.slide_id))
-    rows = overlapped(store.root, lambda key: _pool_members(store, key, by_sample[key]), by_sample)
-    return filter(None, rows)
+    lagging = defaultdict[str, set[str]](set)
+    for history in (History(store, key) for key in set(map(record_key, store.newer))):
+        lagging.update({key: set() for key in history.version.samples})
+    for slide in all_slides(store) if stored_columns(store) != OUR_COLUMNS else ():
+        lagging[store.key(slide.sample)].add(store.key(slide.slide_id))
+
+    def read(key: str) -> Row | None:
+        if key in lagging:
+            return pool_sample(store, key, lagging[key])
+        return next(iter(read_rows(store, "samples", key)), None)
+
+    keys = {*table_keys(store, "samples"), *lagging} if keys is None else keys
+    return filter(None, overlapped(store.root, read, keys))
 
 
-def _pool_members(store: Store, sample_key: str, also: Collection[str] = ()) -> Row | None:
+def basis_of(slide: Row) -> str:
+    """Say what stands behind the figure in a row of `slides`."""
+    if slide.get("reviewed_at"):
+        return "reviewed"
+    is_outdated = SlideFlag.CALIBRATION_OUTDATED in slide["flags"]
+    return "calibrated" if slide.get("calibration_id") and not is_outdated else "automatic"
+
+
+def pool_sample(store: Store, sample_key: str, also: Collection[str] = ()) -> Row | None:
     keys = sorted({*members(store, sample_key), *also})
     found = dict(zip(keys, overlapped(store.root, partial(read_slide, store), keys), strict=True))
     inside = (slide for slide in found.values() if slide and store.key(slide.sample) == sample_key)
@@ -58,7 +74,18 @@ def _pool_members(store: Store, sample_key: str, also: Collection[str] = ()) -> 
         version = History(store, key).version
         if version.details.sample_id == sample_id and not version.is_vacated:
             missing.append(version.details.slide_id)
-    return _row(sorted(slides, key=lambda slide: slide.slide_id), missing)
+    row = _row(sorted(slides, key=lambda slide: slide.slide_id), missing)
+    row |= {"sample_key": sample_key, "status": "preliminary"}
+    for signature in () if store.analysis else read_signatures(store, sample_key)[-1:]:
+        is_same = signature.sample["result_id"] == row["result_id"]
+        row |= {
+            "status": "signed" if is_same else "changed_since_signed",
+            "signed_by": signature.by,
+            "signed_at": signature.at,
+            "signed_reason": signature.reason,
+            "signed_percent_normal": signature.sample["percent_normal"],
+        }
+    return dict.fromkeys(SCHEMAS["samples"].names) | row
 
 
 def _row(slides: list[SlideRecord], missing: list[str]) -> Row:
@@ -76,10 +103,10 @@ def _row(slides: list[SlideRecord], missing: list[str]) -> Row:
                 )
             met.update(image for image, counts in slide.counts.items() if counts[0])
         replicates.append(replicate)
-    values = defaultdict(set)
+    values = defaultdict[str, dict[str, str]](dict)
     for heading, cell in (pair for slide in slides for pair in slide.metadata.items()):
         if cell and sample_in_sheet({heading: cell}) is None:
-            values[heading].add(" ".join(cell.casefold().split()))
+            values[heading].setdefault(" ".join(cell.casefold().split()), cell)
     differing = sorted(heading for heading, cells in values.items() if len(cells) > 1)
     n_failed = sum(slide.summary["n_fields_failed"] for slide in slides)
     doubts = {
@@ -89,14 +116,45 @@ def _row(slides: list[SlideRecord], missing: list[str]) -> Row:
         SampleFlag.FAILED_FIELDS: n_failed,
     }
     pooled = pool(replicates)
-    return vars(pooled) | {
-        "sample_id": slides[0].sample,
-        "slide_ids": list(pooled.slide_ids),
-        "flags": [*pooled.flags, *raised(doubts)],
-        "counted_slide_ids": sorted(slide.slide_id for slide in counted_slides(replicates)),
-        "missing_slide_ids": sorted(missing),
-        "n_fields_failed": n_failed,
-        "differing_details": differing,
+    counted = {replicate.slide_id for replicate in counted_slides(replicates)}
+    rows = [slide.summary for slide in slides if slide.slide_id in counted]
+    # Defects are not known image by image, so those of a shared image would count twice.
+    is_exact = pooled.percent_normal is not None and not doubts[SampleFlag.SHARED_IMAGES]
+    return (
+        vars(pooled)
+        | (_defects(rows) if is_exact else {})
+        | {
+            "result_id": digest_of(slides[0].sample, [slide.result_id for slide in slides])[:16],
+            "basis": sorted(set(map(basis_of, rows))),
+            "metadata": {
+                h: min(cells.values()) for h, cells in values.items() if h not in differing
+            },
+            "sample_id": slides[0].sample,
+            "slide_ids": list(pooled.slide_ids),
+            "flags": [*pooled.flags, *raised(doubts)],
+            "counted_slide_ids": sorted(counted),
+            "missing_slide_ids": sorted(missing),
+            "n_fields_failed": n_failed,
+            "differing_details": differing,
+        }
+    )
+
+
+def _defects(slides: list[Row]) -> Row:
+    """Pool the percentages of defects by the sperm assessed, and TZI by those that it counts."""
+    names = [f"percent_{part}_defects" for part in ("head", "midpiece", "tail", "cytoplasm")]
+    counts = [[(row.get(name) or 0) * row["n_assessed"] for name in names] for row in slides]
+    n_assessed = sum(row["n_assessed"] for row in slides)
+    pooled = {
+        name: sum(each) / n_assessed
+        for name, each in zip(names, zip(*counts, strict=True), strict=True)
+        if all(row.get(name) is not None for row in slides)
+    }
+    parts = [
+        (sum(each), row["tzi"]) for each, row in zip(counts, slides, strict=True) if row["tzi"]
+    ]
+    return pooled | {
+        "tzi": sum(n for n, _ in parts) / sum(n / tzi for n, tzi in parts) if parts else None
     }
 
 

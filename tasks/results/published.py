@@ -14,7 +14,7 @@ from sperm_core.formats.images import decode_image
 from sperm_core.formats.pixels import encode_png
 from sperm_core.measure.measurements import CENTRELINE_COLUMNS
 from tasks.inputs.scan_files import scan_at
-from tasks.publishing.change import with_new_verdicts
+from tasks.publishing.change import caught_up
 from tasks.publishing.problems import read_problems
 from tasks.publishing.read import decoded, read_written, summary_row, table_keys
 from tasks.publishing.samples import read_samples
@@ -28,11 +28,11 @@ from tasks.storage.parquet import Row, each_row, rows_of
 from tasks.storage.threads import overlapped
 from tasks.store.analyses import open_analysis
 from tasks.store.artifacts import is_whole
-from tasks.store.history.versions import History, pending_versions
-from tasks.store.layout import record_key, table_path
+from tasks.store.history.versions import History
+from tasks.store.layout import SLIDES, record_key, slide_path, table_path
 from tasks.store.leases import Say
 from tasks.store.people.verdicts import pending
-from tasks.store.slides import FieldRecord, SlideRecord, all_slides, read_slide
+from tasks.store.slides import FieldRecord, SlideRecord, read_slide
 from tasks.store.store import Store, needs_migration
 from tasks.store.tables import SCHEMAS
 from tasks.verdicts.heads import Heads
@@ -43,13 +43,16 @@ def open_to_read(typed: Location | str, warn: Say, analysis: str | None = None) 
     store = open_analysis(typed, analysis)
     if needs_migration(store) and pending(store):
         warn("The tables may lack the latest verdicts, until a run has upgraded the store.")
-    return with_new_verdicts(store)
+    return caught_up(store)
 
 
-def published_slides(store: Store) -> Iterator[SlideRecord]:
+def published_slides(store: Store, keys: Iterable[str] | None = None) -> Iterator[SlideRecord]:
     """Read the slides in the order of their ids, and one by one, so that memory stays flat."""
-    ids = sorted(slide.slide_id for slide in all_slides(store) if _has_rows(store, slide))
-    if not ids:
+    paths = store.records(SLIDES) if keys is None else map(slide_path, keys)
+    ids = sorted(
+        one.slide_id for one in store.load_all(paths, SlideRecord) if _has_rows(store, one)
+    )
+    if not ids and keys is None:
         raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
     return filter(None, overlapped(store.root, partial(read_slide, store), map(store.key, ids)))
 
@@ -91,17 +94,16 @@ def published_tables(store: Store, slide: SlideRecord) -> dict[str, pa.Table]:
     raise incomplete(slide)
 
 
-def whole_table(store: Store, name: str) -> pa.Table:
+def whole_table(store: Store, name: str, sample_keys: Iterable[str] | None = None) -> pa.Table:
     """Read one table of all slides. Rows from before an upgrade get null in the newer columns."""
     if name not in SCHEMAS:
         raise InputError(f"'{name}' is not a table. Use one of {', '.join(SCHEMAS)}.")
     if name == "problems":
         return pa.Table.from_pylist(read_problems(store), SCHEMAS[name])
     if name == "samples":
-        rows = sorted(read_samples(store), key=lambda row: row["sample_id"])
+        rows = sorted(read_samples(store, sample_keys), key=lambda row: row["sample_id"])
         return pa.Table.from_pylist(rows, SCHEMAS[name])
-    # Where a slide is being written, or its writer was killed, its record says what holds.
-    unsettled = {key for key, _ in pending_versions(store)} | set(map(record_key, store.newer))
+    unsettled = set(map(record_key, store.newer))
 
     def read(key: str) -> pa.Table:
         if key not in unsettled:

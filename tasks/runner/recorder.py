@@ -193,7 +193,12 @@ class Recorder:
             if not (any(shown) or history.version.is_vacated or read_tombstone(store, history.key)):
                 self._add_details(history, slide_id, said)
         for key in note_unpublished(store, record, places, self._keys_done):
-            settle(History(store, key), [])
+            history = History(store, key)
+            while history.version.details.slide_id and not history.commit(
+                "updated", {}, record.run_id
+            ):
+                pass
+            settle(history, [])
 
     def _add(self, problem: Problem, state_of_files: object) -> None:
         digest = failure_digest(problem.field_id, problem.message, state_of_files)

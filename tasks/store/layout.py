@@ -15,6 +15,7 @@ ANALYSES = "analyses"
 ARTIFACTS = "artifacts"
 LABELS = "labels"
 VERDICTS = "verdicts"
+SIGNATURES = "signatures"
 REMOVED = "removed"
 INDEX = "index"
 RUNS = "runs"
@@ -24,9 +25,12 @@ STAGING = "staging"
 REPORT = "report"
 FOLDERS = (
     *(RESULTS, LOG, PENDING, TWINS, TABLES, SLIDES, SAMPLES, ANALYSES, ARTIFACTS, LABELS),
-    *(VERDICTS, REMOVED, INDEX, RUNS, REQUESTS, LEASES, STAGING, REPORT),
+    *(VERDICTS, SIGNATURES, REMOVED, INDEX, RUNS, REQUESTS, LEASES, STAGING, REPORT),
 )
-IRREPLACEABLE = (MARKER, *(f"{top}/" for top in (RESULTS, LOG, LABELS, VERDICTS, REMOVED)))
+IRREPLACEABLE = (
+    MARKER,
+    *(f"{top}/" for top in (RESULTS, LOG, LABELS, VERDICTS, SIGNATURES, REMOVED)),
+)
 """How the paths begin of what cannot be computed again."""
 DISPOSABLE = (f"{ARTIFACTS}/", f"{INDEX}/", f"{REPORT}/")
 """How the paths begin of what is made again if a power cut damages it."""

@@ -49,7 +49,7 @@ class Store:
     analysis: str = ""
     """Its folder under `analyses/`, or nothing for the current one."""
     newer: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
-    """By full path, what a reader has worked out and must not write. It is read in their place."""
+    """By full path, records that are read in place of those stored. An empty one is gone."""
 
     @cached_property
     def objects(self) -> LocalStore | S3Store:
@@ -76,7 +76,9 @@ class Store:
         return hmac.new(self.secret.encode(), in_any_locale, "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
-        if self.newer and (data := self.newer.get(self.full_path(path))):
+        if self.newer and (data := self.newer.get(self.full_path(path))) is not None:
+            if not data:
+                raise FileNotFoundError(path)
             return data
         if isinstance(self.root, S3Path):
             return bytes(self.objects.get(self.full_path(path)).bytes())
@@ -154,9 +156,13 @@ class Store:
 
     def records(self, folder: str) -> Iterator[str]:
         """List the paths of our JSON files there, without what a file manager may have added."""
-        return (
-            path for path, _ in self.walk(folder) if path.endswith(".json") and "/." not in path
-        )
+        above = self.full_path(folder).removesuffix(folder)
+        own = (path for path in self.newer if path.startswith(f"{above}{folder}/"))
+        newer = {path.removeprefix(above): self.newer[path] for path in own}
+        yield from filter(newer.__getitem__, newer)
+        for path, _ in self.walk(folder):
+            if path.endswith(".json") and "/." not in path and path not in newer:
+                yield path
 
     def record_keys(self, folder: str) -> Iterator[str]:
         return (layout.record_key(path) for path in self.records(folder))

@@ -44,6 +44,30 @@ class SampleChecks:
     )
 
 
+_UNSIGNED = "it was never signed"
+_NO_DEFECTS = "it has no figure, or its slides share images"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleReport:
+    percent_head_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
+    percent_midpiece_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
+    percent_tail_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
+    percent_cytoplasm_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
+    tzi: float | None = column("As in `slides`, pooled.", f"{_NO_DEFECTS}, or none has a `tzi`")
+    basis: tuple[str, ...] = column(
+        "How its counted slides were graded: `automatic`, `calibrated` or `reviewed`."
+    )
+    metadata: dict[str, str] = column("The sheet's cells in which its slides do not differ.")
+    result_id: str = column("Stands for the results of all its slides.")
+    status: str = column("`preliminary`, `signed` or `changed_since_signed`.")
+    signed_by: str | None = column("The name that was typed at the last signing.", _UNSIGNED)
+    signed_at: str | None = column("When, in UTC.", _UNSIGNED)
+    signed_reason: str | None = column("The reason given for it.", "none was")
+    signed_percent_normal: float | None = column("The figure that was signed.", _UNSIGNED)
+    sample_key: str = column("Stands for `sample_id` in file names.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class OfSample:
     sample_id: str = column(
@@ -182,7 +206,7 @@ TABLES: dict[str, tuple[type, ...]] = {
 }
 """Those with a file for each slide."""
 DERIVED_TABLES: dict[str, tuple[type, ...]] = {
-    "samples": (OfSample, SampleSummary, SampleChecks),
+    "samples": (OfSample, SampleSummary, SampleChecks, SampleReport),
     "problems": (OfSlide, ProblemRow),
 }
 SCHEMAS = {name: schema_of(*records) for name, records in (TABLES | DERIVED_TABLES).items()}

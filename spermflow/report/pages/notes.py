@@ -10,6 +10,7 @@ from sperm_core.base.wording import counted, listed
 from sperm_core.grade.results import WITHHOLDING, SlideFlag
 from spermflow.console.words import term
 from spermflow.report.templating import day
+from tasks.publishing.samples import basis_of
 from tasks.storage.parquet import Row
 
 """These flags say themselves why there is no figure."""
@@ -67,10 +68,7 @@ class Slide:
 
     @property
     def basis(self) -> str:
-        if self.row["reviewed_at"]:
-            return "reviewed"
-        is_outdated = SlideFlag.CALIBRATION_OUTDATED in self.row["flags"]
-        return "calibrated" if self.row["calibration_id"] and not is_outdated else "automatic"
+        return basis_of(self.row)
 
     @property
     def is_partly_reviewed(self) -> bool:

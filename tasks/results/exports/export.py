@@ -7,9 +7,12 @@ from pathlib import Path
 
 from sperm_core.base.errors import InputError
 from sperm_core.formats.labels import PROVENANCE_FILE
+from tasks.publishing.change import caught_up
+from tasks.results.changes import Span
 from tasks.results.exports import tables
 from tasks.results.exports.coco import export_coco
 from tasks.results.exports.crops import export_crops
+from tasks.results.exports.fhir import export_fhir
 from tasks.results.exports.geojson import export_geojson
 from tasks.results.exports.label_files import export_label_files
 from tasks.results.exports.target import Target
@@ -17,6 +20,7 @@ from tasks.results.provenance import describe_provenance
 from tasks.results.published import published_slides
 from tasks.storage.locations import cause, local_only
 from tasks.store import layout
+from tasks.store.history.versions import History
 from tasks.store.slides import SlideRecord
 from tasks.store.store import Store
 
@@ -34,9 +38,31 @@ _EACH_SLIDE: dict[str, Callable[[Store, SlideRecord, Target], None]] = {
 }
 
 
-def export(store: Store, form: str, root: Path) -> Target:
+def _changed(span: Span, form: str) -> dict[str, set[str]]:
+    events = (event for event in span.events() if form != "fhir" or event.kind == "signed")
+    slides, samples = set(), set()
+    for event in events:
+        history = History(span.store, event.slide_key)
+        version = history.earlier(event.version) or history.version
+        slides.add(event.slide_key)
+        if form != "fhir":
+            samples.update(history.version.samples)
+        elif version.signature:
+            samples.add(version.signature.split("/")[1])
+    return {"slide_key": slides, "sample_key": samples}
+
+
+def export(store: Store, form: str, root: Path, since: str | None = None) -> Target:
     local_only(root, "--to")
-    slides = published_slides(store)
+    if since is not None and form not in ("parquet", "csv", "xlsx", "fhir"):
+        raise InputError("--since is for the tables and for fhir. Leave it out.")
+    if form == "fhir" and store.analysis:
+        raise InputError("Only the current analysis is signed. Leave out --analysis.")
+    # In this order, so that the rows are at least as new as the cursor.
+    span, store = Span.since(store, since), caught_up(store)
+    changed = None if since is None else _changed(span, form)
+    keys = changed and changed["slide_key"]
+    slides = iter(()) if form == "fhir" else published_slides(store, keys)
     if isinstance(store.root, Path) and any(
         root.resolve().is_relative_to(store.root / name) for name in layout.FOLDERS
     ):
@@ -47,7 +73,13 @@ def export(store: Store, form: str, root: Path) -> Target:
         raise InputError(
             f"Cannot write {root}: {cause(error)}. Give --to another folder."
         ) from error
-    target = Target(root, describe_provenance(store, published_slides(store)))
+    if form == "fhir":
+        signed = {path.split("/")[1] for path in store.records(layout.SIGNATURES)}
+        target = Target(root, {"cursor": span.cursor})
+        export_fhir(store, changed["sample_key"] if changed else signed, target)
+        return target
+    provenance = describe_provenance(store, published_slides(store, keys))
+    target = Target(root, provenance | {"cursor": span.cursor}, changed)
     notes = {
         PROVENANCE_FILE: json.dumps(target.provenance, indent=1, ensure_ascii=False),
         "methods.txt": target.provenance["methods"],

@@ -25,7 +25,7 @@ from tasks.store.tables import DERIVED_TABLES, SCHEMAS, TABLES
 
 Slides = Iterator[SlideRecord]
 
-_NAMES = [*reversed(TABLES), *DERIVED_TABLES]
+_CHANGED = pa.schema({"kind": pa.string(), "key": pa.string()})
 _SLIDES_PER_GROUP = 100
 _ROWS_PER_SHEET = 1_048_575
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -35,22 +35,24 @@ def export_parquet(store: Store, slides: Slides, target: Target) -> None:
     about = {"spermflow": json.dumps(_in_brief(target))}
     with ExitStack() as stack:
         writers = {}
-        for name in _NAMES:
+        for name in _names(target):
             file = stack.enter_context(target.new_file(target.root / f"{name}.parquet"))
-            writer = pq.ParquetWriter(file, SCHEMAS[name].with_metadata(about), compression="zstd")
+            writer = pq.ParquetWriter(
+                file, SCHEMAS.get(name, _CHANGED).with_metadata(about), compression="zstd"
+            )
             writers[name] = stack.enter_context(writer)
         snapshot = _snapshot(store, slides, target)
         while group := list(islice(snapshot, _SLIDES_PER_GROUP)):
             for name in TABLES:
                 writers[name].write_table(pa.concat_tables(tables[name] for tables in group))
-        for name in DERIVED_TABLES:
-            writers[name].write_table(whole_table(store, name))
+        for name in _names(target)[len(TABLES) :]:
+            writers[name].write_table(_derived(store, name, target))
 
 
 def export_csv(store: Store, slides: Slides, target: Target) -> None:
     with ExitStack() as stack:
         writers = {}
-        for name in _NAMES:
+        for name in _names(target):
             file = stack.enter_context(target.new_file(target.root / f"{name}.csv"))
             # Without the byte order mark Excel garbles accents.
             text = stack.enter_context(file.open("w", encoding="utf-8-sig", newline=""))
@@ -72,8 +74,11 @@ def export_xlsx(store: Store, slides: Slides, target: Target) -> None:
         return sheet
 
     lines = _lines(store, slides, target)
-    headers = dict(islice(lines, len(_NAMES)))
-    sheets, counts = {name: new_sheet(name, name) for name in _NAMES}, dict.fromkeys(_NAMES, 0)
+    headers = dict(islice(lines, len(_names(target))))
+    sheets, counts = (
+        {name: new_sheet(name, name) for name in _names(target)},
+        dict.fromkeys(_names(target), 0),
+    )
     for name, cells in lines:
         if counts[name] and counts[name] % _ROWS_PER_SHEET == 0:
             sheets[name] = new_sheet(name, f"{name} {counts[name] // _ROWS_PER_SHEET + 1}")
@@ -84,6 +89,18 @@ def export_xlsx(store: Store, slides: Slides, target: Target) -> None:
         add(about, list(fact))
     with target.new_file(target.root / "spermflow.xlsx") as file:
         book.save(file)
+
+
+def _derived(store: Store, name: str, target: Target) -> pa.Table:
+    if name != "changed":
+        return whole_table(store, name, target.changed and target.changed["sample_key"])
+    pairs = [(kind, key) for kind, keys in (target.changed or {}).items() for key in sorted(keys)]
+    rows = [dict(zip(_CHANGED.names, pair, strict=True)) for pair in pairs]
+    return pa.Table.from_pylist(rows, _CHANGED)
+
+
+def _names(target: Target) -> list[str]:
+    return [*reversed(TABLES), *DERIVED_TABLES, *(["changed"] if target.changed else [])]
 
 
 def _in_brief(target: Target) -> Row:
@@ -105,16 +122,16 @@ def _snapshot(store: Store, slides: Slides, target: Target) -> Iterator[dict[str
 def _lines(store: Store, slides: Slides, target: Target) -> Iterator[tuple[str, list[Any]]]:
     """Give each table's header, and then all rows. A slide's end with its sample sheet's cells."""
     headings = {name: sheet_headings(store, CELL_COLUMNS[name]) for name in TABLES}
-    for name in _NAMES:
-        yield name, [*CELL_COLUMNS[name], *headings.get(name, {}).values()]
+    for name in _names(target):
+        yield name, [*CELL_COLUMNS.get(name, _CHANGED.names), *headings.get(name, {}).values()]
     for tables in _snapshot(store, slides, target):
         metadata = rows_of(tables["slides"])[0]["metadata"]
         for name, table in tables.items():
             described = [metadata.get(heading) for heading in headings[name]]
             for row in rows_of(table.select(CELL_COLUMNS[name])):
                 yield name, [*row.values(), *described]
-    for name in DERIVED_TABLES:
-        yield from ((name, list(row.values())) for row in rows_of(whole_table(store, name)))
+    for name in _names(target)[len(TABLES) :]:
+        yield from ((name, list(row.values())) for row in rows_of(_derived(store, name, target)))
 
 
 def _cell(sheet: Any, value: Any) -> Any:

@@ -18,6 +18,8 @@ _WRITTEN = ".spermflow-written.jsonl"
 class Target:
     root: Path
     provenance: dict[str, Any]
+    changed: dict[str, set[str]] | None = None
+    """With a cursor, the `slide_key`s and `sample_key`s whose rows are written again or gone."""
     n_written: int = 0
     skipped: list[str] = field(default_factory=list)
     """A message for each file, field or slide that was not written."""

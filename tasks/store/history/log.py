@@ -19,6 +19,7 @@ Kind = Literal[
     "described",
     "verdicts",
     "reviewed",
+    "signed",
     "updated",
     "renamed",
     "pruned",

@@ -52,6 +52,8 @@ class Version(BaseModel):
     """The keys of each sample that it ever was in, and of each set of images that it ever had."""
     former: list[str] = []
     """The keys of the ids that its folder had before."""
+    signature: str | None = None
+    """The path of the one that this version gave."""
     is_vacated: bool = False
     """Its folder was renamed, and nothing was published under this id since."""
 
@@ -141,6 +143,7 @@ class History:
             "number": number,
             "event": event,
             "after": end_of_log(store),
+            "signature": None,
             "shown": before.shown | names,
             "samples": sorted({*before.samples, *samples}),
             "contents": sorted({*before.contents, *contents}),

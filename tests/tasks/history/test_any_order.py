@@ -3,9 +3,15 @@
 import random
 import shutil
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
+from subprocess import CalledProcessError
+from types import SimpleNamespace
 
+import duckdb
 import pandas as pd
 import pytest
 
@@ -14,6 +20,8 @@ from sperm_core.formats.parsing import encode_mask
 from spermflow.cli.main import execute
 from tasks.store.history.log import read_log
 from tasks.store.store import open_store
+from tasks.store.tables import SCHEMAS
+from tests.conftest import ROOT
 from tests.disturbances import killed_after
 from tests.support import SHAPE, UM_PER_PX, rows, small_smear, write_field
 from tests.tasks.history.test_right_patient import add_comment, swap
@@ -36,7 +44,23 @@ class Lab:
         if may_die and self.random.random() < 0.5:
             killed_after(self.random.randrange(60), call)
             assert_agree(spermflow.open(self.store))
+            self.load(may_die=True)
         return call()
+
+    def load(self, may_die=False):
+        """Call the documented loader. It may die between two tables."""
+
+        def export(command, check):
+            if execute(command[1:]):
+                raise CalledProcessError(1, command)
+            if may_die and self.random.random() < 0.5:
+                Path(command[6], "samples.parquet").unlink()
+
+        page = (ROOT / "docs" / "operations" / "changes.md").read_text("utf-8")
+        exec(page.partition("```python")[2].partition("```")[0], names := {})
+        names["subprocess"] = SimpleNamespace(run=export)
+        with suppress(CalledProcessError, duckdb.IOException) if may_die else nullcontext():
+            names["load"](str(self.store), self.folder / "copy.duckdb")
 
     def run(self, *options):
         run = "run", self.archive, "--out", self.store, "--um-per-px", UM_PER_PX, "--direct"
@@ -99,6 +123,22 @@ class Lab:
         )
         assert self.command("verdicts", self.store, "--add", sheet) == 0
 
+    def sign(self):
+        sample_id = self.random.choice(rows(self.store, "samples"))["sample_id"]
+        assert self.command("sign", self.store, sample_id, "--by", "A", "--reason", "B") in (0, 2)
+
+    def all_at_once(self):
+        """Three writers, and the loader. Nobody is killed, since that would strike them all."""
+        commands, self.command = [], lambda *given: commands.append(list(map(str, given))) or 0
+        for step in (self.sheet, self.verdict, self.deliver):
+            step()
+        del self.command
+        with ThreadPoolExecutor(3) as threads:
+            writers = [threads.submit(execute, command) for command in commands]
+            while not all(writer.done() for writer in writers):
+                self.load()
+        assert [writer.result() for writer in writers] == [0, 0, 0]
+
     def comment(self):
         add_comment(self.random.choice(sorted(self.archive.glob("*/*.png"))))
         self.run()
@@ -141,6 +181,11 @@ class Lab:
                 present = {row["field_id"] for row in sperm}
                 assert judged == {f: who for f, who in self.readers.items() if f in present}
 
+        self.load()
+        with duckdb.connect(self.folder / "copy.duckdb") as db:
+            for table in SCHEMAS:
+                stored = f"from '{self.store}/tables/{table}/*.parquet' order by all"
+                assert db.sql(f"from {table} order by all").fetchall() == db.sql(stored).fetchall()
         versions = defaultdict(list)
         for event in read_log(open_store(self.store)):
             versions[event.slide_key].append(event.version)
@@ -168,6 +213,7 @@ def test_the_store_follows_the_model(tmp_path, where, seed):
     lab = Lab(tmp_path, seed)
     steps = [lab.deliver, lab.rename, lab.swap, lab.sheet, lab.label, lab.verdict, lab.comment]
     steps = [*steps, *steps, lab.upgrade, lab.trial, lab.make_current, lab.remove]
+    steps += [lab.sign, lab.all_at_once]
     lab.random.shuffle(steps)
     for step in [*[lab.deliver] * 3, *steps, lab.remove]:
         step()

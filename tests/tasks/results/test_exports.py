@@ -204,7 +204,7 @@ def test_a_slides_name_stays_text(first_run, tmp_path, run, store, export, cli):
 def test_every_exported_name_is_legal_on_windows_and_comes_back(tmp_path, run, store, export):
     ids = ["..\\x", "10:15", "D:17", "aux/p."]
     for number in range(len(ids)):
-        write_field(tmp_path / str(number) / "10:15?.png", 2)
+        write_field(tmp_path / str(number) / "10:15?.png", 1 + number)
     with (tmp_path / "sheet.csv").open("w") as sheet:
         csv.writer(sheet).writerows([("slide_id", "path"), *zip(ids, "0123", strict=True)])
     run(tmp_path / "sheet.csv")
@@ -265,7 +265,8 @@ def test_the_sheets_columns_are_real_columns(archive, store, run, cli, tmp_path,
 def test_every_export_says_how_it_was_made(archive, store, run, cli, tmp_path):
     run(archive / "b", "--replace", "--set", "grade.min_sperm=7")
     ids = [row["analysis_id"] for row in rows(store, "slides")]
-    for form in get_args(Format):
+    # A folder of Bundles holds nothing else, and each says that itself.
+    for form in set(get_args(Format)) - {"fhir"}:
         assert cli("export", store, "--format", form, "--to", tmp_path / form).exit_status == 0
         facts = json.loads((tmp_path / form / "provenance.json").read_text())
         assert [facts["analyses"][name]["settings"]["grade.min_sperm"] for name in ids] == [200, 7]

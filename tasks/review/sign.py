@@ -1,0 +1,71 @@
+"""Signing a sample's result."""
+
+import secrets
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import listed
+from tasks.publishing.change import settle
+from tasks.publishing.samples import pool_sample
+from tasks.publishing.upgrade import ready_to_write
+from tasks.results.exports.fhir import PATIENT_HEADINGS, as_bundle, heading_among
+from tasks.storage.names import as_text
+from tasks.storage.parquet import Row
+from tasks.store import layout
+from tasks.store.history.versions import History
+from tasks.store.leases import Say
+from tasks.store.people.signatures import Signature, read_signatures
+from tasks.store.people.verdicts import reader_name
+from tasks.store.runs import now
+from tasks.store.store import Store
+
+
+def sign(store: Store, typed_id: str, by: str, reason: str | None, on_wait: Say) -> Signature:
+    by, reason = reader_name(by), as_text(reason or "").strip() or None
+    sample_key = store.key(as_text(typed_id))
+    # First, since a mistyped id must not upgrade the store.
+    if not (pool_sample(store, sample_key) or store.size(layout.table_path("samples", sample_key))):
+        raise InputError(f"The store has no sample '{typed_id}'. Give a sample_id from `samples`.")
+    ready_to_write(store, on_wait)
+    while sample := pool_sample(store, sample_key):
+        slide_keys = [store.key(slide_id) for slide_id in sample["slide_ids"]]
+        history = History(store, slide_keys[0])
+        earlier = read_signatures(store, sample_key)
+        _check(sample, earlier, reason)
+        signature = Signature(
+            by=by,
+            at=now(),
+            reason=reason,
+            number=earlier[-1].number + 1 if earlier else 1,
+            sample=sample,
+            slide_keys=slide_keys,
+            version=history.version.number + 1,
+        )
+        signature.bundle = as_bundle(store, signature)
+        path = layout.record_path(f"{layout.SIGNATURES}/{sample_key}", secrets.token_hex(8))
+        # Removing a slide that it lacks must leave no name here.
+        missing = set(sample["missing_slide_ids"]) & set(sample["slide_ids"])
+        signature.sample["missing_slide_ids"] = sorted(missing)
+        store.save(path, signature)
+        if history.commit("signed", {}, signature=path):
+            settle(history, [])
+            return signature
+        store.delete(path)
+    raise InputError(f"The sample '{typed_id}' has no slides any more.")
+
+
+def _check(sample: Row, earlier: list[Signature], reason: str | None) -> None:
+    name = sample["sample_id"]
+    if sample["percent_normal"] is None:
+        raise InputError(f"{name} has no figure, so it cannot be signed. The report says why.")
+    if heading := heading_among(sample["differing_details"], PATIENT_HEADINGS):
+        raise InputError(
+            f"The slides of {name} differ in {heading}. Mend the sheet, and give it again."
+        )
+    doubts = {
+        "was signed before": earlier,
+        "has too few sperm": sample["n_more_needed"],
+        "has replicates that do not agree": sample["replicates_agree"] is False,
+        f"lacks {listed(sample['missing_slide_ids'])}": sample["missing_slide_ids"],
+    }
+    if not reason and (found := [doubt for doubt, applies in doubts.items() if applies]):
+        raise InputError(f"{name} {', and '.join(found)}. To sign it all the same, give --reason.")
