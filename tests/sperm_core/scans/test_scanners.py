@@ -14,9 +14,10 @@ from sperm_core.formats.images import decode_image
 from sperm_core.scans.readers import holds_scan, open_scan
 from sperm_core.scans.screening import reason_to_skip
 from sperm_core.scans.tiles import Box, Grid
-from tests.scan_files import smear_image
+from tests.scan_files import SPERM, smear_image, use_small_tiles
 from tests.sperm_core.scans import vendor_files as vendors
 from tests.sperm_core.scans.vendor_files import LABEL
+from tests.support import UM_PER_PX, rows
 
 IMAGE = smear_image()[:512, :1024]
 WRITERS = {
@@ -191,3 +192,20 @@ def test_a_passing_fault_is_not_remembered(
         outcome = run(tmp_path / name, "--workers", 1, um_per_px=None, expect=3)
     assert "again may help" in " ".join(outcome.err.split())
     run(tmp_path / name, um_per_px=None)
+
+
+def test_a_tile_that_met_a_passing_fault_is_read_by_the_next_run(tmp_path, monkeypatch, run, store):
+    def fail_in_one_corner(slide, corner, level, size):
+        if corner == (0, 0) and level == 0:
+            raise OpenSlideError("Cannot read raw tile")
+        return read_region(slide, corner, level, size)
+
+    use_small_tiles(monkeypatch)
+    read_region = OpenSlide.read_region
+    vendors.write_ventana(tmp_path / "a.tif", smear_image(), UM_PER_PX)
+    with monkeypatch.context() as patched:
+        patched.setattr(OpenSlide, "read_region", fail_in_one_corner)
+        run(tmp_path / "a.tif", "--workers", 1, expect=3)
+    assert 0 < len(rows(store, "sperm")) < len(SPERM)
+    run(tmp_path / "a.tif", "--workers", 1)
+    assert len(rows(store, "sperm")) == len(SPERM)
