@@ -68,7 +68,8 @@ def real_slide(job: Job, folder: Path) -> Model:
     )
     upgrade(job.store)
     (slide,) = admitted(job, folder)
-    batch, artifacts = advance(Batch([slide.work(slide.images[0])]), MEASURE, True), {}
+    batch = advance(Batch([slide.work(slide.images[0])]), MEASURE, True)
+    artifacts: dict[str, Artifact] = {}
     for stage in FIELD_STAGES:
         artifacts[stage.name] = join(slide, stage, [batch], artifacts)
     for last in (DEDUPE, GRADE):

@@ -9,6 +9,7 @@ from sperm_core.base.errors import InputError
 from tasks.admission.fields import (
     field_records,
     lost_fields,
+    lost_verdicts,
     notes_on,
     repeated_ids,
     scan_record,
@@ -122,6 +123,7 @@ class Admission:
         for field in fields:
             field.corrected = field.digest in corrections
         notes += same.notes + notes_on(source, ingested) + lost_fields(earlier, source, digests)
+        notes += lost_verdicts(store, earlier, digests)
         if renamed_from:
             notes.insert(0, f"It was {renamed_from.slide_id}, and was renamed.")
         if renamed_from and renamed_from.metadata and source.metadata is None:

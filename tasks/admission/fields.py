@@ -15,8 +15,10 @@ from tasks.stages.ingest import Ingested
 from tasks.stages.work import Job
 from tasks.storage.names import as_text
 from tasks.store.artifacts import Failure
+from tasks.store.people.verdicts import in_force, read_verdicts
 from tasks.store.scans import ScanRecord
 from tasks.store.slides import FieldRecord, SlideRecord
+from tasks.store.store import Store
 
 
 def field_records(
@@ -114,6 +116,13 @@ def lost_fields(known: SlideRecord | None, source: SlideSource, digests: set[str
         if gone
         else []
     )
+
+
+def lost_verdicts(store: Store, known: SlideRecord | None, digests: set[str]) -> list[str]:
+    gone = known.good_digests - digests if known and known.verdicts else set()
+    judged = {verdict.image for verdict in in_force(read_verdicts(store, "overruling", gone))}
+    ids = [old.field_id for old in (known.fields if known else []) if old.digest in judged]
+    return [f"The verdicts on {listed(ids)} no longer count: those pixels are gone."] if ids else []
 
 
 def notes_on(source: SlideSource, ingested: dict[str, Ingested]) -> list[str]:

@@ -218,7 +218,7 @@ def _up_to_date(
 ) -> SlideRecord:
     """Give the result as it must be now. Each part comes from its one owner."""
     new = result
-    said = people.in_force(people.read_verdicts(store, "overruling", result.digests))
+    said = people.in_force(people.read_verdicts(store, "overruling", result.good_digests))
     if [verdict.id for verdict in said] != result.verdicts:
         new = overrule(result, history.rows(result), said)
     review = people.review_of(store, new)

@@ -20,8 +20,8 @@ from tasks.verdicts.overrule import judged
 def tables_of(history: History, result: SlideRecord) -> Tables:
     tables = history.rows(result) | {"slides": table_of([result.summary], SCHEMAS["slides"])}
     if result.verdicts is not None:
-        said = read_verdicts(history.store, "overruling", result.digests) if result.verdicts else []
         ids = set(result.verdicts)
+        said = read_verdicts(history.store, "overruling", result.good_digests if ids else set())
         tables["sperm"], _ = judged(result, tables["sperm"], [one for one in said if one.id in ids])
     names = {"slide_id": result.slide_id, "slide_key": history.key, "result_id": result.result_id}
     return {name: with_values(table, **names) for name, table in tables.items()}

@@ -189,8 +189,10 @@ class Recorder:
                 self.expected[slide_id] = self._sources[key]
         for slide_id, said in self.expected.items():
             history = History(store, store.key(slide_id))
-            shown = history.version.shown.values()
-            if not (any(shown) or history.version.is_vacated or read_tombstone(store, history.key)):
+            # What is said of another folder under a known id may be of another patient.
+            stored = history.shown(store.analysis) or history.shown("")
+            is_other = stored and stored.location != places.get(history.key)
+            if not (is_other or history.version.is_vacated or read_tombstone(store, history.key)):
                 self._add_details(history, slide_id, said)
         for key in note_unpublished(store, record, places, self._keys_done):
             history = History(store, key)

@@ -123,7 +123,7 @@ def has_verdicts(store: Store) -> bool:
 
 def read_verdicts(store: Store, kind: Kind, images: Iterable[str] | None = None) -> list[Verdict]:
     """Read all that was ever said of these images, or of any, from the oldest to the newest."""
-    if not has_verdicts(store):
+    if images == set() or not has_verdicts(store):
         return []
     top = f"{VERDICTS}/{kind}"
     folders = [top] if images is None else {f"{top}/{short(image)}" for image in images}

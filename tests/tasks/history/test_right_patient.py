@@ -238,9 +238,9 @@ def test_making_an_analysis_current_undoes_no_later_change(archive, store, run, 
 def test_a_sample_tells_what_it_lacks(archive, store, run, sheet, cli):
     (archive / "a" / "broken.png").write_text("no image")
     write_field(write_slide(archive / "clash", 5) / "f1.jpg", 6)
+    write_slide(archive / "b", 8)
     said = sheet("slide_id,sample_id", "a,S", "b,S", "clash,S", "absent,S", "Unseen,T")
     run(archive, "--sheet", said, expect=3)
-    write_slide(archive / "b", 8)
     run(archive, expect=3)
     (sample,) = rows(store, "samples")
     assert (sample["missing_slide_ids"], sample["n_fields_failed"]) == (["absent", "b", "clash"], 1)

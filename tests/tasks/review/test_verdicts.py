@@ -144,7 +144,7 @@ def test_a_verdict_whose_sperm_is_lost_is_reported(add, sperm, archive, run, cli
     labels["shapes"] = [shape for shape in labels["shapes"] if shape["group_id"] != 1]
     file.write_text(json.dumps(labels))
     write_field(archive / "a" / "f1.png", 7)
-    run(archive, "--labels", tmp_path / "labels")
+    assert "verdicts on f1 no longer count" in run(archive, "--labels", tmp_path / "labels").err
     b = rows(store, "slides")[1]
     assert (b["n_reviewed"], b["n_verdicts_unmatched"]) == (0, 1)
     assert "unmatched_verdicts" in b["flags"]
