@@ -150,12 +150,12 @@ def _defects(slides: list[Row]) -> Row:
         for name, each in zip(names, zip(*counts, strict=True), strict=True)
         if all(row.get(name) is not None for row in slides)
     }
-    parts = [
-        (sum(each), row["tzi"]) for each, row in zip(counts, slides, strict=True) if row["tzi"]
+    n_parts = [
+        (sum(own), row["tzi"]) for own, row in zip(counts, slides, strict=True) if row["tzi"]
     ]
-    return pooled | {
-        "tzi": sum(n for n, _ in parts) / sum(n / tzi for n, tzi in parts) if parts else None
-    }
+    if n_parts and len(pooled) == len(names):
+        pooled["tzi"] = sum(n for n, _ in n_parts) / sum(n / tzi for n, tzi in n_parts)
+    return pooled
 
 
 def _as_replicate(slide: SlideRecord, sample: list[SlideRecord]) -> Replicate:

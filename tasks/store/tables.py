@@ -45,7 +45,7 @@ class SampleChecks:
 
 
 _UNSIGNED = "it was never signed"
-_NO_DEFECTS = "it has no figure, or its slides share images"
+_NO_DEFECTS = "it has no figure, its slides share images, or one lacks this figure"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class SampleReport:
     percent_midpiece_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
     percent_tail_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
     percent_cytoplasm_defects: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
-    tzi: float | None = column("As in `slides`, pooled.", f"{_NO_DEFECTS}, or none has a `tzi`")
+    tzi: float | None = column("As in `slides`, pooled.", _NO_DEFECTS)
     basis: tuple[str, ...] = column(
         "How its counted slides were graded: `automatic`, `calibrated` or `reviewed`."
     )
