@@ -74,8 +74,8 @@ class Canvas:
         room = radius**2 - (rows - y) ** 2
         room[reach] = np.maximum(room[reach], (np.rint(x) - x) ** 2 + 1e-3)
         half, (height, width) = np.sqrt(abs(room)), self.shape
-        ends = np.array([np.ceil(x - half), np.floor(x + 1 + half)], np.int32).clip(0, width)
-        ends += rows.astype(np.int32) * width
+        ends = np.array([np.ceil(x - half), np.floor(x + 1 + half)], np.int32)
+        ends = np.minimum(np.maximum(ends, 0), width) + rows.astype(np.int32) * width
         is_run = (room >= 0) & (rows >= 0) & (rows < height)
         # Sorted apart, the two ends still cover the same pixels, and no run holds another.
         starts, stops = np.sort(ends.reshape(2, -1).compress(is_run.ravel(), axis=1))

@@ -31,9 +31,8 @@ def tangents(curve: np.ndarray) -> np.ndarray:
 
 def xy(points: np.ndarray, dtype: type = np.float64) -> np.ndarray:
     """Give x and y along a new last axis."""
-    return np.ascontiguousarray(points, np.promote_types(dtype, np.complex64))[..., None].view(
-        dtype
-    )
+    pairs = np.ascontiguousarray(points, np.complex64 if dtype is np.float32 else complex)
+    return pairs[..., None].view(dtype)
 
 
 def from_xy(pixels: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def _removable(turn: int) -> np.ndarray:
 _PASSES = (_removable(0), _removable(4))
 
 
-def neighbours(image: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def neighbours(image: np.ndarray, pixels: np.ndarray | int) -> np.ndarray:
     """Give the flat indices around these: 8 x pixels."""
     return (_NEIGHBOURS[:, :1] * image.shape[1] + _NEIGHBOURS[:, 1:]) + pixels
 
@@ -39,7 +39,7 @@ def thin(image: np.ndarray) -> np.ndarray:
     """Thin in place, and list the junctions that are left."""
     flat = image.ravel()
     (pixels,) = flat.view(bool).nonzero()
-    offsets = neighbours(image, np.zeros(1, int))
+    offsets = neighbours(image, 0)
     # Each pixel's neighbourhood, as a bit for each neighbour.
     codes = np.zeros(flat.shape, np.uint8)
     codes[pixels] = np.add.reduce(flat.take(pixels + offsets) * _BITS[:, None], dtype=np.uint8)

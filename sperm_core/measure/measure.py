@@ -85,13 +85,14 @@ def _with_image(
     sperm = with_glass_checked(sperm, mask, image, um_per_px)
     tail = np.array(sperm.centreline_x_px or ()) + 1j * np.array(sperm.centreline_y_px or ())
     may_be_guessed = mask.source == ENGINE and sperm.midpiece_length_um is not None
+    changes: dict[str, Any] = {}
     if may_be_guessed and not (len(tail) and end_is_seen(image, tail, um_per_px)):
-        flags = (*sperm.flags, Flag.MIDPIECE_END_UNSEEN.value)
-        sperm = replace(sperm, midpiece_length_um=None, flags=flags)
+        changes["flags"] = (*sperm.flags, Flag.MIDPIECE_END_UNSEEN.value)
+        changes["midpiece_length_um"] = None
     # A doubtful trace may span two sperm's tails.
-    if not len(tail) or Flag.UNCERTAIN_TAIL in sperm.flags:
-        return sperm
-    return replace(sperm, tail_break_um=tail_break_um(image, tail, um_per_px))
+    if len(tail) and Flag.UNCERTAIN_TAIL not in sperm.flags:
+        changes["tail_break_um"] = tail_break_um(image, tail, um_per_px)
+    return replace(sperm, **changes)
 
 
 def measure_sperm(

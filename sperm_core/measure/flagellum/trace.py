@@ -74,7 +74,7 @@ class Flagellum:
         clearance = chord_px + self.width_px / 2
         start_px, stop_px = max(start_px, clearance), min(stop_px, self.length_px - clearance)
         arc = self.arc_px
-        vertices = arc[(arc >= start_px) & (arc <= stop_px) & (self.parts > 0)]
+        vertices = arc[(arc >= start_px) & (arc <= stop_px) & (self.parts > 0)][::2]
         corners = vertices + np.array([[-chord_px], [0], [chord_px]])
         before, at, after = self.line.at(corners)
         turns = ((after - at) * (at - before).conj())[self.is_in_view(corners).all(axis=0)]

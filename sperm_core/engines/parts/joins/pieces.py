@@ -65,9 +65,9 @@ def find_branches(maps: PartMaps) -> list[np.ndarray]:
 def _crests(maps: PartMaps, ridge: np.ndarray) -> np.ndarray:
     """Only crests count, so that two tails side by side keep a valley between them."""
     fine = _blurred(ridge, 0.07 / maps.um_per_px)
-    floor = cv2.max(_blurred(fine, 0.2 / maps.um_per_px), _MIN_RIDGE * LEVELS)
+    is_crest = fine > _blurred(fine, 0.2 / maps.um_per_px)
     head = head_percent(maps.channels) > LEVELS // 2
-    return ((fine > floor) & ~head).view(np.uint8)
+    return (is_crest & (fine > _MIN_RIDGE * LEVELS) & ~head).view(np.uint8)
 
 
 def _blurred(image: np.ndarray, sigma_px: float) -> np.ndarray:
