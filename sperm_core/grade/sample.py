@@ -53,7 +53,7 @@ class SampleSummary:
     percent_normal_high: float | None = column("Upper end of that interval.", _NO_FIGURE)
     replicates_agree: bool | None = column(
         "Whether the slides' percentages differ by no more than chance allows, at 95%.",
-        "fewer than two slides have a figure, or the sample has none",
+        "fewer than two slides have a figure, the sample has none, or its slides share images",
     )
     n_more_needed: int = column(f"How many more sperm must be assessed to reach {SPERM_WANTED}.")
     flags: tuple[str, ...] = column("Warnings about the sample.")

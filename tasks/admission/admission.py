@@ -34,6 +34,19 @@ from tasks.store.runs import failure_digest, read_known_failures
 from tasks.store.slides import FieldRecord, SlideRecord, content_digest, read_slide
 from tasks.store.store import Store
 
+_WAS_REMOVED = (
+    "A slide of this name was removed from the store, but had other images. If this is another "
+    "patient, pass --replace."
+)
+_OLD_ID_TAKEN = (
+    "It was renamed, and another folder has taken its old id. Check that no two patients were "
+    "mixed up, and pass --replace."
+)
+_HAS_DETAILS = (
+    "The store has a sheet's details for this id, from a folder that was renamed. Give a sheet, or "
+    "pass --replace to keep them."
+)
+
 
 class Admission:
     """Admits a run's slides one by one, in a fixed order, so that the outcome is repeatable."""
@@ -97,21 +110,15 @@ class Admission:
         if clash := repeated_ids(fields):
             raise HeldBackError(clash)
         if had_removed_id:
-            doubt = "A slide of this name was removed from the store, but had other images. If "
-            self._ask(source, f"{doubt}this is another patient, pass --replace.", None)
+            self._ask(source, _WAS_REMOVED, None)
         elif known and known.good_digests and not is_same:
             self._ask(source, _another_patient(known, fields), known)
         elif moved and not renamed_from and not known:
-            doubt = "It was renamed, and another folder has taken its old id. Check that no two "
-            self._ask(source, f"{doubt}patients were mixed up, and pass --replace.", moved)
+            self._ask(source, _OLD_ID_TAKEN, moved)
         elif not known and source.metadata is None and _has_details(History(store, key)):
-            doubt = "The store has a sheet's details for this id, from a folder that was renamed. "
-            self._ask(source, f"{doubt}Give a sheet, or pass --replace to keep them.", None)
-        if (
-            renamed_from
-            and store.analysis
-            and read_slide(view(store), store.key(renamed_from.slide_id))
-        ):
+            self._ask(source, _HAS_DETAILS, None)
+        mentioned = [store.key(moved.slide_id)] if moved else []
+        if renamed_from and store.analysis and read_slide(view(store), mentioned[0]):
             # That moves it in every analysis, and a named one must leave `tables/` alone.
             raise HeldBackError("Its folder was renamed. Run it once without --analysis first.")
         for stored in () if job.replace else filter(None, (own, renamed_from)):
@@ -130,20 +137,14 @@ class Admission:
             notes.append("What a sheet said of it stays with its old id. Give the sheet again.")
         if known and known.metadata and not is_same and source.metadata is None:
             notes.append("It has other images now, and keeps what a sheet said of this id.")
-        said: dict[str, Any] = {"slide_id": slide_id}
-        if source.metadata is not None:
-            said |= {"metadata": source.metadata, "sample_id": source.sample_id}
-        is_unnamed = slide_id == source.slide_id and not (known and known.source)
-        if name := self._source_name or (is_unnamed and self._prefix):
-            said["source"] = name
-        described = known or renamed_from if source.metadata is None else None
+        described = (known or renamed_from) if source.metadata is None else None
         return Slide(
             job=job,
             slide_id=slide_id,
             location=source.location,
             um_per_px=source.um_per_px,
             stain=source.stain or (described.stain if described else ""),
-            said=said,
+            said=self._said(source, known),
             fields=fields,
             scan=scan,
             stamps=stamps,
@@ -153,7 +154,7 @@ class Admission:
             has_new_labels=corrections != before.current,
             renamed_from=renamed_from,
             notes=notes,
-            mentioned=[store.key(moved.slide_id)] if moved else [],
+            mentioned=mentioned,
         )
 
     def admit(self, source: SlideSource, ingested: dict[str, Ingested]) -> Slide:
@@ -176,6 +177,16 @@ class Admission:
                 f"The store knows both this folder and {other} as one slide. Run them apart."
             )
         self._claimed[slide.key] = str(slide.location)
+
+    def _said(self, source: SlideSource, known: SlideRecord | None) -> dict[str, Any]:
+        """Give the details that this run tells. The id keeps any others that it has."""
+        said: dict[str, Any] = {"slide_id": (known or source).slide_id}
+        if source.metadata is not None:
+            said |= {"metadata": source.metadata, "sample_id": source.sample_id}
+        takes_prefix = not known or (known.slide_id == source.slide_id and not known.source)
+        if name := self._source_name or (takes_prefix and self._prefix):
+            said["source"] = name
+        return said
 
     def _ask(self, source: SlideSource, doubt: str, stored: SlideRecord | None) -> None:
         """Hold back what may be another patient's, unless `--replace` was given for just that."""

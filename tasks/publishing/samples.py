@@ -120,24 +120,22 @@ def _row(slides: list[SlideRecord], missing: list[str]) -> Row:
     rows = [slide.summary for slide in slides if slide.slide_id in counted]
     # Defects are not known image by image, so those of a shared image would count twice.
     is_exact = pooled.percent_normal is not None and not doubts[SampleFlag.SHARED_IMAGES]
-    return (
-        vars(pooled)
-        | (_defects(rows) if is_exact else {})
-        | {
-            "result_id": digest_of(slides[0].sample, [slide.result_id for slide in slides])[:16],
-            "basis": sorted(set(map(basis_of, rows))),
-            "metadata": {
-                h: min(cells.values()) for h, cells in values.items() if h not in differing
-            },
-            "sample_id": slides[0].sample,
-            "slide_ids": list(pooled.slide_ids),
-            "flags": [*pooled.flags, *raised(doubts)],
-            "counted_slide_ids": sorted(counted),
-            "missing_slide_ids": sorted(missing),
-            "n_fields_failed": n_failed,
-            "differing_details": differing,
-        }
-    )
+    row = vars(pooled) | (_defects(rows) if is_exact else {})
+    if doubts[SampleFlag.SHARED_IMAGES] and pooled.replicates_agree:
+        # What is left of a copied slide is no second smear.
+        row["replicates_agree"] = None
+    return row | {
+        "sample_id": slides[0].sample,
+        "result_id": digest_of(slides[0].sample, [slide.result_id for slide in slides])[:16],
+        "slide_ids": list(pooled.slide_ids),
+        "counted_slide_ids": sorted(counted),
+        "missing_slide_ids": sorted(missing),
+        "flags": [*pooled.flags, *raised(doubts)],
+        "n_fields_failed": n_failed,
+        "basis": sorted(set(map(basis_of, rows))),
+        "metadata": {name: min(one.values()) for name, one in values.items() if len(one) == 1},
+        "differing_details": differing,
+    }
 
 
 def _defects(slides: list[Row]) -> Row:

@@ -57,7 +57,8 @@ def _check(sample: Row, earlier: list[Signature], reason: str | None) -> None:
     name = sample["sample_id"]
     if sample["percent_normal"] is None:
         raise InputError(f"{name} has no figure, so it cannot be signed. The report says why.")
-    if heading := heading_among(sample["differing_details"], PATIENT_HEADINGS):
+    of_patient = (*PATIENT_HEADINGS, "patient", "patientname")
+    if heading := heading_among(sample["differing_details"], of_patient):
         raise InputError(
             f"The slides of {name} differ in {heading}. Mend the sheet, and give it again."
         )

@@ -71,13 +71,9 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
             _protect_good_fields(stored, record, slide)
             _protect_newer_analysis(store, stored, record)
         tables, summary = _rows(slide, artifacts, record)
-        is_regraded = not (stored and stored.has_grades_of(record))
-        summary["analysed_at"] = (
-            stored and not is_regraded and stored.summary["analysed_at"]
-        ) or now()
-        new = record.model_copy(
-            update={"run_id": run_id, "rows": record.result_id, "summary": summary}
-        )
+        since = stored.summary["analysed_at"] if stored and stored.has_grades_of(record) else None
+        own = {"rows": record.result_id, "summary": summary | {"analysed_at": since or now()}}
+        new = record.model_copy(update=own | {"run_id": run_id})
         history.keep_rows(new, tables)
         return displacing(history, store.analysis, new, slide.job.replace)
 

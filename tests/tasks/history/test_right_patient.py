@@ -169,6 +169,7 @@ def test_an_image_counts_once_in_a_sample(tmp_path, store, run, sheet, cli):
     once = {(images[r["slide_id"], r["field_id"]], r["sperm_id"]): r["is_normal"] for r in assessed}
     (sample,) = rows(store, "samples")
     assert (sample["n_assessed"], sample["n_normal"]) == (10, sum(once.values()))
+    assert sample["replicates_agree"] is not True
     assert "Slides share images" in page_of(cli, store, "S")
 
 
