@@ -9,6 +9,7 @@ from typing import Any
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import checked_um_per_px
+from sperm_core.engines.device import check_device
 from sperm_core.engines.registry import DEFAULT_ENGINE, ENGINES
 from sperm_core.engines.settings import SegmentSettings
 from sperm_core.formats.czi import require_czi_extra
@@ -146,11 +147,13 @@ def prepare(
     if sources.slides:
         refuse_another_analysis(stored, analysis, request.replace)
     settings = make_settings(analysis.given)
-    model = analysis.engine, settings.segment, request.device
     # A store must not adopt a model that cannot be loaded. Later, the workers' checks suffice.
     is_new = stored is None or (request.replace and stored.id != analysis.id)
-    if request.scheduler is None and is_new and not is_usual_model(*model):
-        check(*model)
+    if request.scheduler is None and is_new:
+        # Starting CUDA to try the shipped weights would hold up the workers for seconds.
+        check_device(request.device)
+        if not is_usual_model(analysis.engine, settings.segment, "auto"):
+            check(analysis.engine, settings.segment, request.device)
 
     store = store or view(create_store(request.out), name)
     newest = max(filter(None, changes), default=None)
