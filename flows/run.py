@@ -6,14 +6,19 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, chdir, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from contextvars import copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from flows.cluster.local import connect, own_cluster
 from flows.servers.abandoned import close_abandoned, flow_runs_open
-from flows.servers.prefect_server import check_given_server, own_server, use_given_server
+from flows.servers.prefect_server import (
+    check_given_server,
+    import_prefect,
+    own_server,
+    use_given_server,
+)
 from flows.servers.processes import workspace
 from tasks.errors import ServiceError
 from tasks.inputs.sources import SlideSource
@@ -76,12 +81,10 @@ def _start(
     job, request = run.job, run.request
     run.watcher.working("Starting Prefect and Dask", 0)
     where = cache(lambda: stack.enter_context(workspace()))
-    if os.environ.get("PREFECT_API_URL") or is_in_flow_run():
+    if is_given := os.environ.get("PREFECT_API_URL") or is_in_flow_run():
         use_given_server()
         wait_for_server = check_given_server
     else:
-        # Prefect would read anyone's .env or prefect.toml in the working folder.
-        stack.enter_context(chdir(where().folder))
         wait_for_server = stack.enter_context(own_server(where(), n_slides=len(todo)))
     if request.scheduler is None:
         needs = job.engine.needs(job.settings.segment)
@@ -90,6 +93,8 @@ def _start(
     else:
         connect_to_cluster = partial(connect, request.scheduler)
     # Dask and Prefect take seconds to import, so that is done while the other processes start.
+    if not is_given:
+        import_prefect(where().folder)
     from flows.cluster.workers import DaskWorkers
 
     # What goes wrong reaches the user through the summary, without tracebacks.
@@ -131,9 +136,11 @@ def _run_groups(
     from flows.servers.flow_runs import send_remaining_events, settle_tasks
 
     with ExitStack() as stack:
-        stack.enter_context(temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S}))
         is_up = threading.Event()
         if is_shared:
+            stack.enter_context(
+                temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S})
+            )
             wait_for_server()
             is_up.set()
             stack.enter_context(flow_runs_open(ours.runner.run.job.store, ours.run_id, flow_run.id))

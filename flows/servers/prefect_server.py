@@ -1,7 +1,7 @@
 """The Prefect server: the user's if PREFECT_API_URL is set, otherwise one that the run owns.
 
 Prefect reads its settings from the environment when it is imported, so import it only after
-`use_given_server`, or inside `own_server`.
+`use_given_server`, or with `import_prefect` inside `own_server`.
 """
 
 import gc
@@ -13,7 +13,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from urllib.request import getproxies
@@ -127,6 +127,12 @@ def own_server(
             process.close(grace_s=0)
 
 
+def import_prefect(workspace: Path) -> None:
+    """Let it read its settings in our folder. The working folder may hold anyone's .env."""
+    with chdir(workspace):
+        import prefect.context  # noqa: F401
+
+
 def close_dead_flow_runs() -> None:
     """Mark all unfinished flow runs as crashed. The caller must hold the workspace's lock."""
     from prefect import get_client
@@ -173,6 +179,7 @@ def _forget_stale_certificates() -> None:
     if file := os.environ.get("SSL_CERT_FILE"):
         try:
             ssl.create_default_context(cafile=file)
+            os.environ["SSL_CERT_FILE"] = str(Path(file).absolute())
         except OSError:
             del os.environ["SSL_CERT_FILE"]
 

@@ -4,12 +4,17 @@ import errno
 import os
 import time
 import webbrowser
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
 
-from flows.servers.prefect_server import close_dead_flow_runs, own_server, started_file
+from flows.servers.prefect_server import (
+    close_dead_flow_runs,
+    import_prefect,
+    own_server,
+    started_file,
+)
 from flows.servers.processes import Workspace, locked, workspace_folder
 from sperm_core.base.errors import InputError
 from spermflow.console.terminal import say
@@ -29,7 +34,7 @@ def serve_ui(port: int, number: int, open_browser: bool) -> None:
             f"No local run has been recorded in {folder} yet. Start `spermflow run` or "
             "`spermflow demo` first."
         )
-    with suppress(KeyboardInterrupt), chdir(folder), ExitStack() as stack:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
             wait_for_server = stack.enter_context(
                 own_server(Workspace(folder, is_ours=False), port)
@@ -38,6 +43,7 @@ def serve_ui(port: int, number: int, open_browser: bool) -> None:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
             raise InputError(f"Port {port} is taken or reserved. Give another --port.") from error
+        import_prefect(folder)
         wait_for_server()
         _close_dead_runs(folder)
         url = os.environ["PREFECT_API_URL"].removesuffix("/api")

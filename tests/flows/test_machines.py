@@ -1,6 +1,7 @@
 """A local run does not depend on settings that were made for other programs."""
 
 import os
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
+import certifi
 import pytest
 
 from tests.support import UM_PER_PX, rows, write_slide
@@ -90,3 +92,27 @@ def test_python_runs_in_a_locale_that_is_not_utf8(tmp_path):
     command = [sys.executable, "-c", call]
     subprocess.run(command, cwd=tmp_path, env=os.environ | ASCII_LOCALE, check=True)
     assert [row["slide_id"] for row in rows(tmp_path / "s", "slides")] == [NAME]
+
+
+def test_relative_paths_count_from_the_working_folder_throughout_a_run(tmp_path, monkeypatch):
+    """Dask opens the files of a tls:// scheduler only once Prefect's server has been started."""
+    write_slide(tmp_path / "in" / "p1", 1)
+    shutil.copyfile(certifi.where(), tmp_path / "ca.pem")
+    program = f"""
+import os, sys
+from pathlib import Path
+import flows.run
+from spermflow.cli.main import execute
+
+def connect(address):
+    sys.exit(0 if Path("ca.pem").exists() and Path(os.environ["SSL_CERT_FILE"]).exists() else 9)
+
+flows.run.connect = connect
+execute("run in --out s --um-per-px {UM_PER_PX} --scheduler tls://127.0.0.1:1".split())
+sys.exit(8)
+"""
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    variables = {"SSL_CERT_FILE": "ca.pem", "XDG_CACHE_HOME": "cache"}
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | variables, check=True
+    )
