@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import locale
 import mimetypes
 import os
 import secrets
@@ -9,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -48,6 +49,8 @@ class Store:
     secret: str = field(repr=False)
     analysis: str = ""
     """Its folder under `analyses/`, or nothing for the current one."""
+    encoding: str = "utf-8"
+    """Of the names behind its keys. Formats 1 and 2 took that of the locale."""
     newer: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     """By full path, records that are read in place of those stored. An empty one is gone."""
 
@@ -59,7 +62,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it without `objects`, which holds the credentials."""
-        return Store, (self.root, self.secret, self.analysis)
+        return Store, (self.root, self.secret, self.analysis, self.encoding)
 
     def full_path(self, path: str) -> str:
         """Give the path from the top of the store."""
@@ -72,8 +75,11 @@ class Store:
 
     def key(self, name: str) -> str:
         """Make what stands for a name outside the store, where it might identify a patient."""
-        in_any_locale = name.encode("utf-8", sys.getfilesystemencodeerrors())
-        return hmac.new(self.secret.encode(), in_any_locale, "sha256").hexdigest()[:20]
+        try:
+            encoded = name.encode(self.encoding, sys.getfilesystemencodeerrors())
+        except UnicodeEncodeError:
+            encoded = name.encode("utf-8", sys.getfilesystemencodeerrors())
+        return hmac.new(self.secret.encode(), encoded, "sha256").hexdigest()[:20]
 
     def read(self, path: str) -> bytes:
         if self.newer and (data := self.newer.get(self.full_path(path))) is not None:
@@ -213,6 +219,11 @@ class _Version(BaseModel):
 class _Marker(_Version):
     secret: str
     is_migrating: bool = False
+    encoding: str = "utf-8"
+
+
+class _Named(BaseModel):
+    slide_id: str
 
 
 def find_store(typed: Location | str) -> Store | None:
@@ -230,10 +241,23 @@ def find_store(typed: Location | str) -> Store | None:
                 f"spermflow reads up to {FORMAT_VERSION}. Upgrade spermflow."
             )
         marker = Store(location.resolve(), "").load(MARKER, _Marker)
+        assert marker is not None
+        store = Store(location.resolve(), marker.secret, encoding=marker.encoding)
+        return _as_its_locale_keyed_it(store) if marker.format_version < 3 else store
     except STORAGE_ERRORS as error:
         raise InputError(f"Cannot read the store {location}: {cause(error)}.") from None
-    assert marker is not None
-    return Store(location.resolve(), marker.secret)
+
+
+def _as_its_locale_keyed_it(store: Store) -> Store:
+    """Take this locale's encoding if a slide lies under a key that only it gives."""
+    local = replace(store, encoding=locale.getencoding())
+    if os.name == "nt" or local.encoding.lower() == "utf-8":
+        return store
+    keys = set(store.record_keys(layout.SLIDES))
+    ids = (slide.slide_id for slide in store.load_all(store.records(layout.SLIDES), _Named))
+    return (
+        local if any(store.key(id) not in keys and local.key(id) in keys for id in ids) else store
+    )
 
 
 def open_store(typed: Location | str) -> Store:
@@ -270,7 +294,7 @@ def needs_migration(store: Store) -> bool:
 
 def raise_format(store: Store, is_migrating: bool) -> None:
     marker = _Marker(format_version=FORMAT_VERSION, secret=store.secret, is_migrating=is_migrating)
-    store.save(MARKER, marker)
+    store.save(MARKER, marker.model_copy(update={"encoding": store.encoding}))
 
 
 def check_conditional_writes(store: Store) -> None:

@@ -1,12 +1,15 @@
 """A store of any earlier format opens whole, and one of a later format is left alone."""
 
+import hmac
 import json
+import locale
+import pickle
 import shutil
 
 import duckdb
 import pytest
 
-from tasks.store.store import FORMAT_VERSION
+from tasks.store.store import FORMAT_VERSION, open_store, raise_format
 from tests.conftest import ROOT
 from tests.support import rows, snapshot, write_slide
 
@@ -35,6 +38,20 @@ def test_a_frozen_store_opens_whole(frozen, store, cli):
 
     assert "have moved or changed" in cli("report", store).err
     assert len(list(store.glob("report/*/index.html"))) == 2
+
+
+@pytest.mark.parametrize("written_in", ["latin-1", "utf-8"])
+def test_a_store_keeps_the_keys_that_its_locale_gave_it(store, monkeypatch, written_in):
+    key = hmac.new(b"s", "Müller".encode(written_in), "sha256").hexdigest()[:20]
+    (store / "slides").mkdir(parents=True)
+    (store / "slides" / f"{key}.json").write_text(json.dumps({"slide_id": "Müller"}))
+    (store / "spermflow-store.json").write_text(json.dumps({"format_version": 2, "secret": "s"}))
+    with monkeypatch.context() as patched:
+        patched.setattr(locale, "getencoding", lambda: "ISO-8859-1")
+        assert open_store(store).key("Müller") == key
+        raise_format(open_store(store), is_migrating=False)
+    on_a_worker = pickle.loads(pickle.dumps(open_store(store)))
+    assert on_a_worker.key("Müller") == key != on_a_worker.key("Иванов")
 
 
 def test_a_run_on_a_frozen_store_keeps_its_labels_and_tombstones(frozen, store, run):
