@@ -1,12 +1,13 @@
 """What a TIFF's metadata says about its pixel size, colours and other files."""
 
 import re
+from os.path import commonprefix
 from typing import Any
 from unicodedata import normalize
 from xml.etree import ElementTree
 
 import numpy as np
-from tifffile import TiffFile
+from tifffile import COMPRESSION, TiffFile
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.pixel_size import MAX_UM_PER_PX, same_pixel_size
@@ -27,6 +28,9 @@ _UM_PER_UNIT = {
 }
 _UM_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
 _PHILIPS_SPACING = ".//*[Attribute='WSI']/*[@Name='DICOM_PIXEL_SPACING']"
+_OF_SLIDE = "label lbl slidelabel labelimage macro macroimage barcode overview"
+_OF_ANY_KIND = f"{_OF_SLIDE} preview slidepreview thumbnail"
+"""Words in the names of a scanner's photographs. A camera's field may have a preview too."""
 _RGB = (0, 1, 2)
 _COLOUR_NAMES = {"red": 0, "r": 0, "green": 1, "g": 1, "blue": 2, "b": 2}
 
@@ -125,10 +129,12 @@ class TiffMetadata:
 def is_from_scanner(tiff: TiffFile) -> bool:
     # One page that was cut from a scan may have kept the scanner's description.
     if len(tiff.pages) == 1:
-        return False
-    names = {series.name for series in tiff.series}
-    has_label = any(map(_names_label, names)) and not all(map(_names_label, names))
-    return has_label or tiff.is_svs or tiff.is_philips or needs_stitching(tiff)
+        return is_aperio_ycbcr(tiff, tiff.pages.first)
+    pictures = [series for series in tiff.series if not series.keyframe.is_reduced]
+    # Beside a pyramid, a picture that is none may be a label without a name.
+    is_mixed = len({series.is_pyramidal and series.keyframe.is_tiled for series in pictures}) > 1
+    has_label = bool(photographs_in(tiff, _OF_SLIDE))
+    return is_mixed or has_label or tiff.is_svs or tiff.is_philips or needs_stitching(tiff)
 
 
 def needs_stitching(tiff: TiffFile) -> bool:
@@ -138,13 +144,31 @@ def needs_stitching(tiff: TiffFile) -> bool:
     return is_ventana or tiff.is_scn or tiff.is_ndpi or first.software.startswith("MedScan")
 
 
-def names_photograph(name: str) -> bool:
-    """Tell whether a picture's name says that it shows the label or the whole glass."""
-    return _names_label(name) or bool(re.search("overview|preview|thumbnail", name.lower()))
+def is_aperio_ycbcr(tiff: TiffFile, page: Any) -> bool:
+    """Bio-Formats writes RGB under the same number."""
+    return bool(tiff.is_svs and page.compression == COMPRESSION.APERIO_JP2000_YCBC)
 
 
-def _names_label(name: str) -> bool:
-    return bool({"label", "macro", "barcode"} & set(re.findall("[a-z]+", name.lower())))
+def photographs_in(tiff: TiffFile, words: str = _OF_ANY_KIND) -> list[Any]:
+    """Give the pictures that are named as the label or the whole glass, unless all are."""
+    names = {}
+    for series in tiff.series:
+        page = series.keyframe
+        # A long description is metadata, and no name.
+        caption = page.description if len(page.description) < 50 else ""
+        names[series] = f"{series.name} {page.tags.valueof('PageName', '')} {caption}"
+    # Converters begin each name with that of the file.
+    start = len(re.sub(r"\w+$", "", commonprefix([*names.values()])))  # noqa: RUF071
+    found = [series for series, name in names.items() if names_photograph(name[start:], words)]
+    return [] if all(series in found or series.keyframe.is_reduced for series in names) else found
+
+
+def names_photograph(name: str, words: str = _OF_ANY_KIND) -> bool:
+    return bool(set(words.split()) & set(_words(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
 
 
 def _um_per(unit: str) -> float:
@@ -155,5 +179,4 @@ def _um_per(unit: str) -> float:
 
 
 def _colour_in(name: str) -> int:
-    words = re.findall("[a-z]+", name.lower())
-    return next((_COLOUR_NAMES[word] for word in words if word in _COLOUR_NAMES), -1)
+    return next((_COLOUR_NAMES[word] for word in _words(name) if word in _COLOUR_NAMES), -1)

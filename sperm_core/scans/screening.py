@@ -5,7 +5,6 @@ from enum import StrEnum
 import cv2
 import numpy as np
 
-from sperm_core.formats.damage import DoubtfulError
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.focus import edge_blur_um
 from sperm_core.scans.scan import Scan
@@ -30,14 +29,24 @@ class Skipped(StrEnum):
 
 def reason_to_skip(scan: Scan, tile: Tile, um_per_px: float) -> Skipped | None:
     """Judge a tile's core from a small copy. Its focus shows only at full size."""
-    try:
-        small = scan.read(tile.core, _UM_PER_PX / um_per_px)
-    except DoubtfulError:
-        # If it is damaged, it fails alone when it is analysed.
-        return None
+    return _by_stain(scan.read(tile.core, _UM_PER_PX / um_per_px), tile, um_per_px)
+
+
+def reason_at_full_size(
+    image: np.ndarray, tile: Tile, um_per_px: float, max_blur_um: float
+) -> Skipped | None:
+    """Judge its stain again too, since the small copy may not have been read."""
+    top, left = tile.core.top - tile.box.top, tile.core.left - tile.box.left
+    core = image[top : top + tile.core.height, left : left + tile.core.width]
+    if reason := _by_stain(core, tile, um_per_px):
+        return reason
+    return Skipped.OUT_OF_FOCUS if _is_mostly_blurred(core, um_per_px, max_blur_um) else None
+
+
+def _by_stain(core: np.ndarray, tile: Tile, um_per_px: float) -> Skipped | None:
     shape = scaled_shape((tile.core.height, tile.core.width), um_per_px, _UM_PER_PX)
     # Every usual stain absorbs green.
-    green = resize(np.ascontiguousarray(small[..., 1]), shape)
+    green = resize(np.ascontiguousarray(core[..., 1]), shape)
     window = np.ones((_GLASS_WINDOW_PX,) * 2, np.uint8)
     glass = cv2.morphologyEx(green, cv2.MORPH_CLOSE, window)
     stain = (glass - green) / np.maximum(glass, 1)
@@ -46,10 +55,8 @@ def reason_to_skip(scan: Scan, tile: Tile, um_per_px: float) -> Skipped | None:
     return Skipped.THICK if np.mean(stain > _STAINED) > _MOST_STAINED_SHARE else None
 
 
-def is_mostly_blurred(image: np.ndarray, tile: Tile, um_per_px: float, max_blur_um: float) -> bool:
-    """Judge the core block by block. As one field, a single sharp corner would let it pass."""
-    top, left = tile.core.top - tile.box.top, tile.core.left - tile.box.left
-    core = image[top : top + tile.core.height, left : left + tile.core.width]
+def _is_mostly_blurred(core: np.ndarray, um_per_px: float, max_blur_um: float) -> bool:
+    """Judge block by block. As one field, a single sharp corner would let it pass."""
     n_rows, n_columns = (max(1, round(side * um_per_px / _BLOCK_UM)) for side in core.shape[:2])
     rows = np.array_split(core, n_rows)
     blocks = [block for row in rows for block in np.array_split(row, n_columns, axis=1)]

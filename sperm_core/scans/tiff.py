@@ -15,9 +15,10 @@ from sperm_core.formats.damage import TruncatedError, check_compressed_end, star
 from sperm_core.formats.pixels import MAX_MEGAPIXELS, as_rgb
 from sperm_core.formats.tiff_metadata import (
     TiffMetadata,
+    is_aperio_ycbcr,
     is_from_scanner,
-    names_photograph,
     needs_stitching,
+    photographs_in,
 )
 from sperm_core.scans.scan import LARGEST_CAMERA_PIXELS, Scan, several_planes, square_pixel_um
 from sperm_core.scans.tiles import Box
@@ -69,27 +70,40 @@ class TiffScan(Scan):
         """Give the regions of the smear, the largest first, and note what else may be one."""
         every: list[Any] = self._tiff.series
         um = {series: self._metadata.sizes_of(series)[0] for series in every}
-        smears = [series for series in every if not names_photograph(series.name)]
-        main = max(every, key=lambda s: (0 < um[s] <= MAX_UM_PER_PX, s in smears, s.keyframe.size))
-        others = [s for s in smears if s is not main and not s.keyframe.is_reduced]
+        photographs = photographs_in(self._tiff)
+
+        def rank(series: Any) -> tuple[int, ...]:
+            is_fine = 0 < um[series] <= MAX_UM_PER_PX
+            is_surely_smear = is_fine and _is_larger_than_field(series)
+            return is_surely_smear, series not in photographs, is_fine, series.keyframe.size
+
+        main = max(every, key=rank)
+        others = [s for s in every if s is not main and not s.keyframe.is_reduced]
 
         def is_region(series: Any) -> bool:
+            # A label may have no name, and the smear's pixel size.
+            is_snapshot = not series.is_pyramidal and series.size < main.size / 10
             # Only OME tells a picture from a level. Other files repeat one size on every page.
             return (
                 series.kind == "ome"
                 and series.keyframe.is_tiled == main.keyframe.is_tiled
                 and same_pixel_size(um[series] or 1, um[main] or 1)
-                and bool(um[series] or _is_larger_than_field(series))
+                and (_is_larger_than_field(series) or bool(um[series] and not is_snapshot))
                 and not any(_may_be_level(series, larger) for larger in every)
             )
 
-        if left_out := [every.index(series) + 1 for series in others if not is_region(series)]:
+        regions = [series for series in others if series not in photographs and is_region(series)]
+        # A region may be named as a photograph by chance, but few photographs look like regions.
+        sure = [series for series in photographs if not (series.is_pyramidal and is_region(series))]
+        if left_out := [
+            every.index(series) + 1 for series in others if series not in regions + sure
+        ]:
             self.note = (
                 f"Of its {len(every)} images, these are not analysed, since they seem to be "
-                f"previews or have another pixel size: {', '.join(map(str, left_out))}. If one is "
-                "a region of the smear, export it as a file of its own."
+                f"photographs or have another pixel size: {', '.join(map(str, left_out))}. If one "
+                "is a region of the smear, export it as a file of its own."
             )
-        return [main, *filter(is_region, others)]
+        return [main, *regions]
 
     def read(self, box: Box, shrink: float = 1) -> np.ndarray:
         begun = [pair for pair in self.regions.items() if pair[1].top < box.top + box.height]
@@ -156,8 +170,7 @@ class TiffScan(Scan):
         n_rows, n_columns = -(-first.imagelength // height), -(-first.imagewidth // width)
         rows = range(ys[0] // height, ys[-1] // height + 1)
         columns = range(xs[0] // width, xs[-1] // width + 1)
-        # Bio-Formats writes RGB under the same number.
-        is_ycbcr = self._tiff.is_svs and first.compression == COMPRESSION.APERIO_JP2000_YCBC
+        is_ycbcr = is_aperio_ycbcr(self._tiff, first)
         for sample, row, column in product(range(first.shaped[0]), rows, columns):
             index = (sample * n_rows + row) * n_columns + column
             if page.databytecounts[index]:

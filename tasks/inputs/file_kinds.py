@@ -11,6 +11,7 @@ from tasks.storage.locations import Location
 
 _MICROSCOPES = ".zvi .lsm .lif .lof .xlef .vsi .oib .oif .oir .ims .stk .dv .ipl .zarr"
 _SCANNERS = ".vms .vmu .scn .bif .qptiff .svslide .isyntax .i2syntax .kfb .sdpc .avs .szi"
+_SCANNERS += " .ndpis .tmap .mds .mdsx .zif .tron .vmic .ibl .dyqx"
 _CAMERAS = ".heic .heif .hif .dng .raw .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .rw2 .raf .pef .srw"
 _EDITORS = ".psd .psb .xcf .jxl .jxr .wdp .tga .pcx .exr .pict .pct .fits .qoi"
 _UNREAD_SUFFIXES = frozenset(f"{_MICROSCOPES} {_SCANNERS} {_CAMERAS} {_EDITORS}".split())

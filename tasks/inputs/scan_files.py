@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
+from sperm_core.formats.images import IMAGE_SUFFIXES
 from sperm_core.formats.tiff_metadata import names_photograph
 from sperm_core.scans.dicom import DicomPart, read_dicom_part
 from sperm_core.scans.readers import (
@@ -24,7 +25,7 @@ from tasks.storage.copies import copied
 from tasks.storage.files import is_dicom, other_parts, suffix_of
 from tasks.storage.locations import Location, S3Path
 
-_PHOTOGRAPH = re.compile(r"label|macro|overview|preview|thumb|barcode", re.IGNORECASE)
+_PHOTOGRAPH = re.compile(r"label|lbl|macro|overview|preview|thumb|barcode", re.IGNORECASE)
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def _copy_of(file: S3Path) -> Iterator[Path]:
 
 
 def split_off_scans(
-    files: Sequence[Location], notes: list[str]
+    files: Sequence[Location], notes: list[str], is_below_scan: bool = False
 ) -> tuple[list[Location], list[Location]]:
     """Give one file for each scan, and the files that are no part or photograph of any."""
     dicom = [file for file in files if is_dicom(file)]
@@ -73,25 +74,44 @@ def split_off_scans(
     large, damaged = _scans_among(maybe, bool(scans))
     scans += large + damaged if large or scans else []
     others = sorted(set(files) - {*scans, *dicom}, key=str)
-    scanned = scans + [file for file in files if suffix_of(file) in UNREAD_SCANS]
-    # A damaged file, or a VSI, may be a scan or a field.
-    has_doubt = bool(damaged) or any(suffix_of(file) == ".vsi" for file in files)
-    if not (scanned or has_doubt):
-        return [], others
-    stems = {scan.stem for scan in scanned}
-    # A VMS is a list of JPEG files that begin with its name.
-    starts = tuple(scan.stem for scan in scanned if suffix_of(scan) in (".vms", ".vmu"))
-    is_named = _PHOTOGRAPH.search if scanned else names_photograph
-    photographs = [
-        file
-        for file in others
-        if (file.stem in stems or file.stem.startswith(starts) or is_named(file.stem))
-        and is_image(file)
-    ]
+    photographs = _photographs(others, scans, bool(damaged), is_below_scan)
     if photographs:
         names = listed([file.name for file in photographs])
         notes.append(f"Not read, since they seem to show a scan's label or whole glass: {names}.")
     return sorted(scans, key=str), [file for file in others if file not in photographs]
+
+
+def _photographs(
+    files: list[Location], scans: list[Location], has_damaged: bool, is_below_scan: bool
+) -> list[Location]:
+    """Pick the images that their names tie to a scan. The surer the scan, the wider the net."""
+    scans = scans + [file for file in files if suffix_of(file) in UNREAD_SCANS]
+    stems = {name.casefold() for scan in scans for name in (scan.name, scan.stem, scan_name(scan))}
+    # A VMS is a list of JPEG files that begin with its name.
+    starts = tuple(scan.stem for scan in scans if suffix_of(scan) in (".vms", ".vmu"))
+    # A damaged file, a VSI, or a file of any unknown kind may be a scan too.
+    unknown = tuple(file.stem for file in files if suffix_of(file) not in ("", *IMAGE_SUFFIXES))
+    has_doubt = has_damaged or is_below_scan or any(suffix_of(file) == ".vsi" for file in files)
+
+    def is_photograph(file: Location) -> bool:
+        if scans:
+            stem = file.stem
+            return (
+                stem.casefold() in stems
+                or stem.startswith(starts)
+                or bool(_PHOTOGRAPH.search(stem))
+            )
+        if is_below_scan and names_photograph(file.parent.name.removesuffix("s")):
+            return True
+        return names_photograph(file.stem) and (
+            has_doubt or (file.stem.startswith(unknown) and file.stem not in unknown)
+        )
+
+    return [file for file in files if is_photograph(file) and is_image(file)]
+
+
+def scan_name(file: Location) -> str:
+    return re.sub(r"\.ome$", "", file.stem if suffix_of(file) else file.name, flags=re.IGNORECASE)
 
 
 def _scans_among(files: list[Location], has_scans: bool) -> tuple[list[Location], list[Location]]:

@@ -16,9 +16,9 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import SAVE_AS
 from sperm_core.formats.parsing import group_masks
-from tasks.inputs.file_kinds import images_among, is_image, why_unread
+from tasks.inputs.file_kinds import UNREAD_SCANS, images_among, is_image, why_unread
 from tasks.inputs.folders import walk
-from tasks.inputs.scan_files import split_off_scans
+from tasks.inputs.scan_files import scan_name, split_off_scans
 from tasks.storage.files import changed_at, is_dicom, suffix_of
 from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
 from tasks.storage.names import as_text
@@ -146,7 +146,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     found = Sources()
     if not is_folder:
         if split_off_scans([root], [])[0]:
-            return Sources([scan_of(prefixed(prefix, _scan_name(root)), root)], is_one_image=True)
+            return Sources([scan_of(prefixed(prefix, scan_name(root)), root)], is_one_image=True)
         if cause_unread := why_unread(root):
             raise InputError(cause_unread)
         if not is_image(root):
@@ -160,6 +160,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     if skip and (isinstance(root, S3Path) or root.resolve().is_relative_to(skip)):
         skip = None
     slide_folders: set[Location] = set()
+    with_scans: set[Location] = set()
     web_scans: dict[str, SlideSource] = {}
     for folder, files in walk(root):
         slide_id = _id_below(root, folder, prefix)
@@ -174,7 +175,10 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             continue
         notes: list[str] = []
         odd = [file for file in files if isinstance(file, S3Path) and file.is_odd]
-        scans, others = split_off_scans([file for file in files if file not in odd], notes)
+        usual = [file for file in files if file not in odd]
+        scans, others = split_off_scans(usual, notes, folder.parent in with_scans)
+        if scans or any(suffix_of(file) in (*UNREAD_SCANS, ".vsi") for file in others):
+            with_scans.add(folder)
         images = images_among(others, notes)
         if images and all(map(why_unread, images)) and folder.parent in slide_folders:
             # A slide's folder of camera originals is a problem, but no slide of its own.
@@ -190,7 +194,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
         is_its_folder = len(scans) == 1 and is_dicom(scans[0]) and not images
         found.slides += [
             scan_of(
-                slide_id if is_its_folder else _id_below(root, folder / _scan_name(scan), prefix),
+                slide_id if is_its_folder else _id_below(root, folder / scan_name(scan), prefix),
                 scan,
             )
             for scan in scans
@@ -266,12 +270,8 @@ def slide_of(slide_id: str, location: Location, images: Iterable[Location]) -> S
 
 
 def scan_of(slide_id: str, file: Location) -> SlideSource:
-    fields = PackedFields({as_text(_scan_name(file)): file})
+    fields = PackedFields({as_text(scan_name(file)): file})
     return SlideSource(slide_id, file.resolve(), fields, is_scan=True)
-
-
-def _scan_name(file: Location) -> str:
-    return re.sub(r"\.ome$", "", file.stem if suffix_of(file) else file.name, flags=re.IGNORECASE)
 
 
 def _are_masks(listed: Sequence[Location]) -> bool:

@@ -15,10 +15,10 @@ from itertools import chain
 from sperm_core.base.errors import InputError
 from sperm_core.base.flags import Flag
 from sperm_core.base.wording import counted
-from sperm_core.formats.damage import faults_as_damage
+from sperm_core.formats.damage import DoubtfulError, faults_as_damage
 from sperm_core.grade.eligibility import parts_assessed, reason_not_to_grade
 from sperm_core.measure.measurements import Measurements
-from sperm_core.scans.screening import Skipped, is_mostly_blurred, reason_to_skip
+from sperm_core.scans.screening import Skipped, reason_at_full_size, reason_to_skip
 from sperm_core.scans.tiles import Grid, Tile
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError, TransientError
@@ -78,9 +78,8 @@ def sample_scan(
 
 @dataclass(frozen=True, repr=False)
 class _Analysed:
-    batch: Batch | None
-    """None if the tile is out of focus."""
-    n_assessed: int = 0
+    batch: Batch
+    n_assessed: int
 
 
 class _Sample:
@@ -90,7 +89,7 @@ class _Sample:
         self,
         slide: Slide,
         mapper: Callable[..., Mapper],
-        analyse: Callable[..., _Analysed | Failure],
+        analyse: Callable[..., _Analysed | Skipped | Failure],
     ) -> None:
         assert slide.scan is not None
         self.fields: list[FieldRecord] = []
@@ -151,7 +150,7 @@ class _Sample:
                 field.tile.number: field.digest for field in stored.fields if field.tile
             }
 
-    def _outcomes(self) -> Iterator[tuple[Tile, _Analysed | Failure]]:
+    def _outcomes(self) -> Iterator[tuple[Tile, _Analysed | Skipped | Failure]]:
         """Work in rounds. One ends when the tiles that are under way will likely be enough."""
         tiles, sent = self._worth_analysing(), deque[Tile]()
 
@@ -187,13 +186,13 @@ class _Sample:
                 else:
                     yield self._grid.tile(number)
 
-    def _add(self, tile: Tile, outcome: _Analysed | Failure) -> None:
+    def _add(self, tile: Tile, outcome: _Analysed | Skipped | Failure) -> None:
         whole = self._slide.fields[0]
         self._n_read += 1
         if isinstance(outcome, Failure):
             self.fields.append(whole.of_tile(tile, failure=outcome))
-        elif outcome.batch is None:
-            self._skipped[tile.number] = Skipped.OUT_OF_FOCUS
+        elif isinstance(outcome, Skipped):
+            self._skipped[tile.number] = outcome
         else:
             index, digest = len(self.batches), outcome.batch.works[0].digest
             is_corrected = digest in self._slide.corrections
@@ -223,22 +222,22 @@ def _screen(slide: Slide, tiles: Sequence[Tile]) -> list[Skipped | None]:
     reasons: list[Skipped | None] = [None] * len(tiles)
     with slide.work(slide.fields[0]).scan() as scan:
         for place, tile in enumerate(tiles):
-            # A damaged tile goes on, and fails with its cause when it is analysed.
-            with suppress(InputError), faults_as_damage("scan"):
+            # An unread tile goes on. At full size it is judged, or fails with its cause.
+            with suppress(InputError, DoubtfulError), faults_as_damage("scan"):
                 reasons[place] = reason_to_skip(scan, tile, slide.um_per_px)
     return reasons
 
 
 def _analyse_tile(
     field_timeout_s: float | None, is_last_try: bool, slide: Slide, known: tuple[Tile, str | None]
-) -> _Analysed | Failure:
+) -> _Analysed | Skipped | Failure:
     """The digest is known if the store has this tile, and the scan has not changed since."""
     tile, digest = known
     unread = slide.work(slide.fields[0].of_tile(tile))
     if digest is None:
         image, limit = image_of(unread), slide.job.settings.preprocess.max_blur_um
-        if is_mostly_blurred(image, tile, slide.um_per_px, limit):
-            return _Analysed(None)
+        if reason := reason_at_full_size(image, tile, slide.um_per_px, limit):
+            return reason
         digest = tile_digest(image, tile)
     work = slide.work(slide.fields[0].of_tile(tile, digest=digest))
     batch = Batch([replace(work, in_memory=unread.in_memory)], field_timeout_s)

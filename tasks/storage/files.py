@@ -11,6 +11,8 @@ from tasks.storage.locations import Location, S3Path
 
 _Place = TypeVar("_Place", Path, S3Path)
 _DICOM = (".dcm", ".dicom", ".dic")
+_MAYBE_DICOM = re.compile(r"|\.(dcm|dic|dicom|ima|img|wsi|\w{3,}\d)")
+"""The standard's own names have no suffix, and the end of `slide.level0` is hardly one."""
 
 
 def suffix_of(file: Location) -> str:
@@ -32,12 +34,12 @@ def other_parts(file: _Place) -> list[_Place]:
     if suffix_of(file) == ".mrxs":
         return _files_in(file.parent / file.stem)
     beside = _files_in(file.parent) if is_dicom(file) else []
-    return [part for part in beside if suffix_of(part) in ("", *_DICOM)]
+    return [part for part in beside if _MAYBE_DICOM.fullmatch(suffix_of(part))]
 
 
 def is_dicom(file: Location) -> bool:
-    """Tell by the suffix, or else by the content. The standard's own names have no suffix."""
-    if suffix := suffix_of(file):
+    """Tell by the suffix, or else by the content."""
+    if (suffix := suffix_of(file)) in _DICOM or not _MAYBE_DICOM.fullmatch(suffix):
         return suffix in _DICOM
     with suppress(OSError):
         if isinstance(file, S3Path) or file.is_file():

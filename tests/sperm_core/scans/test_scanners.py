@@ -10,10 +10,11 @@ from pydicom import uid
 from pylibCZIrw.czi import CziReader
 
 from sperm_core.base.errors import InputError
+from sperm_core.formats.damage import DoubtfulError
 from sperm_core.formats.images import decode_image
 from sperm_core.scans.readers import holds_scan, open_scan
-from sperm_core.scans.screening import reason_to_skip
 from sperm_core.scans.tiles import Box, Grid
+from sperm_core.synthetic import draw_smear
 from tests.scan_files import SPERM, smear_image, use_small_tiles
 from tests.sperm_core.scans import vendor_files as vendors
 from tests.sperm_core.scans.vendor_files import LABEL
@@ -93,7 +94,9 @@ def write_ome(file, *pictures, **options):
 
 
 @pytest.mark.parametrize("label_um", [None, 0.11, 30])
-@pytest.mark.parametrize("name", ["label", "s.vsi - Label", "macro image"])
+@pytest.mark.parametrize(
+    "name", ["label", "s.vsi - Label", "macro image", "SlideLabel", "overview"]
+)
 def test_a_label_is_left_out_though_it_is_first_and_larger(tmp_path, name, label_um):
     label = np.tile(LABEL, (8, 8, 1))
     file = write_ome(tmp_path / "s.tif", (name, label, label_um), ("100x", IMAGE, 0.11))
@@ -101,6 +104,60 @@ def test_a_label_is_left_out_though_it_is_first_and_larger(tmp_path, name, label
     with open_scan(file) as scan:
         assert (scan.shape, scan.um_per_px, scan.note) == ((512, 1024), 0.11, None)
         assert np.array_equal(scan.read(Box(0, 0, 1024, 512)), IMAGE)
+
+
+def write_pyramids(file, *pictures):
+    """Only the label has no pyramid. It states the smear's pixel size, as careless writers do."""
+    options = {"photometric": "rgb", "tile": (128, 128)}
+    with tifffile.TiffWriter(file, ome=True) as tiff:
+        for name, pixels in pictures:
+            about = {"Name": name, "PhysicalSizeX": 0.11, "PhysicalSizeY": 0.11}
+            tiff.write(pixels, subifds=int(pixels is not LABEL), metadata=about, **options)
+            if pixels is not LABEL:
+                tiff.write(pixels[::2, ::2], subfiletype=1, **options)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("names", "regions", "left_out"),
+    [
+        (("Image 1", "Image 2", "Image 3"), [2, 3], "1"),
+        (("macro 7.vsi - label", "macro 7.vsi - 100x_01", "macro 7.vsi - 100x_02"), [2, 3], None),
+        (("label", "middle", "near the label"), [2], "3"),
+    ],
+)
+def test_no_label_is_a_region_and_no_region_is_lost_in_silence(tmp_path, names, regions, left_out):
+    pictures = zip(names, (LABEL, IMAGE, IMAGE[:100, :300]), strict=True)
+    file = write_pyramids(tmp_path / "s.tif", *pictures)
+    with open_scan(file) as scan:
+        assert [*scan.regions] == regions
+        assert f"size: {left_out}." in scan.note if left_out else scan.note is None
+    # It comes to that if a larger field in its folder hides that it is a scan.
+    with pytest.raises(InputError, match="whole-slide scan"):
+        decode_image(file, 0)
+
+
+def test_a_large_smear_is_read_whatever_it_is_called(tmp_path, monkeypatch):
+    use_small_tiles(monkeypatch)
+    file = write_pyramids(tmp_path / "s.tif", ("Image 1", LABEL), ("overview at 100x", IMAGE))
+    with open_scan(file) as scan:
+        assert [*scan.regions] == [2]
+
+
+@pytest.mark.parametrize("about", [{"description": "Label"}, {"extratags": [(285, 2, 0, "Macro")]}])
+def test_a_plain_tiff_may_name_its_label_in_a_tag(tmp_path, about):
+    with tifffile.TiffWriter(file := tmp_path / "s.tif") as tiff:
+        tiff.write(np.tile(LABEL, (8, 8, 1)), metadata=None, **about)
+        tiff.write(IMAGE, tile=(128, 128), metadata=None)
+    assert holds_scan(file)
+    with open_scan(file) as scan:
+        assert np.array_equal(scan.read(Box(0, 0, 1024, 512)), IMAGE)
+
+
+def test_one_page_of_aperios_ycbcr_is_no_field_in_wrong_colours(tmp_path):
+    about = {"description": "Aperio Image Library", "compression": 33003}
+    tifffile.imwrite(tmp_path / "s.tif", IMAGE, **vendors.TILED | about)
+    assert holds_scan(tmp_path / "s.tif")
 
 
 def test_the_tiles_of_a_scan_cover_each_of_its_regions_once(tmp_path):
@@ -165,7 +222,6 @@ def test_after_a_fault_of_the_disk_the_same_scan_reads_on(tmp_path):
     file, box = tmp_path / "a" / "Data0000.dat", Box(0, 0, 300, 300)
     with open_scan(tmp_path / "a.mrxs") as scan:
         away = file.rename(tmp_path / "away")
-        assert reason_to_skip(scan, Grid(scan.shape, 0.11).tile(1), 0.11) is None
         with pytest.raises(OSError, match="open"):
             scan.read(box)
         away.rename(file)
@@ -209,3 +265,16 @@ def test_a_tile_that_met_a_passing_fault_is_read_by_the_next_run(tmp_path, monke
     assert 0 < len(rows(store, "sperm")) < len(SPERM)
     run(tmp_path / "a.tif", "--workers", 1)
     assert len(rows(store, "sperm")) == len(SPERM)
+
+
+def test_a_fault_in_screening_lets_no_thick_tile_through(tmp_path, monkeypatch, run, store):
+    def fail(*_):
+        raise DoubtfulError("Cannot read raw tile")
+
+    use_small_tiles(monkeypatch)
+    image = smear_image().copy()
+    image[:375, 747:] = draw_smear([], (375, 373), UM_PER_PX, n_clumps=400).image
+    vendors.write_ventana(tmp_path / "a.tif", image, UM_PER_PX)
+    monkeypatch.setattr("tasks.runner.sampling.reason_to_skip", fail)
+    run(tmp_path / "a.tif", "--workers", 1)
+    assert rows(store, "slides")[0]["skipped_tiles"] == {"bare": 1, "thick": 1}

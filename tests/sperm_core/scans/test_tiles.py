@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from sperm_core.base.errors import InputError
-from sperm_core.scans.screening import is_mostly_blurred, reason_to_skip
+from sperm_core.scans.screening import reason_at_full_size, reason_to_skip
 from sperm_core.scans.tiles import Box, Grid, Tile
 from sperm_core.synthetic import SpermGeometry, draw_smear
 
@@ -74,4 +74,4 @@ def test_a_sharp_corner_does_not_save_a_blurred_tile(blurred_um, is_skipped):
     drawn = [SpermGeometry(x, 20, 0.3) for x in (20, 85, 150)]
     image, box = draw_smear(drawn, (400, 1950), 0.1).image, Box(0, 0, 1950, 400)
     image[:, : 10 * blurred_um] = cv2.GaussianBlur(image, (0, 0), 6)[:, : 10 * blurred_um]
-    assert is_mostly_blurred(image, Tile(1, box, box), 0.1, 0.3) == is_skipped
+    assert (reason_at_full_size(image, Tile(1, box, box), 0.1, 0.3) == "out_of_focus") == is_skipped

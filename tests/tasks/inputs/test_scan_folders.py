@@ -26,7 +26,7 @@ def found(folder):
     return {slide.slide_id: [field.image.name for field in slide.fields] for slide in slides}
 
 
-@pytest.mark.parametrize("name", ["IM0", "1.2.826.0.1.10", "a.DCM", "a.dicom"])
+@pytest.mark.parametrize("name", ["IM0", "1.2.826.0.1.10", "a.DCM", "a.dicom", "a.ima", "a.level0"])
 def test_a_dicom_scan_is_its_folders_slide_whatever_its_files_are_called(tmp_path, name):
     write_dicom_scan(tmp_path / "p1" / name, IMAGE, 0.11)
     write_dicom(tmp_path / "p1" / "0.dcm", series=2)
@@ -52,15 +52,21 @@ def test_a_dicom_scan_has_changed_if_any_of_its_files_has(tmp_path):
 @pytest.mark.parametrize(
     ("scan", "photographs"),
     [
-        ("s.scn", ["s_label.jpg", "s.jpg", "SlideMacro.png"]),
+        ("s.scn", ["s_label.jpg", "s.jpg", "SlideMacro.png", "S.png", "s.scn.jpg"]),
+        ("s.scn", ["s/label.jpg", "labels/s.jpg", "s_lbl.jpg"]),
         ("s.vms", ["s(1,0).jpg", "s_map2.jpg"]),
-        ("s.vsi", ["s_Overview.jpg", "label.png"]),
+        ("s.vsi", ["s_Overview.jpg", "label.png", "s_SlideLabel.jpg"]),
         ("damaged.tif", ["damaged_label.jpg"]),
     ],
 )
 def test_photographs_beside_a_scan_that_is_not_read_are_no_fields(tmp_path, scan, photographs):
     write(tmp_path / "p1", scan, *photographs)
     assert found(tmp_path) == {"p1": [scan]}
+
+
+def test_a_label_beside_a_file_of_an_unknown_kind_is_no_field(tmp_path):
+    write(tmp_path / "p1", "s.xyz", "s_label.jpg", "1.jpg", "macro 2.jpg", "macro 2.json")
+    assert found(tmp_path) == {"p1": ["1.jpg", "macro 2.jpg"]}
 
 
 def test_a_field_is_kept_whose_name_only_sounds_like_a_label(tmp_path):
