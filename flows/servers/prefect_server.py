@@ -176,6 +176,7 @@ def _bypass_proxies() -> None:
 
 def _forget_stale_certificates() -> None:
     """Prefect loads them when it is imported, although our server speaks plain HTTP."""
+    os.environ.pop("SSLKEYLOGFILE", None)
     if file := os.environ.get("SSL_CERT_FILE"):
         try:
             ssl.create_default_context(cafile=file)

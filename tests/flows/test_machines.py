@@ -57,6 +57,7 @@ def test_a_run_on_a_machine_where_all_is_wrong_at_once(tmp_path, home, proxy):
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
         "ALL_PROXY": f"socks5://{proxy}",
         "SSL_CERT_FILE": str(tmp_path / "gone.pem"),
+        "SSLKEYLOGFILE": str(tmp_path / "gone" / "keys"),
         "TMPDIR": str(scratch),
     }
     assert NAME.encode() in run_in(tmp_path, variables)
