@@ -39,9 +39,6 @@ class Czi:
         self.is_grey = all(kind.startswith("Gray") for kind in reader.pixel_types.values())
         self.um_per_px = float(f"{czi_pixel_sizes(reader)[0]:.6g}") or None
 
-    def orientation(self, number: int) -> int:
-        return 1
-
     def read(self, number: int) -> np.ndarray:
         plane = self.planes[number]
         scene = [*self._scenes][plane.series]

@@ -92,7 +92,7 @@ def read_placement(source: Source, plane: int | None) -> Placement:
         if not isinstance(image, Planes):
             return Placement(image.getexif().get(_ORIENTATION_TAG, 1))
         found = image.planes[plane or 0]
-        return Placement(image.orientation(plane or 0), True, found.z, found.t)
+        return Placement(found.orientation, True, found.z, found.t)
 
 
 def decode_image(source: Path | bytes, plane: int | None = None) -> np.ndarray:

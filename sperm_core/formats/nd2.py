@@ -31,9 +31,6 @@ class Nd2:
         sizes_um = [c.volume.axesCalibration[0] for c in channels if c.volume.axesCalibrated[0]]
         self.um_per_px = float(f"{sizes_um[0]:.6g}") if sizes_um else None
 
-    def orientation(self, number: int) -> int:
-        return 1
-
     def read(self, number: int) -> np.ndarray:
         pixels = self._reader.read_frame(number)
         # The library gives zeros for a frame that the file lacks.

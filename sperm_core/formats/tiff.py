@@ -38,6 +38,7 @@ class Plane:
     z: int
     t: int
     """Where Bio-Formats puts it. Pages that say nothing of themselves are time points there."""
+    orientation: int = 1
 
 
 class Tiff:
@@ -76,10 +77,6 @@ class Tiff:
         first = self._series[0].keyframe
         return first.samplesperpixel < 3 and len(self.planes[0].pages) == 1
 
-    def orientation(self, number: int) -> int:
-        first = self._series[self.planes[number].series].keyframe
-        return int(first.tags.valueof("Orientation", 1))
-
     def read(self, number: int) -> np.ndarray:
         plane = self.planes[number]
         series = self._series[plane.series]
@@ -94,7 +91,7 @@ class Tiff:
         if first.photometric != PHOTOMETRIC.PALETTE and pixels.shape[2:] == (3,):
             order = self.metadata.channel_order(plane.series)
             pixels = pixels if order == (0, 1, 2) else pixels[..., np.argsort(order)]
-        return as_rgb(turned_upright(pixels, self.orientation(number)))
+        return as_rgb(turned_upright(pixels, plane.orientation))
 
     def _read_headless(self, series: Any, page: int) -> np.ndarray:
         """ImageJ gives a large stack one header, and its pictures follow each other."""
@@ -123,12 +120,12 @@ class Tiff:
         else:
             pages = pages[..., None]
         has_axes = series.kind in ("ome", "imagej")
-        planes = []
+        planes, turn = [], int(first.tags.valueof("Orientation", 1))
         for count, at in enumerate(np.ndindex(pages.shape[:-1])):
             place = dict(zip(across, at, strict=True))
             stack = [i for axis, i in place.items() if axis != "Z"] if series.kind == "ome" else at
             z, t = (place.get("Z", 0), place.get("T", 0)) if has_axes else (0, count)
-            planes.append(Plane(number, tuple(pages[at].tolist()), (number, *stack), z, t))
+            planes.append(Plane(number, tuple(pages[at].tolist()), (number, *stack), z, t, turn))
         return planes
 
     def _check_pages_whole(self) -> None:

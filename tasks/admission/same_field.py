@@ -8,7 +8,7 @@ import numpy as np
 
 from sperm_core.base.wording import listed
 from sperm_core.formats.focus_stacks import SAME_SCENE
-from tasks.inputs.file_sets import name_in_set
+from tasks.inputs.file_kinds import name_in_set
 from tasks.stages.ingest import Ingested
 from tasks.stages.looks import Look
 

@@ -1,7 +1,9 @@
-"""Which files and folders of an input are images, which only look so, and which are clutter."""
+"""Which files and folders of an input are images, which are parts of one, and which are clutter."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
@@ -30,6 +32,10 @@ _CLUTTER = frozenset(
         # Leica's logo and colour scales, and the label of an unpacked SZI
         *("metadata", "leicalogo.jpg", "associated_images"),
     }
+)
+_FOCUS = re.compile(r"(?<![a-z])(?:z|zs|zpos|zstack|zslice|slice|plane|focus|depth)[-_ =]*\d+")
+_CHANNEL = re.compile(
+    r"(?<![a-z])(?:(?:c|ch|chan|channel|w|d)[-_ =]*\d+|(?:r|g|b|red|green|blue)(?![a-z]))"
 )
 
 
@@ -68,3 +74,16 @@ def images_among(files: Sequence[Location], notes: list[str]) -> list[Location]:
     if archives := [file.name for file in files if suffix_of(file) in _ARCHIVE_SUFFIXES]:
         notes.append(f"Archives are not opened. Unpack any images in {listed(archives)}.")
     return images + [file for file in unread if file.stem not in stems]
+
+
+class SetName(NamedTuple):
+    field: str
+    """What is left of the name, which the files of one field share."""
+    channel: tuple[str, ...]
+
+
+def name_in_set(stem: str) -> SetName | None:
+    """Split a name such as `a_z03_ch01`. Only the pictures can confirm what it suggests."""
+    name = stem.casefold()
+    field = _CHANNEL.sub("*", _FOCUS.sub("*", name))
+    return SetName(field, tuple(_CHANNEL.findall(name))) if field != name else None

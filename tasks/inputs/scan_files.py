@@ -10,14 +10,15 @@ from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
 from sperm_core.formats.images import IMAGE_SUFFIXES
 from sperm_core.formats.tiff_metadata import names_photograph
-from sperm_core.scans.dicom import DicomPart, read_dicom_part
 from sperm_core.scans.readers import (
     ALWAYS_SCANS,
     MAYBE_SCANS,
     TIFFS,
+    DicomPart,
     NeedsPathError,
     holds_scan,
     open_scan,
+    read_dicom_part,
 )
 from sperm_core.scans.scan import Scan
 from tasks.inputs.file_kinds import UNREAD_SCANS, is_image

@@ -16,8 +16,7 @@ from sperm_core.scans.scan import pixel_size_of
 from sperm_core.scans.tiles import Grid, Tile
 from tasks.code_digest import code_digest
 from tasks.errors import TransientError
-from tasks.inputs.file_kinds import why_unread
-from tasks.inputs.file_sets import name_in_set
+from tasks.inputs.file_kinds import name_in_set, why_unread
 from tasks.inputs.label_files import read_labels
 from tasks.inputs.scan_files import scan_at
 from tasks.inputs.sources import FieldSource, SlideSource
