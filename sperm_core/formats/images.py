@@ -2,14 +2,15 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sperm_core.base.errors import InputError
 from sperm_core.formats.czi import CZI_MAGIC, Czi, opened_czi
@@ -56,6 +57,7 @@ class Contents(Header):
     planes: tuple[int | None, ...] = (None,)
     """One for each field, for `decode_image`. None if the file holds just one picture."""
     note: str | None = None
+    captured_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,15 @@ def read_header(source: Source) -> Header:
 def inspect_image(source: Path | bytes, pages_are: PagesAre = "auto") -> Contents:
     """Find a file's fields. Only one with several pages is decoded for that."""
     with _opened(source) as (image, _):
-        header = vars(_header_of(image))
+        contents = Contents(**vars(_header_of(image)), captured_at=_captured_at(image))
         if not isinstance(image, Planes):
-            return Contents(**header)
+            return contents
         if len(image.planes[0].pages) > 1:
             check_channels_agree(image.read(0))
         if len(image.planes) == 1:
-            return Contents(**header)
+            return contents
         planes, note = choose_planes(image, pages_are)
-        return Contents(**header, planes=planes, note=note)
+        return replace(contents, planes=planes, note=note)
 
 
 def read_placement(source: Source, plane: int | None) -> Placement:
@@ -128,6 +130,21 @@ def _header_of(image: Planes | Image.Image) -> Header:
     if isinstance(image, Planes):
         return Header(image.n_pixels, image.um_per_px, image.is_grey)
     return Header(image.height * image.width, is_grey=Image.getmodebase(image.mode) == "L")
+
+
+def _captured_at(image: Planes | Image.Image) -> str | None:
+    """Read the camera's clock. A tag that is missing or garbled is no fault of the picture."""
+    with suppress(Exception):
+        if isinstance(image, Tiff):
+            written = image.written_at
+        else:
+            # Asked for its EXIF, a PNG would be decoded.
+            exif = Image.Exif()
+            exif.load(getattr(image, "info", {})["exif"])
+            taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
+            written = taken or exif[ExifTags.Base.DateTime]
+        return datetime.strptime(written[:19], "%Y:%m:%d %H:%M:%S").isoformat()
+    return None
 
 
 def _deep_pixels(image: Image.Image, file: BinaryIO) -> np.ndarray | None:

@@ -73,6 +73,11 @@ class Tiff:
         return self.metadata.um_per_px()
 
     @property
+    def written_at(self) -> str:
+        tags = self._file.pages.first.tags
+        return tags.valueof("ExifTag", {}).get("DateTimeOriginal") or tags.valueof("DateTime", "")
+
+    @property
     def is_grey(self) -> bool:
         first = self._series[0].keyframe
         return first.samplesperpixel < 3 and len(self.planes[0].pages) == 1

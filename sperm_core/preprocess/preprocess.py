@@ -10,7 +10,12 @@ from sperm_core.base.lit_area import LitOutline
 from sperm_core.base.sperm import Shape
 from sperm_core.geometry.resample import resize, scaled_shape
 from sperm_core.preprocess.focus import edge_blur_um
-from sperm_core.preprocess.illumination import GLASS_UM_PER_PX, estimate_glass, with_glass_outside
+from sperm_core.preprocess.illumination import (
+    GLASS_UM_PER_PX,
+    estimate_glass,
+    optical_density,
+    with_glass_outside,
+)
 from sperm_core.preprocess.quantile import quantile
 from sperm_core.preprocess.settings import PreprocessSettings
 from sperm_core.preprocess.thumbnail import thumbnail
@@ -22,6 +27,8 @@ _CLIPPED_GLASS = 254
 _MOST_CLIPPED = 0.25
 _FINEST_UM_PER_PX = 0.106
 """The flags and the thumbnail need no smaller pixels."""
+_NUCLEUS_PX, _LEAST_STAIN = 6, 0.05
+"""So many pixels of the coarse image fit in a nucleus. Bare glass stays below that density."""
 
 
 class ImageFlag(StrEnum):
@@ -40,6 +47,9 @@ class Preprocessed:
     glass: np.ndarray
     thumbnail: np.ndarray
     flags: tuple[str, ...]
+    blur_um: float | None
+    glass_level: float
+    stain_density: float | None
 
 
 def preprocess(
@@ -65,8 +75,16 @@ def preprocess(
         ImageFlag.OUT_OF_FOCUS: (blur_um or 0) > settings.max_blur_um,
         ImageFlag.COARSE_PIXELS: um_per_px > settings.max_um_per_px,
     }
-    flags = raised(doubts)
-    return Preprocessed(shape, lit, glass, thumbnail(small, glass, small_um), flags)
+    quality = blur_um, brightest, _stain_density(coarse, glass)
+    picture = thumbnail(small, glass, small_um)
+    return Preprocessed(shape, lit, glass, picture, raised(doubts), *quality)
+
+
+def _stain_density(coarse: np.ndarray, glass: np.ndarray) -> float | None:
+    """Give the optical density of the darkest nucleus, or None if the field is bare."""
+    density = optical_density(coarse, glass) @ np.full(3, 1 / 3, np.float32)
+    darkest = float(np.sort(density, axis=None)[-_NUCLEUS_PX:].mean())
+    return darkest if darkest > _LEAST_STAIN else None
 
 
 def _is_clipped(coarse: np.ndarray) -> bool:

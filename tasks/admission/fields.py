@@ -51,6 +51,7 @@ def field_records(
                     digest=found.digest,
                     file_digest=found.file_digest,
                     pixels=found.pixels,
+                    captured_at=read.captured_at,
                     is_size_disputed=read.um_per_px is not None and not agrees and not failure,
                     failure=failure or found.labels_failure,
                 )

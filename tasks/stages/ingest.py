@@ -57,6 +57,7 @@ class Ingested(BaseModel):
     n_pixels: int = 0
     um_per_px: float | None = None
     note: str | None = None
+    captured_at: str | None = None
     fields: list[IngestedField] = []
     """Of a scan: the whole, and then the tiles that have label files."""
     scan_shape: Shape | None = None
@@ -169,7 +170,7 @@ def _read(job: Job, file: FieldSource) -> Ingested:
         contents = inspect_image(content, pages_are)
         # Decoding every file for this would slow all runs.
         may_share_field = pages_are != "fields" and (contents.is_grey or name_in_set(file.field_id))
-        result.n_pixels = contents.n_pixels
+        result.n_pixels, result.captured_at = contents.n_pixels, contents.captured_at
         result.um_per_px, result.note = contents.um_per_px, contents.note
         for number, plane in enumerate(contents.planes, 1):
             field_id = f"{file.field_id}#{number}" if len(contents.planes) > 1 else file.field_id

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
+from statistics import median
+
+import pyarrow as pa
 
 from sperm_core.base.flags import raised
 from sperm_core.grade.eligibility import is_crowded
@@ -31,6 +34,8 @@ from tasks.store.tables import SCHEMAS
 from tasks.verdicts.overrule import summary_of
 
 NAME = "publish"
+_SIZES = ("head_area_um2", "midpiece_width_um", "tail_width_um")
+_QUALITY = ("blur_um", "glass_level", "stain_density")
 _NOT_COUNTED: Row = vars(
     Grade(
         graded=False,
@@ -129,6 +134,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[Tabl
     for field in record.fields:
         row: Row = {"field_id": field.field_id, "file_name": field.file_name}
         row["image_sha256"] = field.file_digest or field.digest
+        row["captured_at"] = field.captured_at
         row["left_px"], row["top_px"] = field.tile.box[:2] if field.tile else (None, None)
         if field.failure:
             fields.append(row | {"status": "failed", "error": field.failure.message, "flags": []})
@@ -153,6 +159,7 @@ def _rows(slide: Slide, artifacts: Artifacts, record: SlideRecord) -> tuple[Tabl
         "n_fields": len(fields),
         "n_fields_failed": n_failed,
         **_coverage(record),
+        **_quality(sperm, fields),
         "flags": [*summary["flags"], *raised(doubts)],
     }
     field_rows = table_of((row | shared for row in fields), SCHEMAS["fields"])
@@ -183,6 +190,18 @@ def _sperm_rows(
         n_uses[field.index] -= 1
         if not n_uses[field.index]:
             by_image.pop(field.index, None)
+
+
+def _quality(sperm: pa.Table, fields: list[Row]) -> Row:
+    """Take the medians that `health` charts. Without sperm, a field's darkest spot is dirt."""
+    fields = [row for row in fields if row.get("n_sperm")]
+    cells = sperm.select([*_SIZES, "duplicate_of"]).to_pylist()
+    columns = {name: [row[name] for row in fields] for name in _QUALITY}
+    columns |= {name: [row[name] for row in cells if not row["duplicate_of"]] for name in _SIZES}
+    known = {name: [v for v in values if v is not None] for name, values in columns.items()}
+    medians: Row = {f"median_{name}": median(v) if v else None for name, v in known.items()}
+    times = filter(None, (row["captured_at"] for row in fields))
+    return medians | {"captured_at": min(times, default=None)}
 
 
 def _coverage(record: SlideRecord) -> Row:
@@ -223,6 +242,7 @@ def _describe(
         "precision": read_precision(slide.job.store, artifacts, field.index),
         "height_px": shape[0],
         "width_px": shape[1],
+        **{name: values[name] for name in _QUALITY},
         "flags": [*flags, *raised(doubts)],
     }
 

@@ -29,6 +29,7 @@ class FieldRecord(BaseModel):
     """That of its file, if that is another."""
     pixels: str | None = Field(None, exclude_if=lambda digest: not digest)
     """The digest of its file without comments and tags."""
+    captured_at: str | None = Field(None, exclude_if=lambda time: not time)
     index: int | None = None
     """Its place in the slide's artifacts."""
     corrected: bool = False

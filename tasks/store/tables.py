@@ -125,6 +125,39 @@ class FieldRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FieldQuality:
+    blur_um: float | None = column(
+        "The σ of the blur on the edges of its heads.", "it failed, is bare or is a scan's tile"
+    )
+    glass_level: float | None = column(
+        "The brightness of bare glass in its brightest colour, from 0 to 255.", "the field failed"
+    )
+    stain_density: float | None = column(
+        "ln(glass / image) in its darkest 4 µm², which is mostly a nucleus.", "it failed or is bare"
+    )
+    captured_at: str | None = column(
+        "When it was taken, by the camera's own clock, as `2027-01-31T09:30:00`.",
+        "its file has no EXIF or TIFF tag for that",
+    )
+
+
+_NO_FIELD = "no field with sperm has one"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideQuality:
+    median_head_area_um2: float | None = column(
+        "Of the whole heads that were found, graded or not.", "there is none"
+    )
+    median_midpiece_width_um: float | None = column("Likewise.", "none was measured")
+    median_tail_width_um: float | None = column("Likewise.", "none was measured")
+    median_blur_um: float | None = column("Of its fields with sperm.", _NO_FIELD)
+    median_glass_level: float | None = column("Of its fields with sperm.", _NO_FIELD)
+    median_stain_density: float | None = column("Of its fields with sperm.", _NO_FIELD)
+    captured_at: str | None = column("That of its first field with sperm.", _NO_FIELD)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SlideRow:
     engine: str = column("What made the masks that no person supplied.")
     um_per_px: float = column("From the sample sheet, the command or the images' metadata.")
@@ -198,10 +231,10 @@ class Provenance:
 TABLES: dict[str, tuple[type, ...]] = {
     # In the order of writing: a slide's row appears last.
     "sperm": (OfSlide, OfField, SpermRow, Grade, SpermVerdict, Measurements, Provenance, Keyed),
-    "fields": (OfSlide, OfField, FieldRow, Provenance, Keyed),
+    "fields": (OfSlide, OfField, FieldRow, Provenance, Keyed, FieldQuality),
     "slides": (
         *(OfSlide, SlideRow, SlideSummary, SlideVerdicts, Provenance, OfSample, Dated),
-        *(Keyed, Sourced),
+        *(Keyed, Sourced, SlideQuality),
     ),
 }
 """Those with a file for each slide."""
