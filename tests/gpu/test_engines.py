@@ -12,6 +12,7 @@ from sperm_core.base.segmentation import StainedField
 from sperm_core.engines.device import choose_device
 from sperm_core.engines.driver import usable_gpus
 from sperm_core.engines.registry import ENGINES
+from sperm_core.engines.settings import SegmentSettings
 from sperm_core.measure.measure import measure_sperm
 from sperm_core.preprocess.preprocess import preprocess
 from sperm_core.settings import Settings
@@ -33,7 +34,8 @@ def field(seed, shape=(1024, 1280)):
 
 
 def segment(engine, fields, device):
-    return ENGINES[engine].segmenter().segment(fields, SETTINGS.segment, device)
+    """The CPU computes in float32, since int8 rounds more coarsely than half precision."""
+    return ENGINES[engine].segmenter().segment(fields, SegmentSettings(int8=False), device)
 
 
 def measured(engine, segmentation):
