@@ -9,10 +9,12 @@ import io
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest.mock import Mock, patch
 
 from PIL import Image
 
@@ -30,14 +32,14 @@ from tasks.publishing.upgrade import upgrade
 from tasks.results.exports.export import export
 from tasks.results.published import published_tables
 from tasks.runner.analysis import describe_analysis
-from tasks.runner.cache import Batch, advance, join, stage_key, whole_slide
+from tasks.runner.cache import Batch, advance, divide, join, whole_slide
 from tasks.runner.direct import InThisThread
 from tasks.runner.finished import check_slides
 from tasks.stages.ingest import ingest
 from tasks.stages.publish import describe_result, publish
 from tasks.stages.table import CACHED_STAGES, DEDUPE, FIELD_STAGES, GRADE, MEASURE
 from tasks.stages.work import Job, Slide
-from tasks.store.artifacts import Artifact, commit_artifact
+from tasks.store.artifacts import Artifact
 from tasks.store.history.versions import History, Tables
 from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store, create_store
@@ -61,6 +63,16 @@ def admitted(job: Job, archive: Path) -> Iterator[Slide]:
     return (admission.admit(one, ingest(job, one, mapper, True)) for one in sources)
 
 
+def analysed(slide: Slide) -> dict[str, Artifact]:
+    batches = [advance(Batch(works), MEASURE, True) for works in divide(slide, 32, 32)]
+    artifacts: dict[str, Artifact] = {}
+    for stage in FIELD_STAGES:
+        artifacts[stage.name] = join(slide, stage, batches, artifacts)
+    for last in (DEDUPE, GRADE):
+        artifacts[last.name], _ = whole_slide(slide, last, artifacts)
+    return artifacts
+
+
 def real_slide(job: Job, folder: Path) -> Model:
     folder.mkdir()
     Image.fromarray(random_smear(0, 2, shape=(288, 384), um_per_px=UM_PER_PX).image).save(
@@ -68,12 +80,7 @@ def real_slide(job: Job, folder: Path) -> Model:
     )
     upgrade(job.store)
     (slide,) = admitted(job, folder)
-    batch = advance(Batch([slide.work(slide.images[0])]), MEASURE, True)
-    artifacts: dict[str, Artifact] = {}
-    for stage in FIELD_STAGES:
-        artifacts[stage.name] = join(slide, stage, [batch], artifacts)
-    for last in (DEDUPE, GRADE):
-        artifacts[last.name], _ = whole_slide(slide, last, artifacts)
+    artifacts = analysed(slide)
     publish(slide, artifacts, run_id="")
     return Model(slide, {name: artifact.parts[0] for name, artifact in artifacts.items()})
 
@@ -94,12 +101,12 @@ def add_slides(
     tables = published_tables(store, first)
     for slide in admitted(model.slide.job, folder):
         if slide.stored is None:
-            artifacts, key = {}, None
-            for stage in CACHED_STAGES:
-                key = stage_key(slide, stage, key)
-                artifacts[stage.name], _ = commit_artifact(
-                    store, stage.name, key, files[stage.name], {}
-                )
+            with ExitStack() as stack:
+                for stage in CACHED_STAGES:
+                    copy = Mock(return_value=files[stage.name])
+                    ways = {"run": list, "files": copy} if stage in FIELD_STAGES else {"run": copy}
+                    stack.enter_context(patch.dict(vars(stage), ways))
+                artifacts = analysed(slide)
             record = describe_result(slide, artifacts)
             for analysis in (store, *also_in):
                 publish_rows(analysis, record.model_copy(update={"summary": first.summary}), tables)

@@ -33,7 +33,7 @@ def _run(request: Request) -> RunRecord:
     try:
         run = prepare_for_servers(request, Watcher())
     except Exception as error:
-        return _record_refusal(request, error)
+        return record_refusal(request, error)
     record = run.recorder.record
     try:
         carry_out(run, analyse_on_servers)
@@ -44,7 +44,7 @@ def _run(request: Request) -> RunRecord:
     return record
 
 
-def _record_refusal(request: Request, error: Exception) -> RunRecord:
+def record_refusal(request: Request, error: Exception) -> RunRecord:
     is_refusal = isinstance(error, InputError)
     record = RunRecord(
         state="refused" if is_refusal else "aborted",

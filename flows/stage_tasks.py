@@ -16,13 +16,17 @@ from sperm_core.base.wording import counted
 from tasks.errors import StoppedError
 from tasks.inputs.sources import SlideSource
 from tasks.runner.slides import RETRY_DELAYS_S, Outcome, Runner, SlideRun
-from tasks.stages.table import Stage
+from tasks.stages.table import STAGES, Stage
 from tasks.store.runs import Problem
 
-# The state says as much, and a log line costs the server more than the state does.
-logging.getLogger("prefect.task_runs").addFilter(
-    lambda line: line.levelno > logging.INFO or not str(line.msg).startswith("Finished in state")
-)
+
+def _is_worth_logging(line: logging.LogRecord) -> bool:
+    """A task's state says how it ended, and a log line costs the server more than that does."""
+    is_ours = any(getattr(line, "task_name", None) == stage.name for stage in STAGES)
+    return not (is_ours and line.levelno <= logging.INFO and "Finished in state" in str(line.msg))
+
+
+logging.getLogger("prefect.task_runs").addFilter(_is_worth_logging)
 
 
 class StageError(Exception):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Place = str | os.PathLike[str]
 
+_NAMELESS = "`spermflow status STORE` gives the names and causes."
+
 
 class UnfinishedError(RuntimeError):
     """A run stopped with work left. What it published stays, and the same call does the rest."""
@@ -113,14 +115,11 @@ def run(
     given = dict(locals())
     with _as_a_library():
         from spermflow.results import Results
-        from tasks.storage.locations import STORAGE_ERRORS, cause
         from tasks.store.analyses import open_analysis
 
         request = _request(given)
-        try:
+        with _as_our_errors(request):
             record = _carry_out(request, direct)
-        except (ServiceError, *STORAGE_ERRORS) as error:
-            raise UnfinishedError(f"{cause(error)}. Call it again to finish.") from error
         _tell_what_is_left(record)
         return Results(open_analysis(request.out, analysis), record)
 
@@ -141,7 +140,9 @@ def slides(input: Place, out: Place, **options: Any) -> Iterator[list["SlideRef"
     if given.arguments["direct"] or not is_in_flow_run():
         raise InputError("`slides` works only in a Prefect flow. Elsewhere, use `spermflow.run`.")
     with _as_a_library():
-        accepted = prepare_for_servers(_request(given.arguments), Watcher())
+        request = _request(given.arguments)
+        with _as_our_errors(request):
+            accepted = prepare_for_servers(request, Watcher())
     with carrying_out(accepted), ExitStack() as stack:
         yield slides_for_a_flow(stack, accepted)
     _tell_what_is_left(accepted.recorder.record)
@@ -209,17 +210,39 @@ def _record_of(request: "Request", direct: bool) -> "RunRecord":
 
 
 def _tell_what_is_left(record: "RunRecord") -> None:
+    from flows.run import is_in_flow_run
+
     if record.was_interrupted:
         raise KeyboardInterrupt
     problems = [problem.describe() for problem in record.problems]
+    causes, shown = " ".join([*record.notes[-1:], *problems[:1]]), listed(problems, 3)
+    if is_in_flow_run():
+        causes = shown = _NAMELESS
     if record.exit_code == ABORTED:
-        causes = " ".join([*record.notes[-1:], *problems[:1]])
         raise UnfinishedError(f"{causes} Call it again to finish.")
     if problems:
-        text = (
-            f"{counted(len(problems), 'problem')}, all in `record.problems`: {listed(problems, 3)}"
-        )
+        text = f"{counted(len(problems), 'problem')}, all in `record.problems`: {shown}"
         warnings.warn(text, IncompleteWarning, stacklevel=3)
+
+
+@contextmanager
+def _as_our_errors(request: "Request") -> Iterator[None]:
+    """In a flow, Prefect logs an error. So its text, which may have names, goes to the store."""
+    from flows.run import is_in_flow_run
+    from tasks.storage.locations import STORAGE_ERRORS, cause
+
+    try:
+        yield
+    except (InputError, ServiceError, *STORAGE_ERRORS) as error:
+        if is_in_flow_run():
+            from flows.in_flow import record_refusal
+
+            record_refusal(request, error)
+            kind = InputError if isinstance(error, InputError) else UnfinishedError
+            raise kind(f"The run did not go ahead. {_NAMELESS}") from None
+        if isinstance(error, InputError):
+            raise
+        raise UnfinishedError(f"{cause(error)}. Call it again to finish.") from error
 
 
 @contextmanager

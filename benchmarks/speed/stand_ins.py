@@ -20,8 +20,8 @@ from distributed import Client, LocalCluster
 from PIL import Image
 
 from benchmarks.labelled_data import UM_PER_PX
-from tasks.runner import cache, slides
-from tasks.stages.publish import describe_result
+from tasks.runner import cache
+from tasks.stages import publish as publishing
 from tasks.store.artifacts import Artifact
 
 _FIELDS, _PROCESSES = 32, 2
@@ -47,13 +47,13 @@ def stand_in(field_s: float) -> None:
         made = {stage.name: artifact(stage, batch.works[0].digest)}
         return replace(batch, artifacts={**batch.artifacts, **made}, seconds={stage.name: 1})
 
-    def publish(slide, artifacts, _run_id):
+    def publish(slide, artifacts, run_id):
         _times.append(time.time())
-        return describe_result(slide, artifacts), True
+        return publishing.describe_result(slide, artifacts), True
 
     cache._find_or_compute = by_batch
     cache.find_artifact = lambda _, stage, key: Artifact(stage=stage, key=key)
-    slides.publish = publish
+    publishing.publish = publish
 
 
 def write_archive(folder: Path, n_slides: int) -> None:

@@ -99,6 +99,8 @@ class DaskWorkers(Workers):
             else:
                 return submitted.answer.result().open()
         submitted.future.release()
+        # By then we know who has left, and a repeat goes elsewhere.
+        self._pause(2 * _LOOK_S)
         raise WorkerLostError(DIED)
 
     def close(self) -> None:

@@ -259,7 +259,8 @@ class _Traces:
         folders = {*map(record_key, its), *map(store.key, self._places)}
         # What ingest found comes first, since the pointers lead to it.
         files = [record_path(layout.FILE_INDEX, folder) for folder in folders]
-        return list(dict.fromkeys(files + its))
+        batches = [record_path(layout.BATCH_INDEX, key) for key in keys]
+        return list(dict.fromkeys(files + batches + its))
 
 
 def _any_of(names: set[str]) -> re.Pattern[str]:

@@ -25,6 +25,7 @@ from tasks.processes.quick_start import start_quickly
 Result = TypeVar("Result")
 
 GRACE_S = 4
+_between_calls = threading.Lock()
 
 
 def call_in_child(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -54,11 +55,23 @@ def follow_parent(pipe: Connection) -> None:
     def watch() -> None:
         with suppress(EOFError, OSError):
             pipe.recv()
+        # Ending halfway through an answer would leave the pool waiting for the rest.
+        _between_calls.acquire(timeout=GRACE_S)
         os._exit(0)
 
+    _between_calls.acquire()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
     start_quickly()
+
+
+def call_in_pool(function: Callable[[Any], Result], item: Any) -> Result:
+    """Do a call in a process that follows its parent. It may be cut short."""
+    _between_calls.release()
+    try:
+        return function(item)
+    finally:
+        _between_calls.acquire()
 
 
 def apart(sockets: Sequence[int] = ()) -> dict[str, Any]:

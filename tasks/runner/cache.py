@@ -17,12 +17,11 @@ from tasks.stages.mapper import attempt
 from tasks.stages.table import CACHED_STAGES, FIELD_STAGES, MEASURE, FieldStage, SlideStage
 from tasks.stages.work import FieldWork, InMemory, Job, Slide
 from tasks.storage.digests import digest_of
-from tasks.storage.threads import overlapped
 from tasks.store.artifacts import Artifact, Artifacts, Failure, commit_artifact, find_artifact
-from tasks.store.layout import INDEX, record_path
-from tasks.store.store import Store
+from tasks.store.history.versions import once_had
+from tasks.store.layout import BATCH_INDEX, record_path
+from tasks.store.slides import content_digest
 
-_BATCHES = f"{INDEX}/batches"
 _LEAST_BYTES_KEPT = 5e8
 
 _kept: WeakSet[InMemory] = WeakSet()
@@ -41,40 +40,56 @@ class Batch:
 
     def timeout_s(self, works: Sequence[FieldWork]) -> float:
         """Say how long a stage may take over these fields before they count as hung."""
-        job, size = works[0].job, sum(work.size for work in works)
+        job, size = works[0].job, _size(works)
         needs = job.engine.needs(job.settings.segment)
         if self.field_timeout_s:
             return self.field_timeout_s * size
         return needs.call_s + needs.field_s * size
 
 
-class _Members(BaseModel):
-    images: list[str]
+class _Batches(BaseModel):
+    """Those that a slide has had, each as the keys of its images."""
+
+    batches: list[list[str]] = []
 
 
-def divide(store: Store, works: Sequence[FieldWork], size: float) -> list[list[FieldWork]]:
-    """Divide a slide's images into batches. Those that were a batch before are one again."""
+def divide(slide: Slide, size: float, most: float) -> list[list[FieldWork]]:
+    """Divide a slide's images into batches of `size`. Earlier ones of up to `most` are kept."""
+    store, works = slide.job.store, [*map(slide.work, slide.images)]
     left = {store.key(work.digest): work for work in works}
-    paths = (record_path(_BATCHES, image) for image in list(left))
-    known = overlapped(store.root, lambda path: store.load_disposable(path, _Members), paths)
-    batches = [
-        [left.pop(image) for image in members.images]
-        for members in filter(None, known)
-        if left.keys() >= set(members.images)
-    ]
+    # A renamed or copied slide takes over those of the slide that it was.
+    keys = {slide.key, *once_had(store, store.key(content_digest([w.digest for w in works])))}
+    keys |= {store.key(slide.renamed_from.slide_id)} if slide.renamed_from else set()
+    notes = (store.load_disposable(record_path(BATCH_INDEX, key), _Batches) for key in sorted(keys))
+    found = {tuple(images) for note in filter(None, notes) for images in note.batches}
+    known = sorted(filter(set(left).issuperset, found), key=lambda images: (-len(images), images))
+    batches = []
+    for images in known:
+        if left.keys() >= set(images) and _size([left[image] for image in images[1:]]) < most:
+            batches.append([left.pop(image) for image in images])
     new = list(_runs_of(list(left.values()), size))
-    remember(store, new)
+    _remember(slide, [*map(list, known)], new)
     return sorted(batches + new, key=lambda batch: batch[0].digest)
 
 
-def remember(store: Store, batches: Sequence[Sequence[FieldWork]]) -> None:
-    """Note each batch under its first image, where any slide that has it will look."""
+def split(slide: Slide, batch: Batch) -> list[Batch]:
+    """Make each field a batch of its own, for later runs too."""
+    store = slide.job.store
+    note = store.load_disposable(record_path(BATCH_INDEX, slide.key), _Batches) or _Batches()
+    whole = [store.key(work.digest) for work in batch.works]
+    singly = [[work] for work in batch.works]
+    _remember(slide, [images for images in note.batches if images != whole], singly)
+    return [Batch(works, batch.field_timeout_s) for works in singly]
 
-    def save(works: Sequence[FieldWork]) -> None:
-        images = [store.key(work.digest) for work in works]
-        store.save(record_path(_BATCHES, images[0]), _Members(images=images))
 
-    list(overlapped(store.root, save, batches))
+def _remember(slide: Slide, known: list[list[str]], new: list[list[FieldWork]]) -> None:
+    store = slide.job.store
+    batches = known + [[store.key(work.digest) for work in works] for works in new]
+    store.save(record_path(BATCH_INDEX, slide.key), _Batches(batches=batches))
+
+
+def _size(works: Sequence[FieldWork]) -> float:
+    return sum(work.size for work in works)
 
 
 def _runs_of(works: Sequence[FieldWork], size: float) -> Iterator[list[FieldWork]]:

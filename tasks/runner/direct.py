@@ -5,13 +5,14 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sperm_core.engines.device import n_cores
 from tasks.errors import StoppedError
 from tasks.inputs.sources import SlideSource
-from tasks.processes.child import follow_parent
+from tasks.processes.child import call_in_pool, follow_parent
 from tasks.processes.machine import worker_environments
 from tasks.processes.quick_start import GPU_VARIABLE
 from tasks.runner.request import Run, check_model, is_usual_model
@@ -104,12 +105,15 @@ class OnProcesses(OnThreads):
         super().__init__(size)
         # Unlike the standard library's, its processes do not run the user's script again.
         self._context = get_context("loky")
-        self._environment, self._load = environment, partial(load_stages, job)
+        # This keeps a user's files in the working folder from being imported.
+        self._environment = environment | {"PYTHONSAFEPATH": "1"}
+        self._load = partial(call_in_pool, load_stages, job)
         self._their_end, self._our_end = self._context.Pipe(duplex=False)
         self._restarting = threading.Lock()
         self._start()
 
     def submit(self, call: Call) -> Future[Any]:
+        call = replace(call, function=partial(call_in_pool, call.function))
         with self._restarting:
             with suppress(BrokenExecutor):
                 return super().submit(call)
@@ -125,13 +129,13 @@ class OnProcesses(OnThreads):
     def _start(self) -> None:
         from concurrent.futures import ProcessPoolExecutor
 
-        self._pool = ProcessPoolExecutor(
-            self.size, self._context, follow_parent, (self._their_end,)
-        )
         # Each call starts a process, which takes this one's variables.
         before = dict(os.environ)
         os.environ.update(self._environment)
         try:
+            self._pool = ProcessPoolExecutor(
+                self.size, self._context, follow_parent, (self._their_end,)
+            )
             for _ in range(self.size):
                 self._pool.submit(self._load)
         finally:

@@ -22,6 +22,7 @@ from sperm_core.scans.screening import Skipped, reason_at_full_size, reason_to_s
 from sperm_core.scans.tiles import Grid, Tile
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError, TransientError
+from tasks.processes.time_limit import time_limit
 from tasks.runner.cache import Batch, advance
 from tasks.stages.ingest import tile_digest
 from tasks.stages.mapper import Mapper
@@ -30,6 +31,7 @@ from tasks.stages.preprocess import image_of
 from tasks.stages.table import MEASURE
 from tasks.stages.work import Slide
 from tasks.storage.digests import digest_of
+from tasks.storage.locations import STORAGE_ERRORS, cause
 from tasks.storage.parquet import as_record
 from tasks.store.artifacts import Failure
 from tasks.store.scans import ScanRecord
@@ -89,7 +91,7 @@ class _Sample:
         self,
         slide: Slide,
         mapper: Callable[..., Mapper],
-        analyse: Callable[..., _Analysed | Skipped | Failure],
+        analyse: Callable[..., _Analysed | Skipped | Failure | OSError],
     ) -> None:
         assert slide.scan is not None
         self.fields: list[FieldRecord] = []
@@ -162,7 +164,11 @@ class _Sample:
                     return
 
         for first in tiles:
-            for outcome in self._mapper(runs_network=True)(self._analyse, works(first)):
+            # Reading a tile and each of its stages have time limits of their own, within this one.
+            mapper = self._mapper(runs_network=True, timeout_s=86400)
+            for outcome in mapper(self._analyse, works(first)):
+                if isinstance(outcome, OSError):
+                    raise outcome
                 yield sent.popleft(), outcome
 
     def _worth_analysing(self) -> Iterator[Tile]:
@@ -230,21 +236,28 @@ def _screen(slide: Slide, tiles: Sequence[Tile]) -> list[Skipped | None]:
 
 def _analyse_tile(
     field_timeout_s: float | None, is_last_try: bool, slide: Slide, known: tuple[Tile, str | None]
-) -> _Analysed | Skipped | Failure:
-    """The digest is known if the store has this tile, and the scan has not changed since."""
+) -> _Analysed | Skipped | Failure | OSError:
+    """The digest is known if the store has this tile, and the scan has not changed since.
+
+    An OSError is the store's, so the slide must not go on without the tile.
+    """
     tile, digest = known
     unread = slide.work(slide.fields[0].of_tile(tile))
     if digest is None:
-        image, limit = image_of(unread), slide.job.settings.preprocess.max_blur_um
+        with time_limit(Batch([unread], field_timeout_s).timeout_s([unread])):
+            image, limit = image_of(unread), slide.job.settings.preprocess.max_blur_um
         if reason := reason_at_full_size(image, tile, slide.um_per_px, limit):
             return reason
         digest = tile_digest(image, tile)
     work = slide.work(slide.fields[0].of_tile(tile, digest=digest))
     batch = Batch([replace(work, in_memory=unread.in_memory)], field_timeout_s)
-    batch = advance(batch, MEASURE, is_last_try)
+    try:
+        batch = advance(batch, MEASURE, is_last_try)
+        rows = list(read_measured(slide.job.store, batch.artifacts))
+    except STORAGE_ERRORS as error:
+        return OSError(cause(error))
     if failure := batch.artifacts[MEASURE.name].failures.get(0):
         return failure
-    rows = read_measured(slide.job.store, batch.artifacts)
     return _Analysed(batch, sum(_is_assessed(as_record(Measurements, row)) for row in rows))
 
 

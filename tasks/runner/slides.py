@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from sperm_core.base.errors import InputError
 from tasks.errors import HeldBackError, RemovedError, ServiceError, StoppedError, TransientError
 from tasks.inputs.scan_files import is_fetched
 from tasks.inputs.sources import SlideSource
-from tasks.runner.cache import Batch, advance, divide, join, remember, whole_slide
+from tasks.runner.cache import Batch, advance, divide, join, split, whole_slide
 from tasks.runner.progress import RunProgress
 from tasks.runner.request import Run
 from tasks.runner.sampling import sample_scan
@@ -221,8 +221,7 @@ class Runner:
                 for one in FIELD_STAGES:
                     self._passed(slide, one, share)
 
-            # Each tile has time limits of its own, within this one.
-            mapper = partial(self._mapper, slide, stage, rank=slide.rank, timeout_s=86400)
+            mapper = partial(self._mapper, slide, stage, rank=slide.rank)
             slide.admitted, batches = sample_scan(
                 admitted, mapper, on_progress, limit_s, is_last_try
             )
@@ -238,8 +237,7 @@ class Runner:
         # Batches shrink as the run nears its end, so that the workers finish together.
         share, whole_share = (math.ceil(n / self.workers.size) for n in (n_left, n_all))
         size = min(most, max(share, min(whole_share, most / 4)))
-        works = [*map(admitted.work, admitted.images)]
-        return [Batch(few, limit_s) for few in divide(job.store, works, size)]
+        return [Batch(works, limit_s) for works in divide(admitted, size, most)]
 
     def _advance(self, slide: SlideRun, stage: FieldStage[Any], is_last_try: bool) -> bool:
         """Bring each batch past the stage, and tell whether a worker was lost on the way."""
@@ -268,7 +266,7 @@ class Runner:
                     done.append((self.workers.result(submitted), submitted) if call else pair)
                 except WorkerLostError:
                     was_repeated = True
-                    done += [(batch, None) for batch in self._after_loss(pair[0], call_for)]
+                    done += [(one, None) for one in self._after_loss(slide, pair[0], call_for)]
             except Exception as raised:
                 # The others' work is kept for the next try.
                 done.append(pair)
@@ -280,7 +278,9 @@ class Runner:
             raise error
         return was_repeated
 
-    def _after_loss(self, batch: Batch, call_for: Callable[..., Call]) -> list[Batch]:
+    def _after_loss(
+        self, slide: SlideRun, batch: Batch, call_for: Callable[..., Call]
+    ) -> list[Batch]:
         """Try it again, and then field by field. Only a field that kills its worker fails."""
         with self.workers.suspects:
             # A field is tried twice, since a neighbour's crash may have caught it.
@@ -297,9 +297,9 @@ class Runner:
                     )
                 failure = Failure(message=message, transient=True)
                 return [self.workers.call(call_for(batch, given_up=failure))]
-            singly = [replace(batch, works=[work], artifacts={}) for work in batch.works]
-            remember(self.run.job.store, [one.works for one in singly])
-            return [done for one in singly for done in self._after_loss(one, call_for)]
+            assert slide.admitted is not None
+            singly = split(slide.admitted, batch)
+            return [done for one in singly for done in self._after_loss(slide, one, call_for)]
 
     def _passed(self, slide: SlideRun, stage: Stage, n_fields: float) -> None:
         if not slide.has_ended:

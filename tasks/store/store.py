@@ -90,21 +90,6 @@ class Store:
             return bytes(self.objects.get(self.full_path(path)).bytes())
         return (self.root / self.full_path(path)).read_bytes()
 
-    def read_part(self, path: str, part: slice) -> bytes:
-        """Read from `part.start`, which counts from the end if it is negative, to `part.stop`."""
-        n_bytes = (part.stop or 0) - part.start
-        if isinstance(self.root, S3Path):
-            span: Any = {"suffix": n_bytes} if part.start < 0 else (part.start, part.stop)
-            data = bytes(self.objects.get(self.full_path(path), options={"range": span}).bytes())
-        else:
-            with (self.root / self.full_path(path)).open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(part.indices(size)[0])
-                data = file.read(n_bytes)
-        if len(data) < n_bytes:
-            raise FileNotFoundError("a file of the store was cut while in use")
-        return data
-
     def write(self, path: str, data: bytes) -> None:
         if not isinstance(self.root, S3Path):
             write_file(self.root / self.full_path(path), data, _is_synced(path))

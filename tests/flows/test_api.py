@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 import spermflow
 from tests.conftest import ROOT
 from tests.flows.prefect_api import ask, of_run
-from tests.support import STAGES, UM_PER_PX, all_rows
+from tests.support import STAGES, UM_PER_PX, all_rows, write_slide
 
 SCRIPT = f"""
 import os, sys
@@ -101,3 +102,24 @@ def test_tasks_can_be_submitted_and_a_flow_can_stop_early(first_run, store, serv
     assert list(computed()) == STAGES[3:]
     with pytest.raises(spermflow.InputError, match="only in a Prefect flow"):
         spermflow.slides(first_run / "archive", store).__enter__()
+
+
+def test_no_name_reaches_the_log_of_a_users_flow(tmp_path, store, servers, cli):
+    from prefect import flow
+
+    options = {"um_per_px": UM_PER_PX, "scheduler": servers.scheduler.address}
+    (write_slide(tmp_path / "Quillfeather", 1) / "Quillfeather.jpg").write_text("corrupt")
+
+    @flow
+    def theirs(name):
+        with pytest.warns(spermflow.IncompleteWarning, match="spermflow status") as warned:
+            spermflow.run(tmp_path / "Quillfeather", store, **options)
+        assert "Quillfeather" not in "".join(str(one.message) for one in warned)
+        with spermflow.slides(tmp_path / "Quillfeather" / name, store, **options):
+            pass
+
+    with pytest.raises(spermflow.InputError) as raised:
+        theirs("missing")
+    logged = traceback.format_exception(raised.value.with_traceback(None))
+    assert "Quillfeather" not in "".join(logged)
+    assert "Quillfeather/missing" in cli("status", store).out

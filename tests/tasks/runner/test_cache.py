@@ -76,6 +76,16 @@ def test_a_field_that_is_added_costs_one_field(tmp_path, run, cli, store, fields
     assert all_rows(store) == all_rows(tmp_path / "at-once")
 
 
+def test_slides_that_share_images_keep_their_own_batches(tmp_path, run, fields_done):
+    write_slide(tmp_path / "archive" / "a", *range(4))
+    for number, seed in enumerate(range(4)):
+        write_slide(tmp_path / "archive" / str(number), seed, 5 + number)
+    run(tmp_path / "archive", "--workers", 1)
+    fields_done.clear()
+    run(tmp_path / "archive", "--analysis", "few", "--set", "grade.min_sperm=5", "--workers", 3)
+    assert fields_done == {}
+
+
 def test_a_field_that_is_taken_out_costs_only_its_batch(
     tmp_path, run, store, fields_done, monkeypatch
 ):

@@ -58,6 +58,12 @@ def test_rows_are_those_of_threads_though_a_worker_dies(on_processes, store, fir
     assert all_rows(store) == all_rows(first_run / "store")
 
 
+def test_workers_import_nothing_from_the_working_folder(on_processes, tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise SystemExit('imported the wrong one')")
+    monkeypatch.chdir(tmp_path)
+    on_processes(lambda _: None)
+
+
 def test_ctrl_c_ends_the_run_and_its_workers(on_processes, store):
     once = threading.Lock()
     on_processes(lambda _: once.acquire(False) and os.kill(os.getpid(), signal.SIGINT), expect=1)

@@ -13,6 +13,7 @@ from PIL import Image
 import spermflow
 from tasks.runner import sampling
 from tasks.stages.table import SEGMENT
+from tasks.store.store import Store
 from tests.scan_files import SPERM, smear_image, use_small_tiles, write_scan
 from tests.sperm_core.scans.vendor_files import write_scenes
 from tests.support import UM_PER_PX, last_run, rows, write_slide
@@ -118,6 +119,17 @@ def test_an_interrupted_run_resumes_within_the_scan(tmp_path, run, analysed, mon
         run(scan, "--workers", 1, expect=1)
     run(scan)
     assert len(analysed) == len(set(analysed)) == 4
+
+
+def test_a_fault_of_the_store_drops_no_tile(tmp_path, run, store, monkeypatch, analysed):
+    def write(store, path, data, real=Store.write):
+        if path.startswith("artifacts/untangle") and len(analysed) > 1:
+            raise OSError(5, "Input/output error")
+        real(store, path, data)
+
+    monkeypatch.setattr(Store, "write", write)
+    assert "Input/output" in run(write_scan(tmp_path / "p1.tif"), "--workers", 1, expect=1).err
+    assert not list(store.glob("tables/slides/*"))
 
 
 def test_a_corrupt_tile_fails_alone(tmp_path, run, store):
