@@ -15,6 +15,7 @@ from tasks.runner.recorder import no_counts
 from tasks.runner.request import Request
 from tasks.runner.run import carry_out
 from tasks.storage.locations import cause
+from tasks.store.analyses import CURRENT
 from tasks.store.deliveries import note_delivery
 from tasks.store.runs import RunRecord, save_run
 from tasks.store.store import create_store, find_store
@@ -53,6 +54,7 @@ def record_refusal(request: Request, error: Exception) -> RunRecord:
         input=str(request.input),
         um_per_px=None,
         n_slides=0,
+        analysis_name=request.analysis or CURRENT,
         stages=no_counts(),
         notes=[str(error) if is_refusal else f"Stopped by {type(error).__name__}: {cause(error)}."],
     )
@@ -62,7 +64,6 @@ def record_refusal(request: Request, error: Exception) -> RunRecord:
     # If the store is at fault, `status` says what is wrong with it.
     with suppress(Exception):
         store = find_store(request.out) or create_store(request.out)
-        if request.source:
-            record.last_delivery = note_delivery(store, request.source, record.run_id, None)
+        note_delivery(store, record, request.silent_after_days)
         save_run(store, record)
     return record

@@ -18,6 +18,7 @@ from spermflow.cli.export import export
 from spermflow.cli.lab.agreement import agreement
 from spermflow.cli.lab.calibrate import calibrate
 from spermflow.cli.lab.changes import changes
+from spermflow.cli.lab.health import health
 from spermflow.cli.lab.review import review
 from spermflow.cli.lab.scale import scale
 from spermflow.cli.lab.sign import sign
@@ -59,6 +60,7 @@ _VERBS: list[Callable[..., int | None]] = [
     demo,
     scale,
     status,
+    health,
     report,
     review,
     sign,

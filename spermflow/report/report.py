@@ -8,6 +8,7 @@ from rich.progress import track
 
 from sperm_core.base.errors import InputError
 from spermflow.console.terminal import messages
+from spermflow.report.pages.control_charts import write_control_charts
 from spermflow.report.pages.fields import Pictures, write_pictures
 from spermflow.report.pages.index import index_page
 from spermflow.report.pages.notes import Slide, by_sample
@@ -32,6 +33,8 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
     """Return the index page, and a message for each slide that has no page or lacks pictures."""
     contents = read_store(store)
     slides, errors = contents.slides, dict(contents.unreadable)
+    if slides:
+        write_control_charts(store)
     n_threads = min(os.cpu_count() or 1, 8)
     # With few slides, their fields share the threads.
     write = partial(_write_slide, store, max(1, n_threads // max(len(slides), 1)))

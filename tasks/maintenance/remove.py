@@ -150,6 +150,8 @@ class _Traces:
             *ties,
             *map(labels_path, self._only_its),
             *self._index(),
+            layout.OVERVIEW,
+            layout.CONTROL_CHARTS,
         ]
         return chain(_sized(store, named), store.walk(layout.COMPARISONS), masks, said)
 

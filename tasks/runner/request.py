@@ -36,7 +36,7 @@ from tasks.store.store import check_conditional_writes, create_store, find_store
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The options of `spermflow run`, and three that only deployments use."""
+    """The options of `spermflow run`, and those that only deployments use."""
 
     input: Location
     out: Location
@@ -58,6 +58,7 @@ class Request:
     field_timeout_s: float | None = None
     source: str | None = None
     """A deployment's name for the input: the one name that Prefect may see."""
+    silent_after_days: float | None = None
     stain: str | None = None
     """For the slides that no sample sheet gives one."""
     settle_s: float = 0
@@ -159,6 +160,7 @@ def prepare(
     newest = max(filter(None, changes), default=None)
     record = RunRecord(
         source=request.source,
+        prefix_key=store.key(request.prefix),
         last_delivery=as_time(newest) if newest else None,
         waiting=[source.slide_id for source in arriving],
         input=str(request.input.absolute()),
@@ -175,10 +177,7 @@ def prepare(
         # Metadata can be added to the results of any release.
         if sources.slides:
             adopt_analysis(store, analysis, request.replace)
-        if request.source:
-            record.last_delivery = note_delivery(
-                store, request.source, record.run_id, record.last_delivery
-            )
+        note_delivery(store, record, request.silent_after_days)
         recorder = Recorder(store, record)
         save_run(store, record)
         recorder.expected.update(_absent_replicates(sources))

@@ -1,7 +1,7 @@
 """A run from start to end: refuse what is wrong, skip what is finished, and do the rest."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 
 from sperm_core.base.errors import InputError
@@ -9,6 +9,7 @@ from sperm_core.engines.driver import why_gpu_is_unused
 from tasks.admission.admission import Admission
 from tasks.errors import RemovedError, ServiceError
 from tasks.inputs.sources import SlideSource
+from tasks.publishing.overview import save_overview
 from tasks.runner.direct import analyse_directly
 from tasks.runner.finished import SlideCheck, check_slides
 from tasks.runner.progress import Watcher
@@ -16,6 +17,7 @@ from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, prepare
 from tasks.stages.table import INGEST, PUBLISH, STAGES
 from tasks.stages.work import Job
+from tasks.storage.locations import STORAGE_ERRORS
 from tasks.store.runs import INTERRUPTED, REMOVED, RunRecord
 from tasks.store.slides import all_slides, read_slide
 
@@ -64,6 +66,9 @@ def carrying_out(run: Run) -> Iterator[None]:
             recorder.cut_short(str(error))
         finally:
             _forget_removed(run.admission, recorder.record)
+        # Without it `health` is only slower.
+        with suppress(InputError, *STORAGE_ERRORS):
+            save_overview(run.job.store)
         if run.request.replace:
             _note_other_analyses(run.job, recorder)
 

@@ -11,6 +11,7 @@ from tasks.storage.digests import digest_of
 from tasks.store import layout
 from tasks.store.store import Store, encode
 
+ANOTHER_ANALYSIS = "This run differs from the analysis that the store holds"
 _NO_LIMITS = (
     "calibration",
     "stain",
@@ -76,7 +77,7 @@ def read_analysis(store: Store) -> Analysis | None:
 def refuse_another_analysis(stored: Analysis | None, analysis: Analysis, replace: bool) -> None:
     if stored and not replace and (differences := stored.differences(analysis)):
         raise InputError(
-            "This run differs from the analysis that the store holds:\n"
+            f"{ANOTHER_ANALYSIS}:\n"
             + "".join(f"  {difference}\n" for difference in differences)
             + "Pass --replace to analyse these slides again; their present results are kept. Or "
             "give --analysis a new name, to analyse them beside those."

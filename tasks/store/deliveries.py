@@ -5,7 +5,9 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 
 from tasks.store import layout
+from tasks.store.analyses import CURRENT
 from tasks.store.layout import record_path
+from tasks.store.runs import RunRecord
 from tasks.store.store import Store
 
 
@@ -13,19 +15,30 @@ class Delivery(BaseModel):
     source: str
     last_delivery: str | None = None
     last_run_id: str
+    first_run_at: str | None = None
+    silent_after_days: float | None = None
 
 
 def as_time(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).isoformat("T", "seconds")
 
 
-def note_delivery(store: Store, source: str, run_id: str, newest: str | None) -> str | None:
-    """Give the later of `newest` and what was known."""
-    path = record_path(layout.DELIVERIES, store.key(source))
+def note_delivery(store: Store, run: RunRecord, silent_after_days: float | None) -> None:
+    """Note the run of a named source, and give it the last delivery that is known."""
+    if not run.source or run.analysis_name != CURRENT:
+        return
+    path = record_path(layout.DELIVERIES, store.key(run.source))
     known = store.load(path, Delivery)
-    last = max(filter(None, [newest, known.last_delivery if known else None]), default=None)
-    store.save(path, Delivery(source=source, last_delivery=last, last_run_id=run_id))
-    return last
+    times = run.last_delivery, known and known.last_delivery
+    run.last_delivery = max(filter(None, times), default=None)
+    delivery = Delivery(
+        source=run.source,
+        last_delivery=run.last_delivery,
+        last_run_id=run.run_id,
+        first_run_at=(known and known.first_run_at) or run.started_at,
+        silent_after_days=silent_after_days,
+    )
+    store.save(path, delivery)
 
 
 def all_deliveries(store: Store) -> list[Delivery]:

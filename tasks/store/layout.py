@@ -16,6 +16,7 @@ ARTIFACTS = "artifacts"
 LABELS = "labels"
 VERDICTS = "verdicts"
 SIGNATURES = "signatures"
+ACCEPTED = "accepted"
 REMOVED = "removed"
 INDEX = "index"
 RUNS = "runs"
@@ -25,11 +26,11 @@ STAGING = "staging"
 REPORT = "report"
 FOLDERS = (
     *(RESULTS, LOG, PENDING, TWINS, TABLES, SLIDES, SAMPLES, ANALYSES, ARTIFACTS, LABELS),
-    *(VERDICTS, SIGNATURES, REMOVED, INDEX, RUNS, REQUESTS, LEASES, STAGING, REPORT),
+    *(VERDICTS, SIGNATURES, ACCEPTED, REMOVED, INDEX, RUNS, REQUESTS, LEASES, STAGING, REPORT),
 )
 IRREPLACEABLE = (
     MARKER,
-    *(f"{top}/" for top in (RESULTS, LOG, LABELS, VERDICTS, SIGNATURES, REMOVED)),
+    *(f"{top}/" for top in (RESULTS, LOG, LABELS, VERDICTS, SIGNATURES, ACCEPTED, REMOVED)),
 )
 """How the paths begin of what cannot be computed again."""
 DISPOSABLE = (f"{ARTIFACTS}/", f"{INDEX}/", f"{REPORT}/")
@@ -51,9 +52,12 @@ BATCH_INDEX = f"{INDEX}/batches"
 """How each slide's images were divided into batches."""
 KNOWN_FAILURES = f"{INDEX}/failures"
 DELIVERIES = f"{INDEX}/deliveries"
+OVERVIEW = f"{INDEX}/overview.json"
+ALERTED = f"{INDEX}/alerted"
 OPEN_FLOW_RUNS = f"{INDEX}/flow-runs"
 PROBE = f"{INDEX}/probe"
 REPORT_INDEX = f"{REPORT}/index.html"
+CONTROL_CHARTS = f"{REPORT}/control-charts.html"
 SAMPLE_PAGES = f"{REPORT}/samples"
 COMPARISONS = f"{REPORT}/compare"
 

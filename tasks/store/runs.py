@@ -93,6 +93,8 @@ class RunRecord(BaseModel):
     process_table: str | None = Field(default_factory=lambda: process_table())
     source: str | None = None
     """A deployment's name for the input. Unlike `input`, Prefect may see it."""
+    prefix_key: str | None = None
+    """Stands for `--prefix`, by which `health` knows the source of other runs."""
     input: str
     um_per_px: float | None
     n_slides: int

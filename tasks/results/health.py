@@ -1,0 +1,243 @@
+"""Whether all is well with a store's current analysis, source by source.
+
+No message names a slide, a file or even the source, since a `--prefix` may be a patient's name.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from sperm_core.base.errors import InputError
+from sperm_core.base.wording import counted
+from tasks.publishing.overview import FIGURES, Overview, read_overview
+from tasks.publishing.problems import read_problems
+from tasks.results.drift import MEASURES, WINDOW, Chart, chart, series
+from tasks.storage.parquet import Row
+from tasks.store.analyses import CURRENT, view
+from tasks.store.analysis import ANOTHER_ANALYSIS, read_analysis
+from tasks.store.deliveries import Delivery, all_deliveries, describe_delivery
+from tasks.store.layout import run_path
+from tasks.store.people.accepted import Acceptance, add_acceptance, read_acceptances
+from tasks.store.runs import RunRecord, now, read_run, run_ids
+from tasks.store.store import Store
+
+Severity = Literal["critical", "warning", "todo"]
+SEVERITIES: dict[str, Severity] = {
+    **dict.fromkeys(("analysis_changed", "refused", "aborted", "stalled"), "critical"),
+    **dict.fromkeys(("silent", "old_analysis", "drift"), "warning"),
+    "problems": "todo",
+}
+_LATEST_RUNS = 20
+_LONGEST_STALL = timedelta(hours=3)
+_LEAST_SILENCE = timedelta(days=4)
+"""A weekend with a holiday."""
+_DAYS_OF_A_HABIT, _DAYS_REMEMBERED = 5, 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    """The same for as long as this one trouble lasts."""
+    kind: str
+    severity: Severity
+    source: str | None
+    message: str
+    run_id: str | None = None
+    measure: str | None = None
+
+
+@dataclass
+class Source:
+    name: str | None
+    places: list[int] = field(default_factory=list)
+    """Of its slides in the overview."""
+    delivery: Delivery | None = None
+    """Only a source of the sources file has one."""
+    last_delivery: str | None = None
+    n_old: int = 0
+    problems: list[Row] = field(default_factory=list)
+    charted: list[int] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+
+
+class Health:
+    """Reads the store, and writes nothing unless a finding is accepted."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store = view(store)
+        self.overview: Overview = read_overview(store)
+        self._accepted = read_acceptances(store)
+        self._analysis_id = analysis.id if (analysis := read_analysis(store)) else None
+        self._sources: dict[str | None, Source] = {}
+        for place, name in enumerate(self.overview.sources):
+            self._source(name).places.append(place)
+        for delivery in all_deliveries(store):
+            self._source(delivery.source).delivery = delivery
+        runs = self._latest_runs()
+        self._share_out(read_problems(store), runs)
+        self.sources = sorted(self._sources.values(), key=lambda source: source.name or "")
+        found = [one for name, run in runs for one in self._of_run(name, run)]
+        for source in self.sources:
+            self._describe(source)
+            found += [*self._of_silence(source), *self._of_slides(source), *self._of_drift(source)]
+        hidden = {one.finding_id for one in self._accepted}
+        self.findings = [one for one in found if one.id not in hidden]
+        self.findings.sort(key=lambda one: list(SEVERITIES).index(one.kind))
+
+    def accept(self, typed: str, by: str, reason: str | None) -> list[Finding]:
+        """Accept a finding by its id, or all drift of a source by its name."""
+        chosen = [f for f in self.findings if typed in (f.id, f.measure and f.source)]
+        if not chosen:
+            raise InputError(f"'{typed}' is neither a finding's id, nor a source that drifts.")
+        if not by.strip():
+            raise InputError("Say who accepts it, with --by NAME.")
+        for finding in chosen:
+            source = self._source(finding.source)
+            onsets = (one.onset for one in source.charts if one.measure.name == finding.measure)
+            onset = next(onsets, None)
+            acceptance = Acceptance(
+                finding_id=finding.id,
+                source_key=self.store.key(source.name or ""),
+                measure=finding.measure,
+                first_event=0 if onset is None else self.overview.numbers[source.charted[onset]],
+                by=by.strip(),
+                at=now(),
+                reason=reason,
+            )
+            add_acceptance(self.store, acceptance)
+        return chosen
+
+    def _source(self, name: str | None) -> Source:
+        return self._sources.get(name) or self._sources.setdefault(name, Source(name))
+
+    def _finding(
+        self, kind: str, source: str | None, cause: object, message: str, **more: str
+    ) -> Finding:
+        id = self.store.key(repr((kind, source, cause)))[:10]
+        return Finding(id, kind, SEVERITIES[kind], source, message, **more)
+
+    def _latest_runs(self) -> list[tuple[str | None, RunRecord]]:
+        """Give the last run of each named source, and of each input that was run lately."""
+        named = (one.delivery.last_run_id for one in self._sources.values() if one.delivery)
+        ids = sorted({*run_ids(self.store)[-_LATEST_RUNS:], *named})
+        runs = self.store.load_all(map(run_path, ids), RunRecord)
+        last = {run.source or run.input: run for run in runs if run.analysis_name == CURRENT}
+        names = {self.store.key(name): name for name in self._sources if name}
+        return [(run.source or names.get(run.prefix_key or ""), run) for run in last.values()]
+
+    def _share_out(self, problems: list[Row], runs: list[tuple[str | None, RunRecord]]) -> None:
+        by_key = dict(zip(self.overview.keys, self.overview.sources, strict=True))
+        by_input = {run.input: name for name, run in runs}
+        for row in problems:
+            name = by_key.get(self.store.key(row["slide_id"])) or by_input.get(row["input"])
+            self._source(name).problems.append(row)
+
+    def _describe(self, source: Source) -> None:
+        all_slides = self.overview
+        last = source.delivery and source.delivery.last_delivery
+        source.last_delivery = (
+            last or (source.places and all_slides.arrived[source.places[-1]]) or None
+        )
+        # Another analysis gives other numbers, so its slides are no baseline.
+        charted = [n for n in source.places if all_slides.analysis_ids[n] == self._analysis_id]
+        source.n_old = len(source.places) - len(charted)
+        if all(all_slides.captured[n] for n in charted):
+            charted.sort(key=lambda n: all_slides.captured[n] or "")
+        source.charted = charted
+        figures = np.array([all_slides.figures[n] for n in charted], float)
+        values = series(figures.reshape(-1, len(FIGURES)))
+        events = np.array([all_slides.numbers[n] for n in charted])
+        begins = defaultdict[str | None, int](int)
+        for one in self._accepted:
+            if one.source_key == self.store.key(source.name or ""):
+                begins[one.measure] = max(begins[one.measure], one.first_event)
+        source.charts = [
+            chart(one, np.where(events >= begins[one.name], values[one.name], np.nan))
+            for one in MEASURES
+        ]
+
+    def _of_run(self, source: str | None, run: RunRecord) -> Iterator[Finding]:
+        if run.state == "running":
+            run = read_run(self.store, run.run_id)
+        n_ended = sum(run.stages.get("publish", {}).values()) + len(run.waiting) + run.n_removed
+        n_ended += sum(count["failed"] for name, count in run.stages.items() if name != "publish")
+        idle = _age(max(run.started_at, self.overview.last_change))
+        if run.state == "running" and n_ended < run.n_slides and idle > _LONGEST_STALL:
+            kind, message = "stalled", "Its run has published nothing for hours. Check the workers."
+        elif run.state == "aborted" and run.exit_code is None:
+            kind, message = "stalled", "Its last run died, and left work undone. Run it again."
+        elif run.state == "aborted":
+            kind, message = "aborted", "Its last run stopped, and left work undone. Run it again."
+        elif run.state != "refused":
+            return
+        elif any(note.startswith(ANOTHER_ANALYSIS) for note in run.notes):
+            kind = "analysis_changed"
+            message = (
+                "New slides are not analysed, because the release or the settings differ from "
+                "those of the store. Run with `replace`, or go back to the old ones."
+            )
+        else:
+            kind, message = "refused", "New slides are not analysed: its input cannot be used."
+        yield self._finding(kind, source, run.run_id, message, run_id=run.run_id)
+
+    def _of_silence(self, source: Source) -> Iterator[Finding]:
+        arrivals = {self.overview.arrived[place][:10] for place in source.places} - {""}
+        days = list(map(datetime.fromisoformat, sorted(arrivals)[-_DAYS_REMEMBERED:]))
+        gaps = sorted(later - earlier for earlier, later in pairwise(days))
+        # The longest gap may have been an outage itself.
+        limit = max([_LEAST_SILENCE, *(2 * gap for gap in gaps[-2:-1])])
+        delivery, last = source.delivery, source.last_delivery
+        if delivery and delivery.silent_after_days:
+            limit = timedelta(days=delivery.silent_after_days)
+        # A study that was analysed once is not expected to deliver again.
+        is_expected = delivery or (source.name and len(days) >= _DAYS_OF_A_HABIT)
+        since = last or (delivery and delivery.first_run_at)
+        if is_expected and since and _age(since) > limit:
+            message = (
+                f"It has gone silent. Last delivery: {describe_delivery(last)}. Check the "
+                "microscope, and that its share is mounted."
+            )
+            yield self._finding("silent", source.name, since, message)
+
+    def _of_slides(self, source: Source) -> Iterator[Finding]:
+        if source.n_old:
+            message = (
+                f"{source.n_old} of its {counted(len(source.places), 'slide')} still have the "
+                "results of an earlier analysis. Check that their images are there, and run again."
+            )
+            yield self._finding("old_analysis", source.name, self._analysis_id, message)
+        if source.problems:
+            n_fields = sum(row["field_id"] is not None for row in source.problems)
+            n_slides = len(source.problems) - n_fields
+            message = (
+                f"Open problems: {counted(n_fields, 'failed field')}, and "
+                f"{counted(n_slides, 'slide')} not published."
+            )
+            newest = max(row["since"] for row in source.problems)
+            yield self._finding("problems", source.name, newest, message)
+
+    def _of_drift(self, source: Source) -> Iterator[Finding]:
+        for one in source.charts:
+            if one.limits and one.onset is not None:
+                measure, (low, usual, high) = one.measure, one.limits
+                message = (
+                    f"{measure.title} has moved from {usual:.3g} to {one.means[-1]:.3g} "
+                    f"{measure.unit} in its latest {WINDOW} slides. The limits are {low:.3g} and "
+                    f"{high:.3g}. Check {measure.check}."
+                )
+                cause = measure.name, self.overview.keys[source.charted[one.onset]]
+                yield self._finding("drift", source.name, cause, message, measure=measure.name)
+
+
+def findings(store: Store) -> list[Finding]:
+    """List what somebody must act on, the gravest first."""
+    return Health(store).findings
+
+
+def _age(time: str) -> timedelta:
+    return datetime.now(UTC) - datetime.fromisoformat(time)
