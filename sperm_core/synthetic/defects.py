@@ -84,7 +84,8 @@ def smear_of_defects(seed: int, n_sperm: int = 7, um_per_px: float = 0.053) -> S
     shape = round(54 / um_per_px), round(68 / um_per_px)
     forms = []
     for usual in scattered(rng, n_sperm, shape, um_per_px):
-        form = replace(usual, **list(FORMS.values())[rng.integers(len(FORMS))](rng))
+        changes = list(FORMS.values())[rng.integers(len(FORMS))](rng)
+        form = replace(replace(usual, midpiece_length_um=rng.uniform(2, 7)), **changes)
         waves = np.interp(_KNOTS_UM, np.linspace(0, _TAIL_UM, 7), rng.normal(0, 0.05, 7))
         if len(form.tail_curvature_per_um) == len(waves):
             form = replace(form, tail_curvature_per_um=tuple(form.tail_curvature_per_um + waves))

@@ -19,7 +19,7 @@ class UntangleSettings(Section):
     splice_distance_um: float = Field(10.0, gt=0, le=20)
     """The longest gap across which two pieces of a tail, or a head and its tail, are joined."""
 
-    min_confidence: float = Field(0.05, ge=0, le=1)
+    min_confidence: float = Field(0.01, ge=0, le=1)
     """Sperm of lower confidence are dropped."""
 
     min_head_area_um2: float = Field(2.0, gt=0, le=20)

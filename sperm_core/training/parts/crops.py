@@ -19,9 +19,11 @@ from sperm_core.engines.parts.maps import (
 from sperm_core.geometry.curves import unit
 from sperm_core.training.appearance import (
     add_droplet,
+    counterstain,
     darken_heads,
     free_heads,
     rephotograph,
+    reshape_heads,
     restain,
 )
 from sperm_core.training.examples import Example
@@ -29,8 +31,9 @@ from sperm_core.training.parts.stretch import Stretch
 
 _RIDGE_SIGMA_PX = 1.3
 _TIP_SIGMA_PX = 3.0
-_PASTE_CHANCE, _DARK_HEAD_CHANCE, _FREE_HEAD_CHANCE = 0.3, 0.16, 0.06
-_DROPLET_CHANCE, _HEAD_PAIR_CHANCE = 0.06, 0.06
+_PASTE_CHANCE, _CROWD_CHANCE, _HEAD_PAIR_CHANCE = 0.22, 0.14, 0.06
+_ODD_HEAD_CHANCE, _DARK_HEAD_CHANCE, _FREE_HEAD_CHANCE, _DROPLET_CHANCE = 0.25, 0.08, 0.06, 0.06
+_COUNTERSTAIN_CHANCE = 0.2
 _HEAD_PAIR_PX = (18, 34)
 """Between the centres of two heads that touch, or lie partly on each other."""
 
@@ -39,30 +42,45 @@ def random_crop(
     examples: list[Example], rng: np.random.Generator, side_px: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw optical density and target maps, both channels last."""
-    is_pair = rng.random() < _HEAD_PAIR_CHANCE
-    place = complex(*rng.uniform(-0.3, 0.3, 2)) * side_px
-    subject = _subject(examples, rng, head_chance=1 if is_pair else 0.3)
-    density, target = _cut(*subject, place, rng, side_px)
-    is_free = rng.random() < _FREE_HEAD_CHANCE
-    if rng.random() < (0.5 if is_free else _DARK_HEAD_CHANCE):
-        darken_heads(density, target, rng)
-    if is_free:
-        density, target = free_heads(density, target, rng)
-    elif rng.random() < _DROPLET_CHANCE:
-        add_droplet(density, target, rng)
-    if is_pair or rng.random() < _PASTE_CHANCE:
+    is_pair, is_crowd = rng.random() < _HEAD_PAIR_CHANCE, rng.random() < _CROWD_CHANCE
+    first = complex(*rng.uniform(-0.3, 0.3, 2)) * side_px
+    density, target = _layer(examples, first, rng, side_px, head_chance=1 if is_pair else 0.35)
+    for _ in range(rng.integers(3, 7) if is_crowd else is_pair or rng.random() < _PASTE_CHANCE):
         # Densities add, so laying one crop's sperm over another makes true crossings.
-        apart_px = rng.uniform(*_HEAD_PAIR_PX) if is_pair else rng.uniform(0, 0.4 * side_px)
-        place = (place if is_pair else 0) + apart_px * np.exp(2j * np.pi * rng.random())
-        subject = _subject(examples, rng, head_chance=1 if is_pair else 0.2)
-        more_density, more = _cut(*subject, place, rng, side_px)
+        apart_px = rng.uniform(*_HEAD_PAIR_PX) if is_pair else rng.uniform(0, 0.45 * side_px)
+        place = (first if is_pair else 0) + apart_px * np.exp(2j * np.pi * rng.random())
+        more_density, more = _layer(examples, place, rng, side_px, 1 if is_pair else 0.35)
         cores = cv2.dilate(target[..., HEAD_CORE].copy(), np.ones((4, 4))) * more[..., HEAD_CORE]
         if cores.sum() < 1:
             outline = cv2.dilate(_cover(more, LEARNED_PARTS), np.ones((7, 7)))
             density += more_density * cv2.blur(outline, (5, 5))[..., None]
             _overlay(target, more)
+        is_pair = False
     target[..., 0] = np.clip(1 - _cover(target, LEARNED_PARTS), 0, 1)
+    if rng.random() < (0.6 if is_crowd else _COUNTERSTAIN_CHANCE):
+        return rephotograph(counterstain(density, target, rng), rng), target
     return rephotograph(restain(density, _cover(target, HEAD), rng), rng), target
+
+
+def _layer(
+    examples: list[Example],
+    place: complex,
+    rng: np.random.Generator,
+    side_px: int,
+    head_chance: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cut one crop, and now and then give its sperm a form that is rare in the labels."""
+    density, target = _cut(*_subject(examples, rng, head_chance), place, rng, side_px)
+    is_odd, is_free = rng.random(2) < (_ODD_HEAD_CHANCE, _FREE_HEAD_CHANCE)
+    if rng.random() < (0.55 if is_odd or is_free else _DARK_HEAD_CHANCE):
+        darken_heads(density, target, rng)
+    if is_odd or (is_free and rng.random() < 0.5):
+        reshape_heads(density, target, rng)
+    if is_free:
+        free_heads(density, target, rng)
+    elif rng.random() < _DROPLET_CHANCE:
+        add_droplet(density, target, rng)
+    return density, target
 
 
 def _subject(

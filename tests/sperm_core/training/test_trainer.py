@@ -50,6 +50,7 @@ def test_a_resumed_run_gives_the_weights_of_an_undisturbed_one(labelled):
 def test_targets_turn_and_mirror_with_the_crop(monkeypatch):
     monkeypatch.setattr(crops, "_PASTE_CHANCE", 0)
     monkeypatch.setattr(crops, "_HEAD_PAIR_CHANCE", 0)
+    monkeypatch.setattr(crops, "_CROWD_CHANCE", 0)
     smear = draw_smear([SpermGeometry(10, 10, 0.4, tail_length_um=8)], SHAPE, UM_PER_PX)
     examples = [make_example(smear.image, smear.sperm, UM_PER_PX)]
     rng, n_checked = np.random.default_rng(0), 0

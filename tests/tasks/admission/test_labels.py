@@ -60,7 +60,7 @@ def test_a_correction_is_measured_and_outlives_everything(
     assert [row["mask_source"] for row in rows(store, "fields")] == ["engine", "engine", "labels"]
 
     shutil.rmtree(labels)
-    run(archive, "--labels", stale, "--set", "untangle.min_confidence=0.01", "--replace")
+    run(archive, "--labels", stale, "--set", "untangle.min_confidence=0.02", "--replace")
     assert cli("prune", store, "--yes").exit_status == 0
     shutil.rmtree(store / "artifacts" / "untangle")
     run(archive)

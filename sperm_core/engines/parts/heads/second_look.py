@@ -24,10 +24,10 @@ from sperm_core.engines.parts.runtimes.model import HEADS_PER_FIELD, Model
 from sperm_core.untangle.heads import Head
 
 _MIN_HEAD_UM2 = 1.5
-_LEAST_HEAD = 0.2
+_LEAST_HEAD = 0.1
 """The field network is unsure of heads that are dark throughout. The head network decides."""
-_NOT_A_SPERM = -1.0
-"""A logit. It leans towards keeping, because the heads that look like dirt are abnormal ones."""
+_NOT_A_SPERM = -4.0
+"""A logit. It leans far towards keeping, since the heads that look like dirt are abnormal ones."""
 _FADE_PX = 8
 _TRACE = 0.003
 """Of a probability. Less rounds to nothing."""
