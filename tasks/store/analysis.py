@@ -1,6 +1,7 @@
 """What defines an analysis: engine, settings, weights and science code."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,18 +35,25 @@ class Analysis(BaseModel):
     calibration: Calibration | None = None
     """The content of the file that a user gave. The settings have its id."""
 
-    @property
+    @cached_property
     def id(self) -> str:
-        return digest_of([self.stage_digest(stage) for stage in self.code])[:16]
+        return digest_of(list(self._stage_digests.values()))[:16]
 
     def stage_digest(self, stage: str) -> str:
         """Digest what this stage, and no other, adds to its input."""
-        engine = self.engine if stage == "segment" else None
-        own = [
-            {name: value for name, value in table.items() if name.startswith(f"{stage}.")}
-            for table in (self.settings, self.weights)
-        ]
-        return digest_of(engine, own, self.code[stage])
+        return self._stage_digests[stage]
+
+    @cached_property
+    def _stage_digests(self) -> dict[str, str]:
+        """A run with nothing to do asks for them several times for each slide."""
+        digests = {}
+        for stage, code in self.code.items():
+            own = [
+                {name: value for name, value in table.items() if name.startswith(f"{stage}.")}
+                for table in (self.settings, self.weights)
+            ]
+            digests[stage] = digest_of(self.engine if stage == "segment" else None, own, code)
+        return digests
 
     def standard(self, stain: str) -> str:
         """Digest what a calibration belongs to: the engine, the stain and the limits."""
