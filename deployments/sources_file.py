@@ -42,11 +42,20 @@ class Source(_Table):
     prefix: str = ""
     um_per_px: Annotated[Number, Field(ge=MIN_UM_PER_PX, le=MAX_UM_PER_PX)] | None = None
     stain: str | None = None
+    sheet: str | None = None
+    marker: str | None = None
 
-    @field_validator("input")
+    @field_validator("marker")
     @classmethod
-    def _locate(cls, text: str, info: ValidationInfo) -> str:
-        return _located(text, info.context)
+    def _check_marker(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"\.?\w[\w .-]*", name):
+            raise ValueError("must be a file's whole name, such as done.txt, without a folder")
+        return name
+
+    @field_validator("input", "sheet")
+    @classmethod
+    def _locate(cls, text: str | None, info: ValidationInfo) -> str | None:
+        return None if text is None else _located(text, info.context)
 
     @field_validator("prefix")
     @classmethod
@@ -106,6 +115,8 @@ class SourcesFile:
             um_per_px=source.um_per_px,
             prefix=source.prefix,
             stain=source.stain,
+            sheet=parse_location(source.sheet) if source.sheet else None,
+            marker=source.marker,
             engine=self.common.engine,
             settings=self.settings,
             **options,
@@ -214,6 +225,8 @@ def _describe(problem: Any) -> str:
     if problem["type"] == "float_type":
         return f"{name} = {problem['input']!r}: must be a number such as 0.5, without quotes"
     # A refused URL may hold a secret.
-    is_shown = name not in ("input", "store") and not isinstance(problem["input"], dict | list)
+    is_shown = name not in ("input", "sheet", "store") and not isinstance(
+        problem["input"], dict | list
+    )
     value = f" = {problem['input']!r}" if is_shown else ""
     return f"{name}{value}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}"

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from functools import cache
 from typing import cast
 from uuid import UUID
 
@@ -12,6 +13,7 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 
 from sperm_core.base.wording import counted
@@ -45,13 +47,14 @@ def showing_progress(runner: Runner) -> Iterator[threading.Event]:
     """Keep a progress bar up to date. If the UI cancels the run, stop it and set the event."""
     client, flow_run_id = _this_flow_run()
     ended, was_cancelled = threading.Event(), threading.Event()
-    bar = _create_artifact("progress", 0.0, None, "Starting")
+    record = runner.recorder.record
+    bars = _create_artifact("progress", 0.0, None, "Starting"), _bar_of_caller(record.run_id)
 
     def show() -> None:
-        text = f"{runner.progress.n_slides_ended} of {counted(runner.progress.n_slides, 'slide')}"
+        text = f"{_source_name(record)}: {runner.progress.describe()}"
+        update = ArtifactUpdate(data=round(runner.progress.percent, 1), description=text)
         with suppress(httpx.HTTPError):
-            if bar:
-                update = ArtifactUpdate(data=round(runner.progress.percent, 1), description=text)
+            for bar in filter(None, bars):
                 client.update_artifact(bar, update)
 
     def watch() -> None:
@@ -72,6 +75,16 @@ def showing_progress(runner: Runner) -> Iterator[threading.Event]:
         ended.set()
         watcher.join()
     show()
+
+
+@cache
+def _bar_of_caller(run_id: str) -> UUID | None:
+    """Put one bar for the whole run on the page of the flow that started it, such as a sweep."""
+    with suppress(httpx.HTTPError):
+        if caller := flow_run.parent_flow_run_id:
+            bar = ArtifactCreate(type="progress", data=0.0, flow_run_id=UUID(caller))
+            return _this_flow_run()[0].create_artifact(bar).id
+    return None
 
 
 def write_summary(records: Sequence[RunRecord], key: str) -> None:

@@ -5,9 +5,12 @@ FROM python:3.11-slim-bookworm
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/spermflow/constraints.txt PYTHONUNBUFFERED=1
 WORKDIR /opt/spermflow
 
-# The dependencies are several GB, and get a layer that a change of the code leaves alone.
+# Without torch the image is much smaller, and has no GPU, no training and no papers' engines.
+ARG EXTRAS="torch czi"
+
+# The dependencies are large, and get a layer that a change of the code leaves alone.
 COPY pyproject.toml constraints.txt ./
-RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *project['optional-dependencies']['torch'], *project['optional-dependencies']['czi'], sep='\n')" >requirements.txt \
+RUN python -c "import sys, tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *(one for extra in sys.argv[1:] for one in project['optional-dependencies'][extra]), sep='\n')" $EXTRAS >requirements.txt \
     && pip install --requirement requirements.txt
 
 COPY . .

@@ -103,6 +103,8 @@ services:
     build:
       context: ..
       dockerfile: infra/Dockerfile
+      args:
+        EXTRAS: ${EXTRAS-torch czi}
     command: prefect server start --host 0.0.0.0 --port 4200
     environment:
       <<: *no-telemetry

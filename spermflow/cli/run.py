@@ -25,6 +25,7 @@ def run(
     analysis: str | None = None,
     sperm: str = "1000",
     direct: bool = False,
+    watch: bool = False,
     workers: int | None = None,
     device: Device = "auto",
     scheduler: str | None = None,
@@ -66,6 +67,8 @@ def run(
         Of each scan, tiles are sampled until so many sperm are assessed. `all` takes every tile.
     direct
         Work without Prefect or Dask. It starts sooner, and gives the same results.
+    watch
+        Stay running, and analyse each field as it appears in the folder. It implies `--direct`.
     workers
         Worker processes. By default one per core, as far as memory allows. A small direct run uses
         threads instead.
@@ -100,6 +103,10 @@ def run(
         scheduler=scheduler,
         field_timeout_s=field_timeout,
     )
+    if watch:
+        from spermflow.console.watching import watch_and_tell
+
+        return watch_and_tell(request)
     recorder = run_with_bar(request, direct)
     print_summary(recorder.store, recorder.record, recorder.published)
     if recorder.published:

@@ -19,10 +19,11 @@ class ProgressBar(Watcher):
 
     def __enter__(self) -> Self:
         self._shown: Progress | None = None
-        self._lock = threading.Lock()
+        self._lock, self._has_ended = threading.Lock(), False
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended = True
         if self._shown:
             self._shown.stop()
 
@@ -30,7 +31,7 @@ class ProgressBar(Watcher):
         warn(reason)
 
     def working(self, what: str, percent: float) -> None:
-        if messages.is_terminal:
+        if messages.is_terminal and not self._has_ended:
             with self._lock:
                 self._shown = self._shown or _started_bar()
             self._shown.update(self._shown.task_ids[0], description=what, completed=percent)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from sperm_core.formats.parsing import RECEIPTS_FILE
 from tasks.inputs.file_kinds import is_clutter
@@ -14,6 +15,7 @@ from tasks.storage.locations import Location, S3Path
 from tasks.storage.threads import overlapped
 from tasks.store.layout import MARKER
 
+_File = TypeVar("_File", Path, S3Path)
 Entries = tuple[list[S3Path], list[S3Path]]
 Listed = tuple[Location, Sequence[Location] | OSError]
 # Our own output holds pictures too.
@@ -27,13 +29,14 @@ def walk(root: Location) -> Iterator[Listed]:
 
     A folder that is one image, such as `scan.zarr`, counts as a file.
     """
-    return _walk_s3([root]) if isinstance(root, S3Path) else _walk_disk(root)
+    return _walk_s3([root]) if isinstance(root, S3Path) else walk_disk(root, root, set())
 
 
-def _walk_disk(root: Path) -> Iterator[Listed]:
-    """Walk a disk. A folder's own name wins over a link to it."""
-    seen: set[str] = set()
-    waiting = deque([(str(root), os.path.realpath(root))])
+def walk_disk(
+    root: Path, start: Path, seen: set[str]
+) -> Iterator[tuple[Path, list[Path] | OSError]]:
+    """Walk what is not `seen` by its real path. A folder's own name wins over a link to it."""
+    waiting = deque([(str(start), os.path.realpath(start))])
     while waiting:
         folder, real = waiting.pop()
         if real in seen:
@@ -73,7 +76,7 @@ def _walk_s3(folders: list[S3Path]) -> Iterator[Listed]:
             yield from _walk_s3([entry for entry in below if entry not in images])
 
 
-def _without_copies(files: Sequence[Location]) -> list[Location]:
+def _without_copies(files: Sequence[_File]) -> list[_File]:
     labelled = {file.stem for file in files if file.suffix == ".json"}
     return [file for file in files if file.stem not in labelled]
 

@@ -17,7 +17,7 @@ from sperm_core.base.wording import listed
 from sperm_core.formats.images import SAVE_AS
 from sperm_core.formats.parsing import group_masks
 from tasks.inputs.file_kinds import UNREAD_SCANS, images_among, is_image, why_unread
-from tasks.inputs.folders import walk
+from tasks.inputs.folders import Listed, walk
 from tasks.inputs.scan_files import scan_name, split_off_scans
 from tasks.storage.files import changed_at, is_dicom, suffix_of
 from tasks.storage.locations import ODD_KEY_MESSAGE, Location, S3Path, cause, stored_location
@@ -140,7 +140,12 @@ class Sources:
     """What a sheet says of ids that neither INPUT nor the store has."""
 
 
-def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -> Sources:
+def find_slides(
+    typed: Location,
+    prefix: str = "",
+    labels: Path | None = None,
+    listing: Iterator[Listed] | None = None,
+) -> Sources:
     """Make a slide of each scan or folder of images. Masks below `labels` are passed over."""
     root, is_folder = _look_at(typed)
     found = Sources()
@@ -162,7 +167,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
     slide_folders: set[Location] = set()
     with_scans: set[Location] = set()
     web_scans: dict[str, SlideSource] = {}
-    for folder, files in walk(root):
+    for folder, files in listing or walk(root):
         slide_id = _id_below(root, folder, prefix)
         if isinstance(files, OSError):
             error_text = f"Cannot list {folder}: {cause(files)}. Check its permissions."
@@ -205,7 +210,7 @@ def find_slides(typed: Location, prefix: str = "", labels: Path | None = None) -
             for key in images_among(odd, [])
         ]
     found.slides += web_scans.values()
-    if not any(slide.fields for slide in found.slides):
+    if not listing and not any(slide.fields for slide in found.slides):
         causes = [slide.error or "" for slide in found.slides] + found.notes
         raise (InputError if found.slides else EmptyInputError)(
             " ".join([f"{typed} holds no images. Give a folder with {_FORMATS} files.", *causes])

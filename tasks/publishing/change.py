@@ -27,6 +27,7 @@ from tasks.store.history.versions import (
 )
 from tasks.store.people import verdicts as people
 from tasks.store.people.corrections import tie_to_pixels
+from tasks.store.people.signatures import read_signatures
 from tasks.store.slides import SlideRecord, all_slides, read_slide
 from tasks.store.store import Store, encode
 from tasks.store.tables import SCHEMAS
@@ -145,11 +146,22 @@ def displacing(history: History, analysis: str, new: SlideRecord, is_replaced: b
         return changes
     if is_replaced or old.analysis_id != new.analysis_id:
         changes[old.analysis_id], old = old, history.shown(old.analysis_id)
-    elif old.has_grades_of(new):
+    elif old.has_grades_of(new) or is_interim(history, old, new):
         return changes
     if old and old.result_id not in (kept.result_id for kept in changes.values() if kept):
         changes[_free_number(history, old, changes)] = old
     return changes
+
+
+def is_interim(history: History, old: SlideRecord, new: SlideRecord) -> bool:
+    """Tell whether one watch has only added fields, and nobody has done anything with `old`."""
+    last = history.version.event
+    return (
+        bool(last and (last.kind, last.run_id) == ("published", new.run_id))
+        and old.run_id == new.run_id
+        and old.digests < new.digests
+        and not read_signatures(history.store, history.store.key(old.sample))
+    )
 
 
 def move_slide(store: Store, earlier: SlideRecord, new_id: str, location: str, run_id: str) -> None:

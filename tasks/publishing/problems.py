@@ -16,7 +16,7 @@ from tasks.storage.names import as_text
 from tasks.storage.parquet import Row, encode_rows
 from tasks.store import layout
 from tasks.store.layout import table_path
-from tasks.store.runs import Problem, RunRecord, all_runs, now
+from tasks.store.runs import WATCH, Problem, RunRecord, all_runs, now
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
 from tasks.store.tables import SCHEMAS
@@ -107,6 +107,8 @@ def edit_unpublished(store: Store, edit: Callable[[Row], Row | None]) -> None:
 
 def _is_covered(row: Row, run: RunRecord) -> bool:
     """Tell whether the run would have found the slide, if it were still there."""
+    if run.run_id.endswith(WATCH) and (not row["path"] or _exists(row["path"])):
+        return False
     given = as_text(run.input)
     is_below = row["path"] and row["path"].startswith(f"{given.rstrip('/')}/")
     return run.state == "finished" and bool(is_below or row["input"] == given)

@@ -11,6 +11,7 @@ from tasks.errors import ABORTED, DONE, DONE_EXCEPT, REFUSED
 from tasks.inputs.sources import Description, SlideSource
 from tasks.publishing.change import change, settle
 from tasks.publishing.problems import note_unpublished
+from tasks.runner.progress import RunProgress
 from tasks.stages.table import INGEST, PUBLISH, STAGES, Stage
 from tasks.stages.work import Slide
 from tasks.storage.locations import STORAGE_ERRORS, cause
@@ -44,6 +45,7 @@ class Recorder:
         """The ids of the run's slides whose tables are up to date."""
         self.expected: dict[str, Description | SlideSource] = {}
         """Slides that a sheet gave a sample, and that this run will not publish."""
+        self.progress: RunProgress | None = None
         self._lock = threading.Lock()
         self._began = time.monotonic()
         self._failures: dict[str, set[str]] = defaultdict(set)
@@ -233,6 +235,7 @@ class Recorder:
     def _save(self) -> None:
         with self._lock:
             self.record.duration_s = round(time.monotonic() - self._began, 1)
+            self.record.progress = self.progress.describe() if self.progress else None
             save_run(self.store, self.record)
 
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from sperm_core.settings import make_settings
 from tasks.admission.admission import Admission, other_id
 from tasks.inputs.file_kinds import suffix_of
 from tasks.inputs.find import find_sources
+from tasks.inputs.folders import Listed
 from tasks.inputs.label_files import attach_labels
 from tasks.inputs.pixel_sizes import check_usable, with_pixel_sizes
 from tasks.inputs.sources import Description, SlideSource, Sources
@@ -29,7 +30,7 @@ from tasks.storage.locations import STORAGE_ERRORS, Location
 from tasks.store.analyses import CURRENT, analysis_to_run, view
 from tasks.store.analysis import adopt_analysis, read_analysis, refuse_another_analysis
 from tasks.store.deliveries import as_time, note_delivery
-from tasks.store.runs import RunRecord, save_run
+from tasks.store.runs import RunRecord, new_run_id, save_run
 from tasks.store.scans import DEFAULT_SPERM
 from tasks.store.store import check_conditional_writes, create_store, find_store, unwritable
 
@@ -63,6 +64,11 @@ class Request:
     """For the slides that no sample sheet gives one."""
     settle_s: float = 0
     """A slide with a file that changed more recently may still be arriving, and waits."""
+    marker: str | None = None
+    """If given, a folder of fields waits until it has a file of this name, and for nothing else."""
+    listing: Iterator[Listed] | None = None
+    run_id: str | None = None
+    """`--watch` takes only some files of the input, and writes one record again and again."""
 
     @property
     def sperm_wanted(self) -> int | None:
@@ -122,16 +128,19 @@ def prepare(
     store = find_store(request.out)
     name = analysis_to_run(store, request.analysis)
     store = store and view(store, name)
-    sources = find_sources(request.input, request.prefix, request.labels, request.sheet, store)
+    sources = find_sources(
+        request.input, request.prefix, request.labels, request.sheet, store, request.listing
+    )
     # For the whole run: without the reader, a scan cannot be told from a field.
     if any(suffix_of(file.image) == ".czi" for slide in sources.slides for file in slide.fields):
         require_czi_extra()
     changes = [source.modified_at for source in sources.slides]
-    settled, arriving = _split_by_age(sources.slides, changes, request.settle_s, began)
+    settled, arriving = _split_by_age(sources.slides, changes, request, began)
     sources.slides = with_pixel_sizes(_with_stain(settled, request.stain), um_per_px) + arriving
     if sources.is_one_image and settled:
         check_usable(sources.slides[0])
-    if not sources.slides and (request.labels or request.engine or request.settings):
+    has_slides = sources.slides or request.listing
+    if not has_slides and (request.labels or request.engine or request.settings):
         raise InputError(
             "This sheet has no paths, so it only adds metadata. To analyse its slides again, give "
             "their folder as INPUT and the sheet as --sheet."
@@ -145,7 +154,7 @@ def prepare(
     # A new named analysis begins with the choices of the current one.
     inherited = stored or (read_analysis(view(store)) if store else None)
     analysis = describe_analysis(inherited, request.engine, request.settings)
-    if sources.slides:
+    if has_slides:
         refuse_another_analysis(stored, analysis, request.replace)
     settings = make_settings(analysis.given)
     # A store must not adopt a model that cannot be loaded. Later, the workers' checks suffice.
@@ -159,6 +168,7 @@ def prepare(
     store = store or view(create_store(request.out), name)
     newest = max(filter(None, changes), default=None)
     record = RunRecord(
+        run_id=request.run_id or new_run_id(),
         source=request.source,
         prefix_key=store.key(request.prefix),
         last_delivery=as_time(newest) if newest else None,
@@ -200,17 +210,19 @@ def _absent_replicates(sources: Sources) -> dict[str, Description]:
 
 
 def _split_by_age(
-    slides: list[SlideSource], changes: list[float | None], settle_s: float, began: float
+    slides: list[SlideSource], changes: list[float | None], request: Request, began: float
 ) -> tuple[list[SlideSource], list[SlideSource]]:
     """Split off the slides that are still arriving. A time far in the future is a wrong clock's.
 
     Age counts from when the listing `began`, since that may take longer than settling does.
     """
-    now = time.time()
+    now, settle_s = time.time(), request.settle_s
     settled: list[SlideSource] = []
     arriving: list[SlideSource] = []
     for slide, changed in zip(slides, changes, strict=True):
         is_arriving = settle_s and changed and began - settle_s < changed < now + settle_s
+        if request.marker and slide.fields and not slide.is_scan:
+            is_arriving = not (slide.fields[0].image.parent / request.marker).is_file()
         (arriving if is_arriving else settled).append(slide)
     return settled, arriving
 

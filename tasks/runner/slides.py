@@ -84,6 +84,7 @@ class Runner:
         self._n_fields = self._n_fields_left = n_fields = sum(len(source.fields) for source in todo)
         has_scans = any(source.is_scan for source in todo)
         self.progress = RunProgress(len(todo), n_fields, run.watcher, has_scans)
+        self.recorder.progress = self.progress
         self._usual_n_fields = max(1, n_fields / len(todo))
         self._n_aborted_in_a_row = 0
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ from sperm_core.grade.eligibility import is_crowded
 from sperm_core.grade.results import FieldFlag, Grade, SlideFlag, Ungraded
 from tasks.code_digest import code_digest
 from tasks.errors import HeldBackError
-from tasks.publishing.change import change, displacing, move_slide, settle
+from tasks.publishing.change import change, displacing, is_interim, move_slide, settle
 from tasks.stages import grade, preprocess
 from tasks.stages.dedupe import read_best_views
 from tasks.stages.measure import read_measured
@@ -65,6 +65,8 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
     before, copy = history.shown(store.analysis), read_slide(store, slide.key)
     was_whole = bool(copy and is_published(store, copy))
 
+    interim: dict[int, str] = {}
+
     def decide() -> Changes:
         stored = history.shown(store.analysis)
         if stored and stored.engine_result_id == record.result_id:
@@ -80,10 +82,15 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
         own = {"rows": record.result_id, "summary": summary | {"analysed_at": since or now()}}
         new = record.model_copy(update=own | {"run_id": run_id})
         history.keep_rows(new, tables)
+        if stored and is_interim(history, stored, new):
+            interim[history.version.number] = history.version.shown[store.analysis] or ""
         return displacing(history, store.analysis, new, slide.job.replace)
 
     kind: Kind = "labels" if before and slide.has_new_labels else "published"
     change(history, kind, decide, slide.said, run_id)
+    # If another writer came in between, the result may have been put to use.
+    if name := interim.get(history.version.number - 1):
+        history.discard(name)
     if before and not was_whole:
         settle(history)
     result = history.shown(store.analysis)

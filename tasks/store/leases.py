@@ -9,7 +9,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from pydantic import BaseModel
@@ -19,7 +19,7 @@ from tasks.storage.s3 import PATIENCE_S
 from tasks.storage.threads import overlapped
 from tasks.store import layout
 from tasks.store.layout import record_path, run_path
-from tasks.store.runs import LEASE_S, is_gone, process_table, read_run, run_ids
+from tasks.store.runs import LEASE_S, WATCH, is_gone, process_table, read_run, run_ids
 from tasks.store.store import Store
 
 PRUNE_LEASE_S = LEASE_S + PATIENCE_S
@@ -69,7 +69,7 @@ def without_runs(
             on_wait(f"Waiting for run {run_id} to end.")
             while _is_live(store, run_id):
                 time.sleep(_POLL_S)
-            ended.add(run_id)
+            ended.update(_for_good([run_id]))
         with ExitStack() as stack:
             try:
                 check = stack.enter_context(_held(store))
@@ -86,8 +86,12 @@ def _live_runs(store: Store, ended: set[str]) -> list[str]:
     unknown = [run_id for run_id in run_ids(store) if run_id not in ended]
     states = overlapped(store.root, lambda run_id: _is_live(store, run_id), unknown)
     live = [run_id for run_id, is_live in zip(unknown, states, strict=True) if is_live]
-    ended.update(set(unknown) - set(live))
+    ended.update(_for_good(set(unknown) - set(live)))
     return live
+
+
+def _for_good(ended: Iterable[str]) -> Iterator[str]:
+    return (run_id for run_id in ended if not run_id.endswith(WATCH))
 
 
 def _is_live(store: Store, run_id: str) -> bool:

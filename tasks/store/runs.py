@@ -25,6 +25,8 @@ from tasks.store.store import Store
 
 INTERRUPTED = "Interrupted."
 REMOVED = "(a removed slide)"
+WATCH = "-watch"
+"""Ends the id of a run that takes only some folders of its input, and may begin again."""
 
 LEASE_S = 60
 """A run that has not saved its record for this long is dead."""
@@ -59,7 +61,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat("T", "seconds")
 
 
-def _new_id() -> str:
+def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
 
 
@@ -83,7 +85,7 @@ def process_table() -> str | None:
 
 
 class RunRecord(BaseModel):
-    run_id: str = Field(default_factory=_new_id)
+    run_id: str = Field(default_factory=new_run_id)
     state: Literal["running", "finished", "aborted", "refused"] = "running"
     exit_code: int | None = None
     started_at: str = Field(default_factory=now)
@@ -100,6 +102,8 @@ class RunRecord(BaseModel):
     n_slides: int
     last_delivery: str | None = None
     """When a file of the input last changed."""
+    progress: str | None = None
+    """Slides done, rate and time left, in words."""
     analysis_name: str = CURRENT
     analysis_id: str | None = None
     analysis: Analysis | None = None

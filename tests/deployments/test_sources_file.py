@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from deployments.batches import Batch, load_batch, save_batch
@@ -5,8 +7,11 @@ from deployments.cli import app
 from deployments.sources_file import Source, checked, read_sources_file
 from sperm_core.base.errors import InputError
 from spermflow.cli.main import execute
+from tasks.runner.progress import Watcher
+from tasks.runner.request import prepare
 from tasks.store.store import create_store
 from tests.conftest import ROOT
+from tests.support import write_slide
 
 EXAMPLE = (ROOT / "deployments" / "sources.example.toml").read_text()
 
@@ -121,3 +126,19 @@ def test_a_slip_elsewhere_refuses_the_file(edited, old, new, cause):
 def test_a_bad_batch_is_refused_before_it_is_queued(edited, capsys, arguments, cause):
     assert execute(["submit", *arguments, "--sources", str(edited())], app) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_marker_says_that_a_slide_is_complete_and_a_folder_has_a_sheet(edited, tmp_path, store):
+    file = read_sources_file(
+        edited('"s3://archive/main-lab"', '"lab"\nmarker = "done.txt"\nsheet = "sheet.csv"')
+    )
+    write_slide(tmp_path / "lab" / "open", 1)
+    (write_slide(tmp_path / "lab" / "closed", 2) / "done.txt").touch()
+    (tmp_path / "sheet.csv").write_text("slide_id,ward\nclosed,3\n")
+    for settle_s in (0, 3600):
+        request = replace(file.request(file.sources["main-lab"], settle_s=settle_s), out=store)
+        run = prepare(request, Watcher())
+        assert run.recorder.record.waiting == ["main-lab/open"]
+        assert run.sources[0].metadata == {"ward": "3"}
+    wrong = read_sources_file(edited("stain =", 'marker = "*.done"\nstain ='))
+    assert "a file's whole name" in wrong.faults["main-lab"]

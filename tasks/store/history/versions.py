@@ -116,6 +116,13 @@ class History:
         for table, path in self.rows_paths(record).items():
             self.store.write(path, encode_table(with_values(tables[table], slide_id=None)))
 
+    def discard(self, name: str) -> None:
+        """Delete a result and its rows, unless an analysis shows those."""
+        result, shown = self.result(name), filter(None, map(self.shown, self.version.shown))
+        if all(one.rows != result.rows for one in shown):
+            for path in (self.result_path(name), *self.rows_paths(result).values()):
+                self.store.delete(path)
+
     def commit(
         self, kind: Kind, changes: Changes, run_id: str | None = None, **updates: Any
     ) -> bool:
