@@ -47,6 +47,10 @@ def check(*, file: File) -> None:
         size = f"{source.um_per_px:g} µm/px" if source.um_per_px else "µm/px from sheet or images"
         stain = source.stain or "the default stain"
         say(f"Source {name}: {source.input}, prefix '{source.prefix}', {size}, {stain}")
+        if source.sheet:
+            say(f"  Its sheet: {source.sheet}")
+        if source.marker:
+            say(f"  Its folders of fields wait for {source.marker} instead.")
 
 
 @app.command(sort_key=1)

@@ -39,6 +39,9 @@ def status(
                 indent=2,
             )
         )
-    else:
-        print_status(opened, record, is_last=run is None)
+    elif run:
+        print_status(opened, record, is_last=False)
         print_problems(opened, read_problems(opened), record)
+    else:
+        print_problems(opened, read_problems(opened), record)
+        print_status(opened, record, is_last=True)

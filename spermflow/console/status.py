@@ -16,20 +16,23 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
     size = f" at {record.um_per_px:g} µm/px" if record.um_per_px else ""
     source = f" (source {record.source})" if record.source else ""
     say(f"Run {record.run_id}: {record.state}, after {record.duration_s:.0f} s")
+    if record.progress and record.state == "running":
+        say(f"Done so far: {record.progress}")
     say(f"Input: {record.input}{source}, {counted(record.n_slides, 'slide')}{size}")
     say(f"Last delivery: {describe_delivery(record.last_delivery)}")
     if record.analysis:
         name = "" if record.analysis_name == CURRENT else f" ({record.analysis_name})"
         say(f"Analysis: {record.analysis_id}{name}, engine {record.analysis.engine}")
         print_settings(record)
-        _print_stages(record)
-    _print_published(store, record, _MOST_PUBLISHED_OF_LAST_RUN if is_last else None)
     for is_new, title in ((True, "New failures:"), (False, "Failures that earlier runs reported:")):
         if problems := [problem for problem in record.problems if problem.is_new == is_new]:
             say("\n".join([title, *map(_describe, problems)]))
     print_notes(record, say)
     if record.state == "aborted":
         say("The run did not finish. The same command does what is left.")
+    _print_published(store, record, _MOST_PUBLISHED_OF_LAST_RUN if is_last else None)
+    if record.analysis:
+        _print_stages(record)
     if is_last and (deliveries := all_deliveries(store)):
         say("Sources:")
         for delivery in deliveries:
@@ -38,9 +41,9 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
 
 
 def print_problems(store: Store, problems: list[Row], shown: RunRecord) -> None:
-    """Count the table `problems`, and list those that the run above has not listed."""
-    above = {(problem.slide_id, problem.field_id) for problem in shown.problems}
-    others = [row for row in problems if (row["slide_id"], row["field_id"]) not in above]
+    """Count the table `problems`, and list those that the run that is shown does not."""
+    its_own = {(problem.slide_id, problem.field_id) for problem in shown.problems}
+    others = [row for row in problems if (row["slide_id"], row["field_id"]) not in its_own]
     where = f"the analysis {store.analysis}" if store.analysis else "the store"
     lines = [f"Open in {where}: {counted(len(problems), 'problem')}."]
     lines += ["From other runs:"] if others else []

@@ -33,7 +33,7 @@ def sweep(*requests):
 
     state = flow(lambda: run_in_flow(requests), name="sweep")(return_state=True)
     ours = {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}
-    (summary,) = ask("artifacts", artifacts=ours)
+    (summary,) = ask("artifacts", artifacts=ours | {"type": {"any_": ["markdown"]}})
     return state, summary["data"]
 
 
@@ -51,6 +51,10 @@ def test_only_a_new_failure_is_red(lab, store, cli):
     assert subflow["parent_task_run_id"]
     artifacts = ask("artifacts", flow_runs=of_run(first.run_id))
     assert [one["data"] for one in artifacts if one["type"] == "progress"] == [100]
+    of_sweep = {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}
+    (bar,) = ask("artifacts", artifacts=of_sweep | {"type": {"any_": ["progress"]}})
+    assert bar["data"] == 100 and bar["description"].startswith("lab&#124;a: 1 of 1 slide")
+    assert first.progress.startswith("1 of 1 slide")
     key = first.problems[0].slide_key
     assert f"| **new** | lab&#124;a | `{key}` | ingest | a field | no |" in summary
     assert "UTC (0 h ago) | 1 | 0 | 0 | **1** | 0 |" in summary
