@@ -11,7 +11,7 @@ def status(
     analysis: str | None = None,
     as_json: Json = False,
 ) -> None:
-    """Show what a run published, and every problem that the store has now.
+    """Show what needs attention, and then how far the last run is or what it published.
 
     Example: `spermflow status results --json`
 
@@ -24,7 +24,7 @@ def status(
     as_json
         Print the run's whole record. `open_problems` has the rows of the table `problems`.
     """
-    from spermflow.console.status import print_problems, print_status
+    from spermflow.console.status import print_problems, print_status, print_unfinished
     from tasks.publishing.problems import read_problems
     from tasks.store.analyses import open_analysis
     from tasks.store.runs import add_unsaved, last_run_id, read_run
@@ -43,5 +43,6 @@ def status(
         print_status(opened, record, is_last=False)
         print_problems(opened, read_problems(opened), record)
     else:
+        print_unfinished(opened)
         print_problems(opened, read_problems(opened), record)
         print_status(opened, record, is_last=True)

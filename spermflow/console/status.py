@@ -1,12 +1,13 @@
 """One run in full, with the names behind the keys that Prefect and Dask show."""
 
+from sperm_core.base.errors import InputError
 from sperm_core.base.wording import counted
 from spermflow.console.summary import plain_table, print_notes, print_settings
 from spermflow.console.terminal import results, say
 from tasks.storage.parquet import Row
 from tasks.store.analyses import CURRENT
 from tasks.store.deliveries import all_deliveries, describe_delivery
-from tasks.store.runs import Problem, RunRecord
+from tasks.store.runs import Problem, RunRecord, read_run
 from tasks.store.store import Store
 
 _MOST_PUBLISHED_OF_LAST_RUN = 20
@@ -38,6 +39,22 @@ def print_status(store: Store, record: RunRecord, is_last: bool) -> None:
         for delivery in deliveries:
             delivered = describe_delivery(delivery.last_delivery)
             say(f"  {delivery.source}: last delivery {delivered}, last run {delivery.last_run_id}")
+    if is_last:
+        say("`spermflow health` also looks for drift, silent sources and old analyses.")
+
+
+def print_unfinished(store: Store) -> None:
+    """Tell of each source whose last run did not finish. A later source's clean run hides none."""
+    for delivery in all_deliveries(store):
+        try:
+            run = read_run(store, delivery.last_run_id)
+        except InputError:
+            continue  # Its record was deleted.
+        if run.state == "running":
+            say(f"Source {delivery.source} is being analysed: {run.progress or 'starting'}.")
+        elif run.state != "finished":
+            say(f"Source {delivery.source} needs attention: run {run.run_id} was {run.state}.")
+            say("".join(f"  {note}" for note in run.notes[-1:]) or "  It died.")
 
 
 def print_problems(store: Store, problems: list[Row], shown: RunRecord) -> None:
