@@ -90,7 +90,7 @@ def time_review(page: Page, store: Store) -> list[float]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url, opening = server.stdout.readline().split()[-1], []
-            for path in ("slides?reader=A", f"review?reader=A&slide={store.key('large')}"):
+            for path in ("?reader=A", f"review?slide={store.key('large')}"):
                 began = time.perf_counter()
                 page.goto(url + path)
                 page.wait_for_selector("tbody, #card svg")

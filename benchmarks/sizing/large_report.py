@@ -20,7 +20,7 @@ from spermflow.report.pages.fields import write_pictures
 from spermflow.report.pages.index import index_page
 from spermflow.report.pages.notes import Slide
 from spermflow.report.pages.slide import slide_page
-from spermflow.report.reading import read_store
+from spermflow.report.reading import Contents, read_store
 from tasks.results.published import published_rows
 from tasks.store.slides import read_slide
 from tasks.store.store import Store, open_store
@@ -35,7 +35,9 @@ def write_index(store: Store, model: Slide, n_slides: int, folder: Path) -> Path
         replace(model, key=store.key(name), row=model.row | {"slide_id": name, "sample_id": name})
         for name in names
     ]
-    (page := folder / f"index-{n_slides}.html").write_bytes(index_page(slides, []))
+    (page := folder / f"index-{n_slides}.html").write_bytes(
+        index_page(Contents(slides, {}, [], {}, []))
+    )
     return page
 
 

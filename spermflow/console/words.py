@@ -105,6 +105,11 @@ STANDINGS = {
     "named_analysis": Term(
         "Named analysis", "This result is from an analysis that is kept beside the current one."
     ),
+    "changed_since_signed": Term(
+        "Changed since signed",
+        "The sample was signed, and has a new result since.",
+        "Check it, and sign it again.",
+    ),
     "no_sperm": Term(
         "No sperm found",
         "No sperm was found in any field.",

@@ -43,6 +43,7 @@ def write_comparison(store: Store, found: Comparison) -> Location:
         plot=_plot(found),
         slides=sorted(found.slides, key=_size_of_change, reverse=True)[:_MOST_ROWS],
         changes=found.changes[:_MOST_ROWS],
+        key_of=store.key,
         list_file=f"{name}.csv",
     )
     store.write(f"{layout.COMPARISONS}/{name}.html", page)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from posixpath import basename
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import HEAD_AND_NECK_RULES
@@ -12,6 +13,7 @@ from tasks.results.published import incomplete, with_summaries
 from tasks.storage.parquet import Row
 from tasks.store.analyses import is_history
 from tasks.store.analysis import Analysis, read_analysis
+from tasks.store.layout import COMPARISONS
 from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store
@@ -25,6 +27,8 @@ class Contents:
     problems: list[Row]
     unreadable: dict[str, InputError]
     """By `slide_id`."""
+    comparisons: list[str]
+    """The names of their pages."""
 
 
 def read_store(store: Store) -> Contents:
@@ -33,6 +37,7 @@ def read_store(store: Store) -> Contents:
         problems_by_slide[problem["slide_id"]].append(problem)
 
     current = read_analysis(store)
+    samples = {row["sample_id"]: row for row in read_samples(store)}
     origins: dict[tuple[str | None, str], Origin] = {}
     slides, by_content, unreadable = [], defaultdict(list), {}
     for record, rows in with_summaries(store, all_slides(store)):
@@ -53,6 +58,7 @@ def read_store(store: Store) -> Contents:
             },
             problems=problems_by_slide[record.slide_id],
             origin=origins[run],
+            sample=samples.get(rows[0]["sample_id"]),
         )
         slides.append(slide)
         by_content[record.content].append(slide)
@@ -61,8 +67,8 @@ def read_store(store: Store) -> Contents:
         for slide in twins:
             slide.same_images = [name for name in names if name != slide.slide_id]
     slides.sort(key=lambda slide: (natural_order(slide.slide_id), slide.slide_id))
-    samples = {row["sample_id"]: row for row in read_samples(store)}
-    return Contents(slides, samples, problems, unreadable)
+    pages = sorted(basename(path) for path in store.sizes(COMPARISONS) if path.endswith(".html"))
+    return Contents(slides, samples, problems, unreadable, pages)
 
 
 def _origin(store: Store, record: SlideRecord, current: Analysis | None) -> Origin:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from rich.progress import track
@@ -50,12 +51,8 @@ def write_report(store: Store) -> tuple[Location, list[str]]:
                 "shows their masks alone."
             )
     _write_samples(store, contents.samples, slides)
-    problems = contents.problems + [
-        {"slide_id": slide_id, "field_id": None, "cause": str(error), "remedy": "", "since": None}
-        for slide_id, error in errors.items()
-    ]
     shown = [slide for slide in slides if slide.slide_id not in errors]
-    store.write(layout.REPORT_INDEX, index_page(shown, problems))
+    store.write(layout.REPORT_INDEX, index_page(replace(contents, slides=shown, unreadable=errors)))
     return store.place(layout.REPORT_INDEX), [*map(str, errors.values()), *lacking_pictures]
 
 

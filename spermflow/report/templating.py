@@ -20,10 +20,11 @@ from tasks.storage.digests import folder_digest
 _TYPED = re.compile(r"`((?:spermflow |--)[^`]+|[a-z]+[._][a-z._]+)`")
 
 
-def templates(*packages: str) -> Environment:
-    """Load the `templates` folders of these packages, and then the report's own."""
+def _templates() -> Environment:
     environment = Environment(
-        loader=ChoiceLoader([PackageLoader(name) for name in (*packages, "spermflow.report")]),
+        loader=ChoiceLoader(
+            [PackageLoader("spermflow", f"{name}/templates") for name in ("report", "review")]
+        ),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -58,18 +59,18 @@ def with_code(text: str) -> Markup:
     return Markup(_TYPED.sub(r"<code>\1</code>", str(escape(text))))
 
 
-_REPORT = templates()
+_PAGES = _templates()
 
 
 def macros(template: str) -> Any:
-    return _REPORT.get_template(template).module
+    return _PAGES.get_template(template).module
 
 
-def render(template: str, digest: str = "", **values: Any) -> bytes:
-    """Make a page of the report. It holds `digest`, by which a later report knows it is current."""
+def render(template: str, digest: str = "", reader: str = "", **values: Any) -> bytes:
+    """Make a page that holds `digest`, to tell if it is current. A `reader` is using the app."""
     now = day(datetime.now(UTC))
-    page = _REPORT.get_template(template).render(values, digest=digest, now=now, version=_version())
-    return page.encode()
+    values |= {"digest": digest, "reader": reader, "now": now, "version": _version()}
+    return _PAGES.get_template(template).render(values).encode()
 
 
 @cache

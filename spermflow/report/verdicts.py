@@ -50,6 +50,11 @@ def why_not_counted(row: Row) -> Reason | None:
     return None
 
 
+def doubts(row: Row) -> list[str]:
+    """List a sperm's flags, but for the one that nearly every sperm has."""
+    return [flag for flag in row["flags"] if flag != "midpiece_end_unseen"]
+
+
 def who_judged(row: Row) -> str:
     """Name the person whose verdict it is, if any, and what the program had said."""
     if row["verdict_source"] != "person":
@@ -58,9 +63,10 @@ def who_judged(row: Row) -> str:
     return f"Judged by {row['reader']}. The program {own[row['engine_is_normal']]}."
 
 
-def measurements(row: Row) -> dict[str, str]:
+def measurements(row: Row, cut_off: float | None = None) -> dict[str, str]:
     """Word the main measurements that a sperm has, by their titles."""
     values = {name: value for name, value in row.items() if value is not None}
+    values |= {} if cut_off is None else {"cut_off": cut_off}
     if not values.get("cytoplasm_area_um2"):
         values.pop("cytoplasm_area_um2", None)
     lines: dict[str, str] = {}
@@ -73,6 +79,7 @@ def measurements(row: Row) -> dict[str, str]:
         ("Tail", "{tail_length_um:.1f} µm long, {tail_width_um:.2f} µm wide"),
         ("Tail", "{tail_visible_length_um:.1f} µm seen, {tail_width_um:.2f} µm wide"),
         ("Cytoplasm", "{cytoplasm_area_um2:.1f} µm²"),
+        ("Normality", "{normality:.2f} (head and neck pass from {cut_off:.2f})"),
         ("Normality", "{normality:.2f} (head and neck; higher is more normal)"),
     ):
         with suppress(KeyError):

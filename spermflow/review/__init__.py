@@ -1,1 +1,1 @@
-"""The review app: a person checks a slide's verdicts, or reads a random sample blind."""
+"""The app: the report's pages, always current, with judging, blind reading and signing."""

@@ -9,15 +9,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import urlencode
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
 
 from sperm_core.base.errors import InputError
 from spermflow.console.terminal import say, warn
-from spermflow.review import judging, pages
+from spermflow.review import judging, live, pages
 from spermflow.review.desk import Desk
 from spermflow.review.guard import guard
 from tasks.storage.locations import STORAGE_ERRORS, cause
@@ -32,17 +35,23 @@ def review_app(desk: Desk, key: str) -> FastAPI:
     app.middleware("http")(partial(guard, key))
     app.include_router(pages.router, prefix=f"/{key}")
     app.include_router(judging.router, prefix=f"/{key}/api")
-    app.mount(f"/{key}/static", StaticFiles(packages=[("spermflow.review", "static")]))
-    for error in (InputError, *STORAGE_ERRORS):
-        app.add_exception_handler(error, _explain)
+    scripts = [("spermflow.review", "static"), ("spermflow.report", "templates")]
+    app.mount(f"/{key}/static", StaticFiles(packages=[*scripts]))
+    app.include_router(live.router, prefix=f"/{key}")
+    for error in (
+        InputError,
+        RequestValidationError,
+        HTTPException,
+        judging.NoReaderError,
+        *STORAGE_ERRORS,
+    ):
+        app.add_exception_handler(error, partial(_explain, f"/{key}/"))
     return app
 
 
 def serve_review(store: Store, port: int, open_browser: bool) -> None:
     """Serve until Ctrl-C."""
     desk, key = Desk(store, warn), secrets.token_urlsafe(24)
-    if not desk.slide_keys():
-        raise InputError("The store has no slides yet. Fill it with `spermflow run`.")
     config = uvicorn.Config(
         review_app(desk, key),
         log_level="error",
@@ -52,7 +61,7 @@ def serve_review(store: Store, port: int, open_browser: bool) -> None:
     )
     with _listening(port) as listener, TemporaryDirectory() as private:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/{key}/"
-        say(f"Review: {url}\nWhoever has this address can give verdicts. Ctrl-C ends it.")
+        say(f"Review: {url}\nWhoever has this address can judge and sign. Ctrl-C ends it.")
         if open_browser:
             # Any user can read a program's arguments, so the browser gets the address from a file.
             page = Path(private, "review.html")
@@ -74,11 +83,16 @@ def _listening(port: int) -> socket.socket:
     return listener
 
 
-def _explain(request: Request, error: Exception) -> Response:
-    is_refusal = isinstance(error, InputError)
-    message = str(error) if is_refusal else f"The store cannot be used: {cause(error)}."
-    status = 409 if is_refusal else 503
+def _explain(root: str, request: Request, error: Exception) -> Response:
+    if isinstance(error, judging.NoReaderError):
+        then = f"{request.url.path.removeprefix(root)}?{request.url.query}"
+        return RedirectResponse(f"{root}?{urlencode({'then': then})}", 303)
+    if isinstance(error, InputError):
+        status, message = 409, str(error)
+    elif isinstance(error, RequestValidationError | HTTPException):
+        status, message = 404, "The app has no page at this address."
+    else:
+        status, message = 503, f"The store cannot be used: {cause(error)}."
     if "/api/" in request.url.path:
         return JSONResponse({"message": message}, status)
-    reader = request.query_params.get("reader", "")
-    return pages.page("problem.html", status, message=message, reader=reader)
+    return pages.page("problem.html", "", status, message=message, start=root)

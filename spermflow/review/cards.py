@@ -3,13 +3,12 @@
 import threading
 from dataclasses import dataclass
 
+from spermflow.report.pages.fields import field_jpeg, masks_of
 from spermflow.report.pictures import SpermPicture, data_url, draw_sperm, view_jpeg
-from spermflow.report.templating import templates
-from tasks.results.published import incomplete, source_image
+from spermflow.report.templating import render
+from tasks.results.published import source_image
 from tasks.review.open_slide import OpenSlide
-from tasks.stages import untangle
 
-TEMPLATES = templates("spermflow.review")
 _MOST_KEPT = 1000
 _PIXELS_PER_SPERM = 1_000_000
 """Reading so many takes about as long as drawing a sperm."""
@@ -20,6 +19,7 @@ class _Card:
     sperm: SpermPicture
     head_jpeg: bytes
     whole_jpeg: bytes
+    shape: tuple[int, int]
 
 
 _kept: dict[tuple[str, str, int], _Card] = {}
@@ -30,13 +30,24 @@ _lock = threading.Lock()
 def card_html(slide: OpenSlide, place: int, is_blind: bool) -> str:
     """Draw both views. A blind card holds nothing that the engine found."""
     card = _card(slide, place)
-    return TEMPLATES.get_template("card.html").render(
+    row, query = slide.engine_rows[place], f"slide={slide.key}&version={slide.version}"
+    limits = slide.record.thresholds
+    return render(
+        "card.html",
         sperm=card.sperm,
         head_url=data_url(card.head_jpeg),
         whole_url=data_url(card.whole_jpeg),
+        field=(f"api/field?{query}&place={place}&kind=blind", card.shape),
         head_at=card.sperm.whole.to_view @ [*card.sperm.centre, 1],
-        row=None if is_blind else slide.engine_rows[place],
-    )
+        row=None if is_blind else row,
+        cut_off=limits.get("min_normality") if limits.get("method") == "score" else None,
+        number=slide.field_numbers[row["field_id"]],
+    ).decode()
+
+
+def whole_field_jpeg(slide: OpenSlide, place: int) -> bytes:
+    shape = _card(slide, place).shape
+    return field_jpeg(source_image(slide.field_of(place)), shape, slide.record.um_per_px)
 
 
 def head_jpeg(slide: OpenSlide, place: int) -> bytes:
@@ -57,21 +68,17 @@ def _card(slide: OpenSlide, place: int) -> _Card:
 
 def _draw_from_field(slide: OpenSlide, place: int) -> dict[int, _Card]:
     """Draw a sperm and the next ones of its field: the more, the longer that takes to read."""
-    rows, field_id = slide.engine_rows, slide.engine_rows[place]["field_id"]
-    field = next(field for field in slide.record.fields if field.field_id == field_id)
-    assert field.index is not None
-    try:
-        artifact = slide.record.artifacts[untangle.NAME]
-        masks, (height, width) = untangle.read_masks(slide.store, artifact, field.index)
-    except FileNotFoundError:
-        raise incomplete(slide.record) from None
+    rows, field = slide.engine_rows, slide.field_of(place)
+    masks, (height, width) = masks_of(slide.store, slide.record, field)
     image = source_image(field)
-    of_field = (at for at, row in enumerate(rows) if row["field_id"] == field_id)
+    of_field = (at for at, row in enumerate(rows) if row["field_id"] == field.field_id)
     mask_of = dict(zip(of_field, masks, strict=True))
     in_order = [at for at in slide.order if at in mask_of]
     later = in_order[in_order.index(place) + 1 :] if place in in_order else []
     drawn = {}
     for at in [place, *later[: height * width // _PIXELS_PER_SPERM]]:
         sperm = draw_sperm(mask_of[at], field.in_own_pixels(rows[at]), slide.record.um_per_px)
-        drawn[at] = _Card(sperm, view_jpeg(image, sperm.head), view_jpeg(image, sperm.whole))
+        drawn[at] = _Card(
+            sperm, view_jpeg(image, sperm.head), view_jpeg(image, sperm.whole), (height, width)
+        )
     return drawn

@@ -3,18 +3,23 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from sperm_core.base.errors import InputError
+from spermflow.report.pages.fields import Drawing
+from spermflow.report.reading import Contents, read_store
+from tasks.publishing.change import caught_up
 from tasks.publishing.upgrade import apply_verdicts, follow
+from tasks.results.published import published_rows
 from tasks.review.open_slide import CHANGED, OpenSlide
+from tasks.storage.digests import digest_of
 from tasks.storage.locations import STORAGE_ERRORS, cause
-from tasks.storage.threads import overlapped
 from tasks.store import layout
+from tasks.store.history.log import end_of_log
 from tasks.store.slides import read_slide
 from tasks.store.store import Store
 
-_MOST_OPEN_SLIDES = 12
+_MOST_OPEN_SLIDES, _MOST_DRAWN_FIELDS = 12, 48
 _LEAST_PAUSE_S, _PAUSE_PER_SPERM_S = 2.0, 0.01
 """Writing a large slide's tables takes a moment, which must not fall between two key presses."""
 
@@ -26,17 +31,36 @@ class Desk:
         self._changed: set[str] = set()
         self._timer: threading.Timer | None = None
         self._lock, self._writing = threading.Lock(), threading.Lock()
-        self._slide_id = lru_cache(maxsize=None)(partial(_slide_id, store))
+        self._drawing_one = threading.Lock()
+        self._contents = lru_cache(1)(lambda stamp: read_store(caught_up(store)))
+        self.drawing = lru_cache(_MOST_OPEN_SLIDES)(self._drawing)
+        self.field_files = lru_cache(_MOST_DRAWN_FIELDS)(self._field_files)
         # An earlier app may have been killed.
         self.write_now(everywhere=True)
 
-    def slide_keys(self) -> list[str]:
-        return list(self.store.record_keys(layout.SLIDES))
+    def stamp(self) -> str:
+        """Give a text that changes whenever a page might. Problems are in no event of the log."""
+        folders = layout.PENDING, f"{layout.TABLES}/problems", layout.COMPARISONS
+        listings = [sorted(self.store.walk(folder)) for folder in folders]
+        return digest_of(end_of_log(self.store), listings, self.store.size(layout.ANALYSIS))
 
-    def slide_ids(self) -> dict[str, str]:
-        """Give each slide's id by its key. Only those of new slides are read."""
-        keys = self.slide_keys()
-        return dict(zip(keys, overlapped(self.store.root, self._slide_id, keys), strict=True))
+    def contents(self) -> Contents:
+        self.write_now()
+        return self._contents(self.stamp())
+
+    def _drawing(self, slide_key: str, result_id: str) -> Drawing:
+        store = caught_up(self.store)
+        record = read_slide(store, slide_key)
+        tables = published_rows(store, record) if record else {}
+        if not record or tables["slides"][0]["result_id"] != result_id:
+            raise InputError(CHANGED)
+        return Drawing(store, record, tables, result_id)
+
+    def _field_files(self, slide_key: str, result_id: str, number: int) -> dict[str, bytes]:
+        drawing = self.drawing(slide_key, result_id)
+        # A list asks for dozens at once, and each image may be large.
+        with self._drawing_one:
+            return drawing.files(number) if 0 < number <= len(drawing.tables["fields"]) else {}
 
     def current(self, slide_key: str) -> OpenSlide:
         """Open the result that the store has now."""
@@ -84,8 +108,3 @@ class Desk:
                     f"The verdicts are kept, but the tables could not be written: {cause(error)}. "
                     "The next run tries again."
                 )
-
-
-def _slide_id(store: Store, slide_key: str) -> str:
-    record = read_slide(store, slide_key)
-    return record.slide_id if record else ""

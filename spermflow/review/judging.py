@@ -1,6 +1,7 @@
 """What the page that shows one sperm after another asks of the server."""
 
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from fastapi import APIRouter, BackgroundTasks, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse
@@ -8,15 +9,30 @@ from pydantic import BaseModel, Field
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import in_order
-from spermflow.console.words import term
 from spermflow.report.templating import percent
-from spermflow.review.cards import card_html, head_jpeg
+from spermflow.review.cards import card_html, head_jpeg, whole_field_jpeg
 from spermflow.review.desk import Desk
-from tasks.review.open_slide import OpenSlide
+from tasks.review.open_slide import CHANGED, OpenSlide
 from tasks.store.people.verdicts import Call, Kind, Verdict, reader_name
 
 SlideKey = Annotated[str, Field(pattern="^[0-9a-f]{20}$")]
+OPPOSITES = [
+    ("large_head", "small_head"),
+    ("tapered_head", "round_head"),
+    ("large_acrosome", "small_acrosome"),
+    ("thick_midpiece", "thin_midpiece"),
+]
 router = APIRouter()
+
+
+class NoReaderError(Exception):
+    """The browser has not said who is reading."""
+
+
+def _reader(request: Request) -> str:
+    if "reader" not in request.cookies:
+        raise NoReaderError
+    return reader_name(unquote(request.cookies["reader"]))
 
 
 def _desk(request: Request) -> Desk:
@@ -24,6 +40,7 @@ def _desk(request: Request) -> Desk:
 
 
 AtDesk = Annotated[Desk, Depends(_desk)]
+Reader = Annotated[str, Depends(_reader)]
 
 
 class OfSlide(BaseModel):
@@ -54,6 +71,8 @@ class Withdrawal(OfSperm):
 class Judgement(Withdrawal):
     verdict: Call
     defects: list[str] = []
+    replaces: str | None = None
+    """The id of the verdict that the page showed."""
 
 
 class Finish(OfSlide):
@@ -70,9 +89,21 @@ def head(desk: AtDesk, sperm: Annotated[OfSperm, Query()]) -> Response:
     return Response(head_jpeg(sperm.opened(desk), sperm.place), media_type="image/jpeg")
 
 
+@router.get("/field")
+def field(desk: AtDesk, sperm: Annotated[OfSperm, Query()]) -> Response:
+    return Response(whole_field_jpeg(sperm.opened(desk), sperm.place), media_type="image/jpeg")
+
+
+@router.get("/stamp")
+def stamp(desk: AtDesk) -> str:
+    return desk.stamp()
+
+
 @router.get("/state")
 def state(desk: AtDesk, of: Annotated[OfSlide, Query()]) -> dict[str, Any]:
-    return slide_state(of.opened(desk))
+    if (slide := desk.current(of.slide)).version != of.version:
+        raise InputError(CHANGED)
+    return slide_state(slide)
 
 
 @router.post("/judge")
@@ -81,7 +112,11 @@ def judge(desk: AtDesk, given: Judgement) -> dict[str, Any]:
     slide, defects = given.opened(desk), in_order(given.defects)
     if len(defects) < len(set(given.defects)) or (defects and given.verdict != "abnormal"):
         raise InputError("Only an abnormal sperm has defects, and only those in the list.")
+    if any({*pair} <= {*defects} for pair in OPPOSITES):
+        raise InputError("A sperm cannot have two opposite defects.")
     reader = reader_name(given.reader)
+    if given.kind != "blind":
+        slide.check_unchanged(given.place, given.id, given.replaces)
     now = slide.judge(given.kind, given.place, given.id, reader, given.verdict, defects)
     return _outcome(desk, slide, given.kind, now)
 
@@ -100,26 +135,25 @@ def finish(desk: AtDesk, given: Finish, later: BackgroundTasks) -> None:
 
 
 def slide_state(slide: OpenSlide) -> dict[str, Any]:
-    said = {place: _in_words(verdict) for place, verdict in slide.read_again().items()}
+    said = {place: _said(verdict) for place, verdict in slide.read_again().items()}
     return {"said": said, "progress": _progress(slide)}
 
 
 def _outcome(desk: Desk, slide: OpenSlide, kind: Kind, now: Verdict | None) -> dict[str, Any]:
-    said = now and _in_words(now)
+    said = now and _said(now)
     if kind == "blind":
         return {"said": said}
     desk.write_soon(slide)
     return {"said": said, "progress": _progress(slide)}
 
 
-def _in_words(verdict: Verdict) -> dict[str, str]:
-    defects = ", ".join(term("defect", name).title.lower() for name in verdict.defects)
-    return {"verdict": verdict.verdict, "defects": defects, "reader": verdict.reader}
+def _said(verdict: Verdict) -> dict[str, Any]:
+    return verdict.model_dump(include={"id", "verdict", "defects", "reader"})
 
 
 def _progress(slide: OpenSlide) -> dict[str, Any]:
     now = slide.progress()
-    figure, detail = "No figure", "The report says why."
+    figure, detail = "No figure", "The slide's page says why."
     if now.interval:
         figure = f"{percent(now.percent_normal)}% normal"
         low, high = now.interval

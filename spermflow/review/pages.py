@@ -1,139 +1,144 @@
-"""The app's pages. Each carries the reader's name in its address."""
+"""The pages that only the app has: the reader's name, judging, blind reading and agreement."""
 
-from importlib.resources import files
-from typing import Annotated, Any
-from urllib.parse import urlencode
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
+from pydantic import BaseModel
 
 from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import OF_PART
-from spermflow.report.pages.notes import natural_order
+from sperm_core.grade.readers.calibrate import MIN_OF_EACH, MIN_SPERM
+from spermflow.report.pages.notes import notes_on
 from spermflow.report.scan_map import scan_map
-from spermflow.review.cards import TEMPLATES
-from spermflow.review.judging import AtDesk, SlideKey, slide_state
-from tasks.publishing.read import read_all_rows
-from tasks.review.blind_sample import blind_sample
-from tasks.review.judged import FLATTERED, read_judged
+from spermflow.report.templating import render
+from spermflow.review.judging import OPPOSITES, AtDesk, Reader, SlideKey, slide_state
+from tasks.review.blind_sample import blind_sample, said_by, withdraw_readings
+from tasks.review.judged import FLATTERED, read_judged, readers_of
+from tasks.store import layout
 from tasks.store.people.verdicts import ENGINE, reader_name
-from tasks.store.slides import SlideRecord
 
-_SLIDES_PER_PAGE, _SPERM_PER_PAGE = 50, 24
-_PageNumber = Annotated[int, Query(ge=1)]
+_SPERM_PER_PAGE, _MOST_IN_A_SITTING = 24, 1000
+_OwnPage = Annotated[str, Query(pattern=r"^\w[\w./]*(\?[\w=&%+.*-]*)?$")]
 router = APIRouter()
 
 
-def page(template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    def link(path: str, **query: object) -> str:
-        return f"{path}?{urlencode({'reader': values['reader'], **query})}"
+class Mending(BaseModel):
+    reader: str
+    action: Literal["move", "withdraw"]
+    to: str = ""
 
-    return HTMLResponse(TEMPLATES.get_template(template).render(link=link, **values), status)
+
+def page(template: str, reader: str, status: int = 200, **values: Any) -> HTMLResponse:
+    return HTMLResponse(render(template, "", reader, **values), status)
 
 
 @router.get("/")
-def ask_name(reader: str | None = None) -> Response:
+def ask_name(
+    desk: AtDesk, request: Request, reader: str | None = None, then: _OwnPage = "index.html"
+) -> Response:
+    message = ""
     try:
         if reader is not None:
-            return RedirectResponse(f"slides?{urlencode({'reader': reader_name(reader)})}", 303)
+            response = RedirectResponse(then, 303)
+            response.set_cookie(
+                "reader", quote(reader_name(reader)), path=request.url.path, httponly=True
+            )
+            return response
     except InputError as error:
-        return page("name.html", reader="", message=str(error))
-    return page("name.html", reader="", message="")
-
-
-@router.get("/style.css")
-def shared_style() -> Response:
-    style = files("spermflow.report") / "templates" / "style.css"
-    return Response(style.read_bytes(), media_type="text/css")
-
-
-@router.get("/slides")
-def slides(desk: AtDesk, reader: str, find: str = "", number: _PageNumber = 1) -> Response:
-    desk.write_now()
-    ids = desk.slide_ids()
-    found = [key for key, name in ids.items() if find.strip().casefold() in name.casefold()]
-    found.sort(key=lambda key: natural_order(ids[key]))
-    shown, n_pages = _page_of(found, number, _SLIDES_PER_PAGE)
-    # A slide that a run is only just adding has no row yet.
-    rows = read_all_rows(desk.store, "slides", shown)
-    return page(
-        "slides.html",
-        reader=reader_name(reader),
-        rows={desk.store.key(row["slide_id"]): row for row in rows},
-        find=find,
-        number=number,
-        n_pages=n_pages,
-    )
+        message = str(error)
+    names = readers_of(desk.store, "blind", "overruling")
+    return page("name.html", "", message=message, names=names, then=then)
 
 
 @router.get("/review")
-def review(desk: AtDesk, reader: str, slide: SlideKey) -> Response:
+def review(
+    desk: AtDesk, reader: Reader, slide: SlideKey, field: int = 0, sperm: int = 0
+) -> Response:
+    """Begin at the first sperm with no verdict, or at one that a slide's page has named."""
     opened = desk.current(slide)
     if not opened.order:
-        raise InputError("No sperm of this slide could be assessed. The report says why.")
-    sperm = [[slide, opened.version, place] for place in opened.order]
-    start = {"kind": "overruling", "sperm": sperm, **slide_state(opened)}
-    return _judging_page(reader, start, opened.record)
+        raise InputError("No sperm of this slide could be assessed. Its page says why.")
+    named = (
+        number
+        for number, place in enumerate(opened.order)
+        if (row := opened.engine_rows[place])["sperm_id"] == sperm
+        and opened.field_numbers[row["field_id"]] == field
+    )
+    order = [[slide, opened.version, place] for place in opened.order]
+    start = {"kind": "overruling", "sperm": order, "at": next(named, None), **slide_state(opened)}
+    listed = (one for one in desk.contents().slides if one.key == slide)
+    return _judging_page(
+        reader,
+        start,
+        slide={
+            "id": opened.record.slide_id,
+            "key": slide,
+            "sample_key": desk.store.key(opened.record.sample),
+        },
+        notes=[note for one in listed for note in notes_on(one)],
+        scan_map=scan_map(opened.record),
+    )
 
 
 @router.get("/blind")
-def blind(
-    desk: AtDesk,
-    reader: str,
-    n: Annotated[int | None, Query(ge=1, le=1000)] = None,
-    slide: SlideKey | None = None,
-) -> Response:
-    if n is None:
-        return page("blind.html", reader=reader_name(reader))
-    keys = [slide] if slide else desk.slide_keys()
-    drawn = blind_sample(desk.store, keys, desk.current, reader_name(reader), n)
+def blind(desk: AtDesk, reader: Reader, until: int = 0) -> Response:
+    """Read until she has read so many in all, so that a reload goes on with the same sitting."""
+    read = {(one.image, one.x_px, one.y_px): one for one in said_by(desk.store, "blind", reader)}
+    if until <= len(read):
+        n_normal = sum(one.verdict == "normal" for one in read.values())
+        needs = {"n_needed": MIN_SPERM, "n_of_each": MIN_OF_EACH}
+        return page("blind.html", reader, n_read=len(read), n_normal=n_normal, **needs)
+    keys, n_more = list(desk.store.record_keys(layout.SLIDES)), until - len(read)
+    drawn = blind_sample(desk.store, keys, desk.current, reader, min(n_more, _MOST_IN_A_SITTING))
     if not drawn:
-        raise InputError("There is no assessed sperm that you have not read yet.")
-    sperm = [[each.slide_key, each.version, each.place] for each in drawn]
-    return _judging_page(reader, {"kind": "blind", "sperm": sperm, "said": {}}, None)
+        raise InputError(
+            "No sperm is left for you to read blind. Slides that you have reviewed are left out, "
+            "and so are those whose images have moved."
+        )
+    order = [[each.slide_key, each.version, each.place] for each in drawn]
+    start = {"kind": "blind", "sperm": order, "said": {}, "nRead": len(read)}
+    return _judging_page(reader, start, slide=None, notes=[], scan_map=None)
+
+
+@router.post("/api/readings")
+def mend_readings(desk: AtDesk, given: Mending) -> None:
+    to = reader_name(given.to) if given.action == "move" else None
+    withdraw_readings(desk.store, reader_name(given.reader), to)
 
 
 @router.get("/agreement")
 def agreement(
-    desk: AtDesk, reader: str, a: str = ENGINE, b: str = "", number: _PageNumber = 1
+    desk: AtDesk,
+    reader: Reader,
+    a: str = ENGINE,
+    b: str = "",
+    number: Annotated[int, Query(ge=1)] = 1,
 ) -> Response:
-    judged, reader = read_judged(desk.store, "blind"), reader_name(reader)
-    pairs = list(judged.pairs())
-    names = [(first, second) for first, second, _ in pairs]
+    judged = read_judged(desk.store, "blind")
+    pairs = [(one, other, pair, judged.compared(one, other)) for one, other, pair in judged.pairs()]
+    names = [(first, second) for first, second, *_ in pairs]
     if names and (a, b) not in names:
         a, b = next((pair for pair in names if reader in pair), names[0])
-    differing = [
-        (sperm, calls)
-        for sperm in judged.sperm
-        if {a, b} <= (calls := sperm.calls()).keys() and calls[a] != calls[b]
-    ]
-    shown, n_pages = _page_of(differing, number, _SPERM_PER_PAGE)
+    differing = [sperm for sperm in judged.sperm if sperm.divides(a, b)]
+    # What others said of a sperm would spoil her own reading of it.
+    hers = [one for one in differing if reader.casefold() in map(str.casefold, one.verdicts)]
     return page(
         "agreement.html",
-        reader=reader,
+        reader,
         pairs=pairs,
         a=a,
         b=b,
-        differing=shown,
+        differing=hers[(number - 1) * _SPERM_PER_PAGE : number * _SPERM_PER_PAGE],
+        n_unread=len(differing) - len(hers),
         note=FLATTERED if judged.is_calibrated else "",
         n_unmatched=len(judged.unmatched),
         number=number,
-        n_pages=n_pages,
+        n_pages=-(-len(hers) // _SPERM_PER_PAGE),
     )
 
 
-def _judging_page(reader: str, start: dict[str, Any], slide: SlideRecord | None) -> Response:
-    name = reader_name(reader)
-    start = start | {"reader": name}
-    return page(
-        "judge.html",
-        reader=name,
-        start=start,
-        slide_id=slide and slide.slide_id,
-        scan_map=slide and scan_map(slide),
-        defects=OF_PART,
-    )
-
-
-def _page_of(items: list[Any], number: int, per_page: int) -> tuple[list[Any], int]:
-    return items[(number - 1) * per_page : number * per_page], -(-len(items) // per_page)
+def _judging_page(reader: str, start: dict[str, Any], **values: Any) -> Response:
+    start = start | {"reader": reader, "opposites": OPPOSITES}
+    return page("judge.html", reader, start=start, defects=OF_PART, **values)

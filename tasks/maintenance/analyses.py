@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from posixpath import basename, splitext
 
 from sperm_core.base.errors import InputError
 from sperm_core.base.wording import listed
@@ -14,7 +15,7 @@ from tasks.publishing.change import catch_up, change, displacing, forget
 from tasks.publishing.upgrade import ready_to_write, upgrade
 from tasks.storage.threads import overlapped
 from tasks.store import layout
-from tasks.store.analyses import all_analyses, is_history, name_of, view
+from tasks.store.analyses import CURRENT, all_analyses, is_history, name_of, view
 from tasks.store.analysis import read_analysis
 from tasks.store.history.versions import Changes, History
 from tasks.store.leases import Say, without_runs
@@ -69,6 +70,9 @@ def make_current(named: Store, on_wait: Say) -> tuple[int, int]:
     with without_runs(current, on_wait) as check:
         _refuse_outdated(named)
         current.save(layout.ANALYSIS, analysis)
+        for path in current.sizes(layout.COMPARISONS):
+            if CURRENT in splitext(basename(path))[0].split("--"):
+                current.delete(path)
         n_slides = 0
         for _ in overlapped(named.root, partial(_promote, named), all_slides(named)):
             n_slides += 1

@@ -13,6 +13,7 @@ from sperm_core.grade.results import SlideFlag
 from sperm_core.grade.sample import LOWER_LIMIT_PERCENT
 from sperm_core.metrics.bland_altman import Agreement, bland_altman
 from sperm_core.metrics.pairing import pair_heads
+from tasks.publishing.samples import basis_of
 from tasks.results.published import published_tables
 from tasks.stages import measure
 from tasks.storage.parquet import Row, rows_of
@@ -64,6 +65,8 @@ class SlideChange:
     n_verdicts_changed: int
     is_reviewed: bool
     """A person's verdicts are in one of its figures."""
+    is_automatic: bool
+    """One of its figures is neither calibrated nor reviewed."""
     left_out: str | None
     """Why it is not in the bias and the limits of agreement."""
 
@@ -231,6 +234,7 @@ def _compare_slide(a: _Side, b: _Side) -> tuple[SlideChange, list[SpermChange]]:
         n_sperm_only_b=n_b - len(pairs),
         n_verdicts_changed=len(changes),
         is_reviewed=any(side.slide["n_reviewed"] for side in (a, b)),
+        is_automatic=any(basis_of(side.slide) == "automatic" for side in (a, b)),
         left_out=left_out,
     )
     return slide, changes

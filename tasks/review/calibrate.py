@@ -1,13 +1,16 @@
 """Calibrating the grade to a store's blind readings, and saying how much that helps."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from sperm_core.base.errors import InputError
+from sperm_core.base.wording import listed
 from sperm_core.grade.calibration import Calibration
 from sperm_core.grade.defects import defects_the_user_limits
+from sperm_core.grade.grade import grade_slide
 from sperm_core.grade.readers.calibrate import (
     Reading,
     check_enough,
@@ -19,10 +22,10 @@ from sperm_core.grade.score import Score, shipped_score
 from sperm_core.measure.measurements import Measurements
 from sperm_core.metrics.agreement import Agreement, agreement
 from sperm_core.settings import make_settings
-from tasks.review.judged import JudgedSperm, read_judged
+from tasks.review.judged import JudgedSperm, read_judged, readers_of
 from tasks.storage.parquet import as_record
 from tasks.store.analysis import read_analysis
-from tasks.store.people.verdicts import ENGINE, read_verdicts
+from tasks.store.people.verdicts import ENGINE, read_verdicts, reader_name
 from tasks.store.store import Store
 
 _HOW_TO_READ = "Choose Blind reading in `spermflow review`, or use `spermflow verdicts --blind`."
@@ -31,24 +34,25 @@ _HOW_TO_READ = "Choose Blind reading in `spermflow review`, or use `spermflow ve
 @dataclass(frozen=True)
 class Calibrated:
     calibration: Calibration
+    readers: list[str]
     before: Agreement
-    """Of the engine as the store has it, with the readers."""
+    """Of the grade with no calibration. One in use has seen these readings, and would flatter."""
     after: Agreement
     """Of calibrations that had each sperm left out, with the readers."""
     n_left_out: int
     """Sperm that were read, but are not assessed, not sperm, or no longer found."""
 
 
-def calibrate(store: Store) -> Calibrated:
+def calibrate(store: Store, readers: Collection[str] = ()) -> Calibrated:
     """Fit to the blind readings alone. People overrule what strikes them, which is no sample."""
-    judged = read_judged(store, "blind")
+    judged = read_judged(store, "blind", _whose(store, readers))
     if any(sperm.row.get("defect_reasons") is None for sperm in judged.sperm):
         raise InputError(
             "Some slides that were read have results of an earlier release. Run them again with "
             "--replace. The readings are kept."
         )
     usable = _usable(store, judged.sperm)
-    readings = [reading for _, reading in usable]
+    readings = [reading for _, reading, _ in usable]
     try:
         check_enough(readings)
     except InputError as error:
@@ -59,9 +63,9 @@ def calibrate(store: Store) -> Calibrated:
         raise InputError(f"{error} {_HOW_TO_READ}{why}") from None
 
     # Each sperm counts once in κ, with its readers taken in turn.
-    calls = [_readers_calls(sperm) for sperm, _ in usable]
+    calls = [_readers_calls(sperm) for sperm, *_ in usable]
     by_reader = [said[number % len(said)] for number, said in enumerate(calls)]
-    before = agreement([sperm.row["is_normal"] for sperm, _ in usable], by_reader)
+    before = agreement([by_default for *_, by_default in usable], by_reader)
     if before.kappa_high is not None and before.kappa_high < 0:
         raise InputError(
             f"The readings contradict the engine on {before.n_differ} of {before.n} sperm, which "
@@ -75,16 +79,31 @@ def calibrate(store: Store) -> Calibrated:
             "are of the right sperm, or read more. If you set a limit of head or neck, run again "
             "with it set to `auto`."
         )
-    analysis, stains = read_analysis(store), sorted({sperm.stain for sperm, _ in usable})
+    analysis, stains = read_analysis(store), sorted({sperm.stain for sperm, *_ in usable})
     fitted_with = tuple(map(analysis.standard, stains)) if analysis else ()
     return Calibrated(
         calibration=fit_calibration(readings, start).model_copy(
             update={"fitted_with": fitted_with}
         ),
+        readers=judged.readers,
         before=before,
         after=after,
         n_left_out=len(judged.sperm) + len(judged.unmatched) - len(usable),
     )
+
+
+def _whose(store: Store, typed: Collection[str]) -> set[str]:
+    """Take nobody's readings unasked, since one trainee can move every figure."""
+    known = {name.casefold(): name for name in readers_of(store, "blind")}
+    chosen = {reader_name(name).casefold() for name in typed}
+    names = listed(list(known.values()), 20) or "nobody"
+    if chosen - known.keys():
+        raise InputError(f"A --reader has no blind readings. There are some by {names}.")
+    if not chosen and len(known) > 1:
+        raise InputError(
+            f"There are blind readings by {names}. Say whose count, with --reader NAME for each."
+        )
+    return chosen
 
 
 def _score_in_use(store: Store) -> Score:
@@ -95,8 +114,8 @@ def _score_in_use(store: Store) -> Score:
     return score.model_copy(update={"terms": terms})
 
 
-def _usable(store: Store, judged: list[JudgedSperm]) -> list[tuple[JudgedSperm, Reading]]:
-    """Keep the sperm that a slide's figure would count."""
+def _usable(store: Store, judged: list[JudgedSperm]) -> list[tuple[JudgedSperm, Reading, bool]]:
+    """Keep the sperm that a figure would count, each with whether it is normal by default."""
     by_stain = defaultdict(list)
     for sperm in judged:
         if sperm.row["fully_assessed"] and _readers_calls(sperm):
@@ -108,8 +127,9 @@ def _usable(store: Store, judged: list[JudgedSperm]) -> list[tuple[JudgedSperm, 
         ).grade
         measured = [as_record(Measurements, sperm.row) for sperm in group]
         shares = [float(np.mean(_readers_calls(sperm))) for sperm in group]
-        readings = zip(group, readings_of(measured, shares, settings), strict=True)
-        usable += [(sperm, reading) for sperm, reading in readings if reading]
+        by_default = (bool(grade.is_normal) for grade in grade_slide(measured, settings)[0])
+        readings = zip(group, readings_of(measured, shares, settings), by_default, strict=True)
+        usable += [(sperm, reading, passes) for sperm, reading, passes in readings if reading]
     return usable
 
 

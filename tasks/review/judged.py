@@ -1,10 +1,11 @@
 """A store's verdicts or blind readings, each with the sperm that it is about."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from sperm_core.grade.defects import OF_PART, PART_OF
 from sperm_core.metrics.agreement import Agreement, agreement
 from tasks.results.published import published_heads
 from tasks.storage.parquet import Row
@@ -39,6 +40,25 @@ class JudgedSperm:
             if verdict.verdict != "not_sperm"
         }
 
+    def said(self) -> dict[str, tuple[str, Collection[str]]]:
+        """Give everyone's verdict, and the defects that they named."""
+        by_people = {who: (one.verdict, one.defects) for who, one in self.verdicts.items()}
+        if self.row["is_normal"] is None:
+            return dict(by_people)
+        call = "normal" if self.row["is_normal"] else "abnormal"
+        return {ENGINE: (call, self.row["defects"]), **by_people}
+
+    def parts(self, who: str) -> set[str] | None:
+        """Give the parts in which someone found a defect, or None if she did not say."""
+        call, defects = self.said().get(who, ("", ()))
+        return {PART_OF.get(name, "") for name in defects} if defects or call == "normal" else None
+
+    def divides(self, a: str, b: str) -> bool:
+        """Tell whether two have judged it, and differ on the verdict or on a part."""
+        said, parts = self.said(), (self.parts(a), self.parts(b))
+        differ_on_parts = None not in parts and parts[0] != parts[1]
+        return a in said and b in said and (said[a][0] != said[b][0] or differ_on_parts)
+
 
 @dataclass(frozen=True)
 class Unmatched:
@@ -57,22 +77,53 @@ class Judged:
     def is_calibrated(self) -> bool:
         return any(sperm.row["calibration_id"] for sperm in self.sperm)
 
+    @property
+    def readers(self) -> list[str]:
+        return sorted({who for sperm in self.sperm for who in sperm.verdicts}, key=str.casefold)
+
+    def compared(self, a: str, b: str) -> str:
+        """Say in plain words how two compare, and on which parts they differ."""
+        both = [(said[a][0], said[b][0]) for one in self.sperm if {a, b} <= {*(said := one.said())}]
+        n_a, n_b = (calls.count("normal") for calls in zip(*both, strict=True))
+        n_same = sum(first == second for first, second in both)
+        text = f"{a} and {b} give the same verdict on {n_same} of {len(both)} sperm."
+        if n_a != n_b:
+            text += f" {a if n_a < n_b else b} is stricter:"
+            text += f" {min(n_a, n_b)} normal against {max(n_a, n_b)}."
+        if n_specks := sum(calls.count("not_sperm") == 1 for calls in both):
+            text += f" On {n_specks}, only one of them saw a sperm at all."
+        named = [(one.parts(a), one.parts(b)) for one in self.sperm]
+        for part in OF_PART:
+            found = [(part in x, part in y) for x, y in named if x is not None and y is not None]
+            only_a, only_b = found.count((True, False)), found.count((False, True))
+            if only_a or only_b:
+                text += f" {part.capitalize()} defects: {found.count((True, True))} found by both,"
+                text += f" {only_a} only by {a}, {only_b} only by {b}."
+        return text
+
     def pairs(self) -> Iterator[tuple[str, str, Agreement]]:
         """Compare the engine and the readers two by two, on the sperm that both have judged."""
         calls = [sperm.calls() for sperm in self.sperm]
-        readers = sorted({reader for call in calls for reader in call} - {ENGINE}, key=str.casefold)
-        for a, b in combinations([ENGINE, *readers], 2):
+        for a, b in combinations([ENGINE, *self.readers], 2):
             if both := [call for call in calls if a in call and b in call]:
                 yield a, b, agreement([call[a] for call in both], [call[b] for call in both])
 
 
-def read_judged(store: Store, kind: Kind) -> Judged:
+def readers_of(store: Store, *kinds: Kind) -> list[str]:
+    """List who has said anything of these kinds, each as she first wrote her name."""
+    said = [verdict for kind in kinds for verdict in in_force(read_verdicts(store, kind))]
+    spelling = {verdict.reader.casefold(): verdict.reader for verdict in reversed(said)}
+    return sorted(spelling.values(), key=str.casefold)
+
+
+def read_judged(store: Store, kind: Kind, only_by: Collection[str] = ()) -> Judged:
     """Match all verdicts of a kind. An image that two slides have counts in the first."""
     spelling: dict[str, str] = {}
     by_image = defaultdict(list)
     for verdict in in_force(read_verdicts(store, kind)):
         reader = spelling.setdefault(verdict.reader.casefold(), verdict.reader)
-        by_image[verdict.image].append(verdict.model_copy(update={"reader": reader}))
+        if not only_by or reader.casefold() in only_by:
+            by_image[verdict.image].append(verdict.model_copy(update={"reader": reader}))
     slides = all_slides(store) if by_image else ()
     judged = Judged()
     wanted = (slide for slide in slides if not slide.digests.isdisjoint(by_image))

@@ -21,7 +21,7 @@ from tasks.store.people.verdicts import (
     read_verdicts,
     time_after,
 )
-from tasks.store.slides import read_slide
+from tasks.store.slides import FieldRecord, read_slide
 from tasks.store.store import Store
 from tasks.verdicts.heads import Heads
 from tasks.verdicts.overrule import is_unchecked_normal, overruled
@@ -53,6 +53,7 @@ class OpenSlide:
         (self.summary,) = tables["slides"]
         self.store, self.key, self.record = store, slide_key, record
         self.heads = Heads(record.fields, tables)
+        self.field_numbers = {row["field_id"]: n for n, row in enumerate(tables["fields"], 1)}
         self.version = record.engine_result_id
         self.engine_rows = [overruled(row, None) for row in tables["sperm"]]
         assessed = [place for place, row in enumerate(self.engine_rows) if row["fully_assessed"]]
@@ -64,6 +65,20 @@ class OpenSlide:
         self._said: dict[Kind, dict[str, Verdict]] = {}
         self._places: dict[str, int | None] = {}
         self._lock = threading.RLock()
+
+    def field_of(self, place: int) -> FieldRecord:
+        field_id = self.engine_rows[place]["field_id"]
+        return next(field for field in self.record.fields if field.field_id == field_id)
+
+    def check_unchanged(self, place: int, id: str, seen_id: str | None) -> None:
+        """Refuse to replace a verdict that the reader was not shown."""
+        with self._lock:
+            is_kept = id in self._all_said("overruling")
+            image = self.heads.position(place)["image"]
+            self._take_in("overruling", read_verdicts(self.store, "overruling", {image}))
+            last = self._last_verdicts().get(place)
+        if last and last.id != seen_id and not is_kept:
+            raise InputError(f"{last.reader} has judged this sperm meanwhile, in another window.")
 
     def read_again(self) -> dict[int, Verdict]:
         """Take in what other people have said meanwhile, and give each sperm's last verdict."""
@@ -159,14 +174,12 @@ class OpenSlide:
             add_verdicts(self.store, kind, self.key, [verdict])
             self._take_in(kind, [verdict])
         if kind == "blind":
-            return None if verdict.withdraws else verdict
+            return self._last_verdicts(kind, verdict.reader).get(place)
         last = self._last_verdicts().get(place)
         self._rows[place] = overruled(self.engine_rows[place], last)
         return last
 
-    def _last_verdicts(self) -> dict[int, Verdict]:
-        said = sorted(
-            self._said["overruling"].values(), key=lambda verdict: (verdict.at, verdict.id)
-        )
-        placed = ((self._places[verdict.id], verdict) for verdict in in_force(said))
+    def _last_verdicts(self, kind: Kind = "overruling", by: str = "") -> dict[int, Verdict]:
+        said = sorted(self._said[kind].values(), key=lambda verdict: (verdict.at, verdict.id))
+        placed = ((self._places[one.id], one) for one in in_force(said) if by in ("", one.reader))
         return {place: verdict for place, verdict in placed if place is not None}

@@ -19,7 +19,10 @@ from tasks.store.runs import now
 from tasks.store.store import Store
 
 
-def sign(store: Store, typed_id: str, by: str, reason: str | None, on_wait: Say) -> Signature:
+def sign(
+    store: Store, typed_id: str, by: str, reason: str | None, on_wait: Say, seen: str | None = None
+) -> Signature:
+    """Sign a sample. `seen` is the `result_id` that the signer has before her, if any."""
     by, reason = reader_name(by), as_text(reason or "").strip() or None
     sample_key = store.key(as_text(typed_id))
     # First, since a mistyped id must not upgrade the store.
@@ -30,6 +33,8 @@ def sign(store: Store, typed_id: str, by: str, reason: str | None, on_wait: Say)
         slide_keys = [store.key(slide_id) for slide_id in sample["slide_ids"]]
         history = History(store, slide_keys[0])
         earlier = read_signatures(store, sample_key)
+        if seen not in (None, sample["result_id"]):
+            raise InputError("The result has changed since you opened this page. Reload it.")
         _check(sample, earlier, reason)
         signature = Signature(
             by=by,
@@ -62,11 +67,16 @@ def _check(sample: Row, earlier: list[Signature], reason: str | None) -> None:
         raise InputError(
             f"The slides of {name} differ in {heading}. Mend the sheet, and give it again."
         )
+    if not reason and (found := doubts_on(sample, bool(earlier))):
+        raise InputError(f"{name} {', and '.join(found)}. To sign it all the same, give --reason.")
+
+
+def doubts_on(sample: Row, was_signed: bool) -> list[str]:
+    """List what makes a reason necessary."""
     doubts = {
-        "was signed before": earlier,
+        "was signed before": was_signed,
         "has too few sperm": sample["n_more_needed"],
         "has replicates that do not agree": sample["replicates_agree"] is False,
         f"lacks {listed(sample['missing_slide_ids'])}": sample["missing_slide_ids"],
     }
-    if not reason and (found := [doubt for doubt, applies in doubts.items() if applies]):
-        raise InputError(f"{name} {', and '.join(found)}. To sign it all the same, give --reason.")
+    return [doubt for doubt, applies in doubts.items() if applies]

@@ -31,7 +31,7 @@ def agreement(store: StorePath, /, *, analysis: str | None = None, as_json: Json
         print(json.dumps({"pairs": rows, "n_unmatched": len(judged.unmatched)}))
     else:
         for a, b, pair in pairs:
-            say(f"{a} and {b}, on {pair.n} sperm:\n  {in_words(pair)}")
+            say(f"{a} and {b}, on {pair.n} sperm:\n  {in_words(pair)}\n  {judged.compared(a, b)}")
     if not pairs:
         warn(
             "There are no blind readings to compare. Make some with `spermflow review`, or add "

@@ -2,7 +2,7 @@ from spermflow.cli import NoBrowser, Port, StorePath
 
 
 def review(store: StorePath, /, *, port: Port = 0, no_browser: NoBrowser = False) -> None:
-    """Check and overrule verdicts in a browser, or read sperm blind, until Ctrl-C.
+    """Open the lab's app in a browser, to see, judge and sign results, until Ctrl-C.
 
     Example: `spermflow review results`
     """

@@ -6,8 +6,6 @@ thousands opens as quickly as a page of ten. A browser reads scripts from a disk
 
 import json
 from collections import Counter, defaultdict
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -19,9 +17,11 @@ from spermflow.console.words import term
 from spermflow.report.pictures import data_url, draw_sperm, encode_jpeg, scale_bar, view_jpeg
 from spermflow.report.templating import macros
 from spermflow.report.verdicts import verdict
-from tasks.results.published import published_fields, source_image
+from tasks.results.published import incomplete, source_image
+from tasks.stages import untangle
 from tasks.storage.parquet import Row
 from tasks.storage.threads import in_threads
+from tasks.store.artifacts import is_whole
 from tasks.store.slides import FieldRecord, SlideRecord
 from tasks.store.store import Store
 
@@ -45,6 +45,69 @@ class Pictures(BaseModel):
     """The number of fields that have each."""
 
 
+class Drawing:
+    """Draws one result's fields: all of them for the report, or one at a time for the app."""
+
+    def __init__(
+        self, store: Store, slide: SlideRecord, tables: dict[str, list[Row]], digest: str
+    ) -> None:
+        self.store, self.slide, self.tables, self.digest = store, slide, tables, digest
+        self._sperm = defaultdict(list)
+        for row in tables["sperm"]:
+            self._sperm[row["field_id"]].append(row)
+        self._examples = {_place(row): "" for row in _choose_examples(tables["sperm"])}
+        self._missing: dict[int, str] = {}
+
+    def files(self, number: int) -> dict[str, bytes]:
+        """Draw the row of `fields` with this number, from 1: its script, and its image if any."""
+        field, name = self.tables["fields"][number - 1], f"{self.digest}-{number}"
+
+        def script(view: str, sperm: dict[int, str]) -> dict[str, bytes]:
+            parts = json.dumps({"field": view, "sperm": sperm})
+            return {f"{name}.js": f"fieldLoaded({number},{parts})".encode()}
+
+        if field["status"] != "ok":
+            return script(_MACROS.failed_field(field), {})
+        record = next(one for one in self.slide.fields if one.field_id == field["field_id"])
+        (cells, shape), um_per_px = masks_of(self.store, self.slide, record), self.slide.um_per_px
+        try:
+            image, href = source_image(record), f"{name}.jpg"
+        except InputError:
+            image, href, self._missing[number] = None, None, record.file_name
+        drawn, sperm = [], {}
+        for cell, row in zip(cells, self._sperm[record.field_id], strict=True):
+            picture = draw_sperm(cell, record.in_own_pixels(row), um_per_px)
+            head = None if image is None else data_url(view_jpeg(image, picture.head))
+            drawn.append((row, picture))
+            sperm[row["sperm_id"]] = _MACROS.sperm(row, picture, head, href, shape, number)
+            if head and _place(row) in self._examples:
+                self._examples[_place(row)] = _MACROS.example(row, picture, head)
+        bar = scale_bar(shape[1] * um_per_px, shape[1])
+        files = script(
+            _MACROS.field(field, drawn, href, bar, um_per_px, record.tile, number), sperm
+        )
+        return (
+            files if image is None else files | {f"{name}.jpg": field_jpeg(image, shape, um_per_px)}
+        )
+
+    def draw_examples(self) -> None:
+        lacking = {field_id for (field_id, _), html in self._examples.items() if not html}
+        for number, field in enumerate(self.tables["fields"], 1):
+            if field["field_id"] in lacking:
+                self.files(number)
+
+    def pictures(self) -> Pictures:
+        """Say what has been drawn so far."""
+        fields = self.tables["fields"]
+        return Pictures(
+            digest=self.digest,
+            examples=[str(html) for html in self._examples.values() if html],
+            missing_files=[name for _, name in sorted(self._missing.items())],
+            n_corrected_fields=sum(row["mask_source"] == "labels" for row in fields),
+            field_flags=Counter(flag for row in fields for flag in row["flags"]),
+        )
+
+
 def write_pictures(
     store: Store,
     slide: SlideRecord,
@@ -53,54 +116,24 @@ def write_pictures(
     digest: str,
     n_threads: int = 1,
 ) -> Pictures:
-    """Write `<digest>-<number>.js` for each row of `fields`, and `.jpg` if it has an image."""
-    fields = {row["field_id"]: (number, row) for number, row in enumerate(tables["fields"], 1)}
-    rows_by_field = defaultdict(list)
-    for row in tables["sperm"]:
-        rows_by_field[row["field_id"]].append(row)
-    examples = {_place(row): "" for row in _choose_examples(tables["sperm"])}
-
-    def write_script(number: int, parts: dict[str, Any]) -> None:
-        script = f"fieldLoaded({number},{json.dumps(parts)})"
-        store.write(f"{folder}/{digest}-{number}.js", script.encode())
-
-    def write_field(published: tuple[FieldRecord, list[Sperm], Shape]) -> str | None:
-        """Give the name of its image if that is missing."""
-        record, cells, shape = published
-        number, field = fields[record.field_id]
-        image, href = None, None
-        with suppress(InputError):
-            image, href = source_image(record), f"{digest}-{number}.jpg"
-        if image is not None:
-            store.write(f"{folder}/{href}", _field_jpeg(image, shape, slide.um_per_px))
-        drawn, sperm = [], {}
-        for cell, row in zip(cells, rows_by_field[record.field_id], strict=True):
-            picture = draw_sperm(cell, record.in_own_pixels(row), slide.um_per_px)
-            head = None if image is None else data_url(view_jpeg(image, picture.head))
-            drawn.append((row, picture))
-            sperm[row["sperm_id"]] = _MACROS.sperm(row, picture, head, href, shape)
-            if head and _place(row) in examples:
-                examples[_place(row)] = _MACROS.example(row, picture, head)
-        bar = scale_bar(shape[1] * slide.um_per_px, shape[1])
-        view = _MACROS.field(field, drawn, href, bar, slide.um_per_px, record.tile)
-        write_script(number, {"field": view, "sperm": sperm})
-        return record.file_name if image is None else None
-
-    outcomes = in_threads(n_threads, write_field, published_fields(store, slide))
-    missing_files = list(filter(None, outcomes))
-    for number, field in fields.values():
-        if field["status"] != "ok":
-            write_script(number, {"field": _MACROS.failed_field(field), "sperm": {}})
-    return Pictures(
-        digest=digest,
-        examples=[str(html) for html in examples.values() if html],
-        missing_files=missing_files,
-        n_corrected_fields=sum(row["mask_source"] == "labels" for row in tables["fields"]),
-        field_flags=Counter(flag for row in tables["fields"] for flag in row["flags"]),
-    )
+    if not is_whole(store, slide.artifacts[untangle.NAME]):
+        raise incomplete(slide)
+    drawing = Drawing(store, slide, tables, digest)
+    for files in in_threads(n_threads, drawing.files, range(1, len(tables["fields"]) + 1)):
+        for name, content in files.items():
+            store.write(f"{folder}/{name}", content)
+    return drawing.pictures()
 
 
-def _field_jpeg(image: np.ndarray, shape: Shape, um_per_px: float) -> bytes:
+def masks_of(store: Store, slide: SlideRecord, field: FieldRecord) -> tuple[list[Sperm], Shape]:
+    assert field.index is not None
+    try:
+        return untangle.read_masks(store, slide.artifacts[untangle.NAME], field.index)
+    except FileNotFoundError:
+        raise incomplete(slide) from None
+
+
+def field_jpeg(image: np.ndarray, shape: Shape, um_per_px: float) -> bytes:
     shown_um = max(um_per_px, _FINEST_UM_PER_PX, um_per_px * max(shape) / _JPEG_MAX_SIDE)
     return encode_jpeg(resize(image, scaled_shape(shape, um_per_px, shown_um)))
 

@@ -1,17 +1,31 @@
-"""The index: the problems, then the slides. Its script shows a page of each at a time."""
+"""The worklist: the problems, then the slides. Its script shows a page of each at a time."""
 
 from collections import Counter
 from typing import Any
 
 from spermflow.console.words import BASES, STANDINGS, term
 from spermflow.report.pages.notes import Note, Slide, natural_order, notes_on
+from spermflow.report.reading import Contents
 from spermflow.report.templating import day, percent, render, with_code
+from tasks.storage.digests import digest_of
 from tasks.storage.parquet import Row
 
+_STAGES = {"look": "Needs a look", "new": "New", "reviewed": "Reviewed", "signed": "Signed"}
 
-def index_page(slides: list[Slide], problems: list[Row]) -> bytes:
-    """List slides that have a page, in the order given, and every row of `problems`."""
+
+def index_page(contents: Contents, reader: str = "") -> bytes:
+    slides = contents.slides
     notes = [{note.name: note for note in notes_on(slide)} for slide in slides]
+    stages = [_stage(slide, of_slide) for slide, of_slide in zip(slides, notes, strict=True)]
+    unusable = [(name, str(error), "") for name, error in contents.unreadable.items()] + [
+        (slide.slide_id, note.text, note.action)
+        for slide, of_slide in zip(slides, notes, strict=True)
+        if (note := of_slide.get("no_sperm"))
+    ]
+    problems = contents.problems + [
+        {"slide_id": name, "field_id": None, "cause": cause, "remedy": remedy, "since": None}
+        for name, cause, remedy in unusable
+    ]
     counts = Counter(name for of_slide in notes for name in of_slide)
     kinds = {name: note for of_slide in notes for name, note in of_slide.items()}
     names = sorted(kinds, key=lambda name: (not kinds[name].is_serious, name))
@@ -24,28 +38,46 @@ def index_page(slides: list[Slide], problems: list[Row]) -> bytes:
         "notes": [_describe(kinds[name], counts[name]) for name in names],
         "bases": [basis.title for basis in BASES.values()] + [""],
         "slides": [
-            _slide_line(slide, [names.index(name) for name in of_slide])
-            for slide, of_slide in zip(slides, notes, strict=True)
+            _slide_line(slide, [names.index(name) for name in of_slide], stage)
+            for slide, of_slide, stage in zip(slides, notes, stages, strict=True)
         ],
+        "stages": _STAGES,
         "problems": [_problem_line(row, by_id.get(row["slide_id"])) for row in problems],
     }
     return render(
         "index.html",
+        digest_of(repr(data), contents.comparisons),
+        reader,
         data=data,
+        n_at=Counter(stages),
+        comparisons=contents.comparisons,
         n_different=counts["other_analysis"],
         bases=sorted({slide.basis for slide in slides if slide.row["percent_normal"] is not None}),
-        meanings=[
-            term("standing" if name in STANDINGS else "slide", name, slides[0].thresholds)
-            for name in names
-        ],
+        meanings=[term(_kind_of(kinds[name]), name, slides[0].thresholds) for name in names],
     )
+
+
+def _kind_of(note: Note) -> str:
+    if note.name in STANDINGS:
+        return "standing"
+    return "sample" if note.is_serious else "slide"
+
+
+def _stage(slide: Slide, notes: dict[str, Note]) -> str:
+    """Say where a slide stands on its way to a signature. Its notes say why it needs a look."""
+    has_enough = slide.sample and not slide.sample["n_more_needed"]
+    if slide.sample and slide.sample["status"] == "signed" and not slide.is_out_of_date:
+        return "signed"
+    if notes.keys() - {"named_analysis", "too_few_sperm" if has_enough else ""}:
+        return "look"
+    return "reviewed" if slide.basis == "reviewed" else "new"
 
 
 def _describe(note: Note, count: int) -> dict[str, Any]:
     return {"name": note.name, "title": note.title, "isSerious": note.is_serious, "n": count}
 
 
-def _slide_line(slide: Slide, notes: list[int]) -> list[Any]:
+def _slide_line(slide: Slide, notes: list[int], stage: str) -> list[Any]:
     """List the cells in the order that index.js names. A slide that is its own sample has none."""
     row, has_figure = slide.row, slide.row["percent_normal"] is not None
     low, high = percent(row["percent_normal_low"]), percent(row["percent_normal_high"])
@@ -59,6 +91,8 @@ def _slide_line(slide: Slide, notes: list[int]) -> list[Any]:
         f"{low}–{high}" if has_figure else "",
         list(BASES).index(slide.basis) if has_figure else len(BASES),
         notes,
+        stage,
+        " ".join(filter(None, row["metadata"].values())),
     ]
 
 
@@ -70,5 +104,5 @@ def _problem_line(row: Row, slide: Slide | None) -> list[str]:
         files.get(row["field_id"], row["field_id"]) or "the whole slide",
         with_code(row["cause"]),
         with_code(row["remedy"] or ""),
-        day(row["since"]),
+        day(row["since"]) if row["since"] else "",
     ]

@@ -8,12 +8,11 @@ from typing import Any
 
 from sperm_core.base.wording import counted, listed
 from sperm_core.grade.results import WITHHOLDING, SlideFlag
+from sperm_core.grade.sample import SampleFlag
 from spermflow.console.words import term
 from spermflow.report.templating import day
 from tasks.publishing.samples import basis_of
 from tasks.storage.parquet import Row
-
-"""These flags say themselves why there is no figure."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,8 @@ class Slide:
     problems: list[Row]
     origin: Origin
     same_images: list[str] = field(default_factory=list)
+    sample: Row | None = None
+    """Its row of `samples`."""
 
     @property
     def slide_id(self) -> str:
@@ -95,13 +96,18 @@ def notes_on(slide: Slide) -> list[Note]:
 
     def add(kind: str, name: str, particulars: str = "", action: str = "") -> None:
         entry = term(kind, name, slide.thresholds)
-        is_serious = name in ("out_of_date", "replaced", "other_analysis")
+        is_serious = kind == "sample" or name in ("out_of_date", "replaced", "other_analysis")
         text = f"{entry.meaning} {particulars}".strip()
         notes.append(Note(name, entry.title, text, action or entry.action, is_serious))
 
     for problem in slide.problems:
         if problem["field_id"] is None:
             add("standing", "out_of_date", problem["cause"], problem["remedy"])
+    for flag in slide.sample["flags"] if slide.sample else ():
+        if flag in (SampleFlag.REPLICATES_DISAGREE, SampleFlag.DETAILS_DIFFER):
+            add("sample", flag)
+    if slide.sample and slide.sample["status"] == "changed_since_signed":
+        add("standing", "changed_since_signed")
     if origin.differs:
         changes = f"Changed since: {listed(origin.changes)}." if origin.changes else ""
         add("standing", "other_analysis", changes)
@@ -116,7 +122,9 @@ def notes_on(slide: Slide) -> list[Note]:
     for flag in row["flags"]:
         if flag == SlideFlag.TOO_FEW_SPERM:
             if row["percent_normal"] is not None:
-                add("slide", flag, _shortfall(slide))
+                is_whole = (row["percent_scan_looked_at"] or 0) >= 100
+                action = "The whole scan was analysed. Add another smear." if is_whole else ""
+                add("slide", flag, _shortfall(slide), action)
         elif flag == SlideFlag.DUPLICATE_SLIDE:
             if slide.same_images:
                 add("slide", flag, f"See {listed(slide.same_images)}.")

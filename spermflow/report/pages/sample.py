@@ -12,16 +12,26 @@ from spermflow.report.pages.fields import N_EXAMPLES, Pictures
 from spermflow.report.pages.notes import Note, Slide, method_of, notes_on
 from spermflow.report.pages.slide import PARTS
 from spermflow.report.templating import render
+from tasks.review.sign import doubts_on
 from tasks.storage.parquet import Row
 from tasks.store.slides import sample_in_sheet
 
+_OF_THE_SAMPLE = (
+    SlideFlag.TOO_FEW_SPERM,
+    SampleFlag.REPLICATES_DISAGREE,
+    SampleFlag.DETAILS_DIFFER,
+    "changed_since_signed",
+)
+"""The page says these once, of the whole sample."""
 _PARTICULARS = {
     SampleFlag.SLIDES_MISSING: "missing_slide_ids",
     SampleFlag.DETAILS_DIFFER: "differing_details",
 }
 
 
-def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], digest: str) -> bytes:
+def sample_page(
+    sample: Row, slides: list[Slide], pictures: list[Pictures], digest: str, reader: str = ""
+) -> bytes:
     """Make the page of a row of `samples`, from its slides and what was drawn for each."""
     pooled = [slide for slide in slides if slide.slide_id in sample["counted_slide_ids"]]
     of_slides = [
@@ -30,6 +40,8 @@ def sample_page(sample: Row, slides: list[Slide], pictures: list[Pictures], dige
     return render(
         "sample.html",
         digest,
+        reader,
+        doubts=doubts_on(sample, sample["status"] != "preliminary"),
         sample=sample,
         slides=slides,
         pooled=pooled,
@@ -72,7 +84,7 @@ def _details(slides: list[Slide], differing: list[str]) -> dict[str, str]:
 def _notes(
     sample: Row, slides: list[Slide], pictures: list[Pictures]
 ) -> list[tuple[Note, list[str]]]:
-    """List the warnings, each with the slides that it is about if those are not all.
+    """List the warnings, each with the slides that it is about.
 
     What the lab should do about them is on the slides' pages.
     """
@@ -85,10 +97,9 @@ def _notes(
                     f"{term('field', flag).title}: {counted(n, 'field')}." for flag, n in flags
                 )
                 note = replace(note, text=text)
-            # What matters is whether the replicates have enough sperm together.
-            if note.name != SlideFlag.TOO_FEW_SPERM:
+            if note.name not in _OF_THE_SAMPLE:
                 slide_ids[replace(note, action="")].append(slide.slide_id)
-    notes = [(note, ids if len(ids) < len(slides) else []) for note, ids in slide_ids.items()]
+    notes = [(note, ids if len(slides) > 1 else []) for note, ids in slide_ids.items()]
     for flag in sample["flags"]:
         # The slides' own notes name their duplicates and failed fields.
         if flag not in (SampleFlag.ONLY_DUPLICATES, SampleFlag.FAILED_FIELDS):

@@ -11,13 +11,14 @@ from spermflow.report.pages.fields import Pictures
 from spermflow.report.pages.notes import Note, Slide, method_of, natural_order, notes_on
 from spermflow.report.scan_map import ScanMap
 from spermflow.report.templating import render
-from spermflow.report.verdicts import VERDICTS, verdict, who_judged
+from spermflow.report.verdicts import VERDICTS, doubts, verdict, who_judged
 from tasks.storage.parquet import Row
 
 PARTS = ("head", "midpiece", "tail", "cytoplasm")
 _GROUPS = {"": "Verdict", "defect": "Defect", "ungraded": "Not graded", "sperm": "Flag"}
 _PLAIN_KINDS = VERDICTS | {
     "person": "Judged by a person",
+    "unjudged": "Not judged by a person",
     "failed": "Failed",
     "labels": "Corrected masks",
 }
@@ -30,6 +31,7 @@ def slide_page(
     pictures: Pictures,
     digest: str,
     scan_map: ScanMap | None,
+    reader: str = "",
 ) -> bytes:
     fields = dict(enumerate(tables["fields"], 1))
     in_order = sorted(fields, key=lambda number: natural_order(fields[number]["field_id"]))
@@ -39,7 +41,7 @@ def slide_page(
     items: dict[str, list[tuple[Any, ...]]] = {
         "fields": [(_field_kinds(fields[number]), number) for number in in_order],
         "sperm": [
-            (_sperm_kinds(row), number, row["sperm_id"])
+            (_sperm_kinds(row), number, row["sperm_id"], *_head_at(row))
             for number in in_order
             for row in sperm_by_field[fields[number]["field_id"]]
         ],
@@ -50,12 +52,14 @@ def slide_page(
         name: [[indices.setdefault(kinds, len(indices)), *place] for kinds, *place in of_list]
         for name, of_list in items.items()
     }
+    names = {row["field_id"]: number for number, row in fields.items()}
     assessed = [row for row in tables["sperm"] if row["fully_assessed"]]
     limits = slide.thresholds | dict.fromkeys(slide.origin.limits_off)
     has_figure = slide.row["percent_normal"] is not None
     return render(
         "slide.html",
         digest,
+        reader,
         slide=slide,
         scan_map=scan_map,
         notes=_notes(slide, [fields[number] for number in in_order], pictures),
@@ -63,8 +67,12 @@ def slide_page(
         histograms=histograms(assessed, limits) if has_figure else [],
         method=method_of(slide, pictures.n_corrected_fields),
         filters={name: _filters([kinds for kinds, *_ in items[name]]) for name in items},
-        data=data | {"kinds": list(indices), "digest": pictures.digest},
+        data=data | {"kinds": list(indices), "digest": pictures.digest, "names": names},
     )
+
+
+def _head_at(row: Row) -> tuple[int, int]:
+    return round(row["head_x_px"] or 0), round(row["head_y_px"] or 0)
 
 
 def _sperm_kinds(row: Row) -> tuple[str, ...]:
@@ -73,11 +81,11 @@ def _sperm_kinds(row: Row) -> tuple[str, ...]:
         return ("ungraded.duplicate",)
     return (
         verdict(row),
-        *(["person"] if who_judged(row) else []),
+        *(["person"] if who_judged(row) else ["unjudged"] if row["fully_assessed"] else []),
         *(["labels"] if row["mask_source"] == "labels" else []),
         *(f"defect.{name}" for name in row["defects"] if row["fully_assessed"]),
         *([f"ungraded.{row['ungraded_reason']}"] if row["ungraded_reason"] else []),
-        *(f"sperm.{name}" for name in row["flags"]),
+        *(f"sperm.{name}" for name in doubts(row)),
     )
 
 
@@ -95,7 +103,7 @@ def _filters(kinds_of_items: list[tuple[str, ...]]) -> dict[str, list[tuple[str,
     groups: dict[str, list[tuple[str, str, int]]] = {title: [] for title in _GROUPS.values()}
     for kind, title in _PLAIN_KINDS.items():
         if kind in counts:
-            groups["Verdict" if kind in (*VERDICTS, "person") else "Flag"].append(
+            groups["Verdict" if kind in (*VERDICTS, "person", "unjudged") else "Flag"].append(
                 (kind, title, counts.pop(kind))
             )
     for kind, count in counts.most_common():

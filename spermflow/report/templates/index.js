@@ -1,7 +1,7 @@
-const data = JSON.parse(byId("data").textContent);
+let data;
 const SLIDES_ON_A_PAGE = 50, PROBLEMS_ON_A_PAGE = 5;
 // A slide is a list, since 5,000 objects would repeat every key 5,000 times.
-const [NAME, KEY, SAMPLE, SAMPLE_KEY, DAY, ASSESSED, NORMAL, INTERVAL, BASIS, NOTES] = Array(10).keys();
+const [NAME, KEY, SAMPLE, SAMPLE_KEY, DAY, ASSESSED, NORMAL, INTERVAL, BASIS, NOTES, STAGE, DETAILS] = Array(12).keys();
 const ORDERS = {
   newest: (a, b) => b[DAY].localeCompare(a[DAY]),
   lowest: (a, b) => (a[NORMAL] === "–") - (b[NORMAL] === "–") || a[NORMAL] - b[NORMAL] || 0,
@@ -25,7 +25,7 @@ function slideRow(slide) {
     cell("day", slide[DAY] || "–"),
     cell("n", grouped(slide[ASSESSED])),
     cell("n", element("b", {}, slide[NORMAL]), element("small", {}, slide[INTERVAL])),
-    cell("word", data.bases[slide[BASIS]]),
+    cell("word", element("b", {}, data.stages[slide[STAGE]]), element("small", {}, data.bases[slide[BASIS]])),
     cell("", ...slide[NOTES].map(chip)));
 }
 
@@ -44,13 +44,22 @@ function show(event) {
     const shown = paged(items, size, id, byId(id).querySelectorAll(".pager"));
     byId(id).querySelector("tbody").replaceChildren(...(isPrinted ? items : shown).map(row));
   };
-  if (data.problems.length) fill("problems", data.problems, PROBLEMS_ON_A_PAGE, problemRow);
+  const words = plain((byId("search").value = values.search ?? "")).trim();
+  const problems = data.problems.filter(([slide, , file]) => plain(`${slide} ${file}`).includes(words));
+  if (data.problems.length) {
+    fill("problems", problems, PROBLEMS_ON_A_PAGE, problemRow);
+    byId("problems").hidden = !problems.length;
+  }
+  for (const tab of document.querySelectorAll("[data-stage]")) {
+    setLink(tab, { ...values, stage: tab.dataset.stage, slides: "" });
+    tab.ariaCurrent = tab.dataset.stage === (values.stage ?? "") ? "true" : null;
+  }
   if (!data.slides.length) return;
 
-  const words = plain((byId("search").value = values.search ?? "")).trim();
   const note = choose(byId("note"), values.note), order = choose(byId("order"), values.order);
-  const text = slide => [slide[NAME], slide[SAMPLE], ...slide[NOTES].map(i => data.notes[i].title)];
+  const text = slide => [slide[NAME], slide[SAMPLE], slide[DETAILS], ...slide[NOTES].map(i => data.notes[i].title)];
   const slides = data.slides.filter(slide =>
+    (!values.stage || slide[STAGE] === values.stage) &&
     (!note || slide[NOTES].some(index => data.notes[index].name === note)) &&
     (!words || text(slide).some(part => plain(part).includes(words))));
   if (order) slides.sort(ORDERS[order]);
@@ -58,13 +67,18 @@ function show(event) {
   byId("count").textContent = `${grouped(slides.length)} of ${grouped(data.slides.length)} slides`;
 }
 
-for (const control of document.querySelectorAll("input, select"))
-  control.oninput = () => {
-    history.replaceState(null, "", address({ ...state(), [control.id]: control.value, slides: "" }));
-    show();
-  };
-byId("slides").querySelector("table + .pager")?.addEventListener("click", ({ target }) => {
-  if (target.href) byId("slides").scrollIntoView();
+// The app calls this again when it has put a newer list into the page.
+function takeList() {
+  data = JSON.parse(byId("data").textContent);
+  show();
+}
+
+addEventListener("input", ({ target }) => {
+  history.replaceState(null, "", address({ ...state(), [target.id]: target.value, slides: "" }));
+  show();
+});
+addEventListener("click", ({ target }) => {
+  if (target.matches("#slides table + .pager a")) byId("slides").scrollIntoView();
 });
 for (const name of ["hashchange", "beforeprint", "afterprint"]) addEventListener(name, show);
-show();
+takeList();

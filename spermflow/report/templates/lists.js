@@ -33,6 +33,8 @@ function paged(items, size, key, pagers) {
   return shown;
 }
 
+byId("print")?.addEventListener("click", () => print());
+
 function choose(select, value) {
   select.value = value ?? "";
   if (select.selectedIndex < 0) select.selectedIndex = 0;

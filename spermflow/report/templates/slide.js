@@ -2,7 +2,7 @@ const data = JSON.parse(byId("data").textContent);
 const LISTS = { sperm: data.sperm, fields: data.fields };
 const CARDS_ON_A_PAGE = { sperm: 24, fields: 12 };
 const fields = new Map();
-let lastOpened, nShown = 0;
+let lastOpened, nShown = 0, isPrinting = false;
 
 function loadField(number) {
   if (!fields.has(number)) {
@@ -22,7 +22,7 @@ function fieldLoaded(number, parts) {
   fields.get(number).resolve(parts);
 }
 
-// An item is [the index of its kinds, its field's number, and for a sperm its id].
+// An item is [the index of its kinds, its field's number, and for a sperm its id and its head's x and y].
 async function article([, field, sperm]) {
   const parts = await loadField(field);
   return element("template", { innerHTML: sperm ? parts.sperm[sperm] : parts.field }).content;
@@ -44,7 +44,9 @@ async function showList(section, values) {
   const items = filtered(list, choose(filter, values[filter.name]));
   const shown = paged(items, CARDS_ON_A_PAGE[list], "page", section.querySelectorAll(".pager"));
   const { page, ...kept } = values;
-  return Promise.all(shown.map(item => card(item, kept)));
+  section.querySelector(".partly-printed").textContent = isPrinting || shown.length === items.length
+    ? "" : `Only ${shown.length} of ${items.length} are on this paper. Use “Print this list” for all.`;
+  return Promise.all((isPrinting ? items : shown).map(item => card(item, kept)));
 }
 
 // Sets the links to the item's list and to its neighbours there.
@@ -66,7 +68,12 @@ function linkNeighbours(section, list, item, values) {
 async function showSperm(section, values, item) {
   linkNeighbours(section, "sperm", item, values);
   setLink(byId("to-field"), { ...values, view: "field" });
-  return [await article(item)];
+  const content = await article(item), judge = byId("to-review");
+  if (judge) {
+    judge.href = `${judge.dataset.review}&field=${item[1]}&sperm=${item[2]}`;
+    judge.hidden = !content.querySelector("[data-assessed]");
+  }
+  return [content];
 }
 
 async function showField(section, values, item) {
@@ -83,7 +90,26 @@ async function showField(section, values, item) {
   return [content];
 }
 
+// The page of a comparison gives a head's position, since ids differ between analyses.
+function goToNearest({ near, in: name }) {
+  const [x, y] = near.split(" ");
+  const distance = item => Math.hypot(item[3] - x, item[4] - y);
+  const ofField = data.sperm.filter(([, field]) => field === data.names[name]);
+  const [, field, sperm] = ofField.sort((a, b) => distance(a) - distance(b))[0] ?? [];
+  history.replaceState(null, "", address({ view: "one", field, sperm }));
+}
+
+// A browser does not wait for pictures once it has begun to print, so they are loaded first.
+async function printList() {
+  isPrinting = true;
+  await show();
+  const images = [...document.querySelectorAll(".card img")];
+  await Promise.allSettled(images.map(image => ((image.loading = "eager"), image.decode())));
+  print();
+}
+
 async function show() {
+  if (state().near) goToNearest(state());
   const values = state(), turn = ++nShown;
   const isIt = ([, field, sperm]) => field == values.field && (!sperm || sperm == values.sperm);
   const list = { one: "sperm", field: "fields" }[values.view];
@@ -102,9 +128,11 @@ async function show() {
     link.ariaCurrent = link.dataset.view === (item ? list : view) ? "page" : null;
   }
   byId("outlines").closest("label").hidden = view === "summary" || view === "fields";
-  section.querySelector(".chosen circle")?.scrollIntoView({ block: "center", inline: "center" });
   scrollTo(0, 0);
-  if (wasHidden) (section.querySelector(`#${lastOpened}`) ?? section.querySelector("h2")).focus();
+  const chosen = section.querySelector(".chosen circle");
+  if (chosen) showAround(chosen);
+  markOnMap(section, section.querySelector("[data-tile]"));
+  if (wasHidden) (section.querySelector(`#${lastOpened}`) ?? section.querySelector("h2")).focus({ preventScroll: !!chosen });
 }
 
 history.scrollRestoration = "manual";
@@ -115,9 +143,15 @@ for (const tile of document.querySelectorAll(".scan-map [data-field]"))
   tile.onclick = () => (location.hash = address({ view: "field", field: tile.dataset.field }));
 byId("outlines").onchange = ({ target }) =>
   document.body.classList.toggle("no-outlines", !target.checked);
+for (const button of document.querySelectorAll(".print-list")) button.onclick = printList;
+addEventListener("afterprint", () => isPrinting && show((isPrinting = false)));
 addEventListener("keydown", event => {
+  if (event.key === "p" && (event.ctrlKey || event.metaKey) && Object.hasOwn(LISTS, state().view)) {
+    event.preventDefault();
+    printList();
+  }
   const rel = { ArrowLeft: "prev", ArrowRight: "next" }[event.key];
-  if (rel && !event.altKey && !event.metaKey && !event.target.matches("select"))
+  if (rel && !event.shiftKey && !event.altKey && !event.metaKey && !event.target.matches("select"))
     document.querySelector(`section:not([hidden]) a[rel=${rel}][href]`)?.click();
 });
 addEventListener("hashchange", show);

@@ -1,32 +1,46 @@
 // Talking to the server: cards ahead of time, and verdicts strictly in their order.
 
+const PULSE_MS = 2000;
+
 async function request(path, body) {
   const post = { method: "POST", headers: { "Content-Type": "application/json" } };
-  let response;
-  try {
-    response = await fetch(`api/${path}`, body && { ...post, body: JSON.stringify(body) });
-  } catch {
-    throw new Error("There is no answer from spermflow review. Check its terminal.");
-  }
-  if (response.ok) return response;
-  if (response.status === 403) {
-    throw new Error("spermflow review was started again. Open its new address.");
+  const address = new URL(`../api/${path}`, import.meta.url);
+  const response = await fetch(address, body && { ...post, body: JSON.stringify(body) }).catch(() => null);
+  if (response?.ok) return response;
+  if (!response || response.status === 403) {
+    throw Object.assign(new Error("spermflow review has stopped. Start it again."), { isGone: true });
   }
   const answer = await response.json().catch(() => ({}));
-  throw new Error(answer.message ?? `spermflow review answered with error ${response.status}.`);
+  const error = new Error(answer.message ?? `spermflow review answered with error ${response.status}.`);
+  throw Object.assign(error, { isRefusal: response.status === 409 });
 }
 
 export const get = (path, query) => request(`${path}?${new URLSearchParams(query)}`);
 export const post = async (path, body) => (await request(path, body)).json();
 
-/** Sends one change at a time. After a failure it keeps the rest until `send` is called again. */
+/** Calls `onChange` whenever the store has changed, and `onPulse` with the last error, or null. */
+export async function follow(onChange, onPulse) {
+  for (let seen; ; await new Promise((wake) => setTimeout(wake, PULSE_MS))) {
+    if (document.hidden) continue;
+    try {
+      const stamp = await (await get("stamp")).json();
+      if (stamp !== seen && (await onChange()) !== false) seen = stamp;
+      onPulse(null);
+    } catch (error) {
+      onPulse(error);
+    }
+  }
+}
+
+/** Sends one change at a time. After a failure it keeps the rest until `send` is called again.
+    A change that the server refuses is dropped, and given to `onRefused`. */
 export class Outbox {
   waiting = [];
   failure = null;
   #isSending = false;
 
-  constructor(onChange) {
-    this.onChange = onChange;
+  constructor(onChange, onRefused) {
+    Object.assign(this, { onChange, onRefused });
   }
 
   add(path, body, onSaved) {
@@ -38,14 +52,15 @@ export class Outbox {
     if (this.#isSending) return;
     this.#isSending = true;
     this.failure = null;
-    try {
-      while (this.waiting.length) {
+    while (this.waiting.length && !this.failure) {
+      try {
         const answer = await post(this.waiting[0].path, this.waiting[0].body);
         this.waiting.shift().onSaved(answer);
-        this.onChange();
+      } catch (error) {
+        if (error.isRefusal) await this.onRefused(this.waiting.shift().body, error);
+        else this.failure = error;
       }
-    } catch (error) {
-      this.failure = error.message;
+      this.onChange();
     }
     this.#isSending = false;
     this.onChange();
@@ -78,7 +93,7 @@ export class Cards {
       try {
         this.#ready.set(next, { html: await (await get("card", next.address)).text() });
       } catch (error) {
-        this.#ready.set(next, { error: error.message });
+        this.#ready.set(next, { error: error.message, isRefusal: error.isRefusal });
       }
       this.onReady();
     }
