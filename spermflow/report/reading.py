@@ -13,10 +13,11 @@ from tasks.results.published import incomplete, with_summaries
 from tasks.storage.parquet import Row
 from tasks.store.analyses import is_history
 from tasks.store.analysis import Analysis, read_analysis
-from tasks.store.layout import COMPARISONS
+from tasks.store.history.versions import members, once_had
+from tasks.store.layout import COMPARISONS, slide_path
 from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, all_slides
-from tasks.store.store import Store
+from tasks.store.store import Store, needs_migration
 
 
 @dataclass
@@ -31,16 +32,26 @@ class Contents:
     """The names of their pages."""
 
 
-def read_store(store: Store) -> Contents:
+def read_store(store: Store, sample_key: str | None = None) -> Contents:
+    """Read all slides, or only one sample's and those that may have the same images."""
+    records = all_slides(store)
+    # An older store does not record which slides belong together.
+    if sample_key and not needs_migration(store):
+        keys = members(store, sample_key)
+        for record in list(store.load_all(map(slide_path, keys), SlideRecord)):
+            keys.update(once_had(store, store.key(record.content)))
+        records = store.load_all(map(slide_path, keys), SlideRecord)
     problems, problems_by_slide = read_problems(store), defaultdict(list)
     for problem in problems:
         problems_by_slide[problem["slide_id"]].append(problem)
 
     current = read_analysis(store)
-    samples = {row["sample_id"]: row for row in read_samples(store)}
+    samples = {
+        row["sample_id"]: row for row in read_samples(store, [sample_key] if sample_key else None)
+    }
     origins: dict[tuple[str | None, str], Origin] = {}
     slides, by_content, unreadable = [], defaultdict(list), {}
-    for record, rows in with_summaries(store, all_slides(store)):
+    for record, rows in with_summaries(store, records):
         if not rows:
             # A slide that a run is just adding has no sizes yet.
             if record.table_sizes:

@@ -1,8 +1,15 @@
 """The map of a scan, for the macro in templates/scan_map.html."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
+from sperm_core.base.errors import InputError
+from sperm_core.geometry.resample import resize, scaled_shape
+from spermflow.report.pictures import data_url, encode_jpeg
+from tasks.inputs.scan_files import scan_at
+from tasks.results.published import source_image
+from tasks.storage.locations import stored_location
 from sperm_core.scans.tiles import Box
 from tasks.store.slides import SlideRecord
 
@@ -13,6 +20,7 @@ _KINDS = {
     "out_of_focus": ("Out of focus", "#e69f00"),
     "failed": ("Failed", "#b3261e"),
 }
+_SMEAR_SIDE_PX, _MOST_READ_PX = 600, 16_000_000
 _SMALLEST_SHARE = 1 / 150
 """Of the map's longer side. A tile that would be smaller is drawn larger than it is."""
 
@@ -34,6 +42,8 @@ class ScanMap:
     key: list[tuple[str, str, int]]
     """The title, colour and number of each kind of tile."""
     caption: str
+    smear: str | None
+    """The address of its picture."""
 
 
 def scan_map(slide: SlideRecord) -> ScanMap | None:
@@ -67,4 +77,17 @@ def scan_map(slide: SlideRecord) -> ScanMap | None:
         f"({100 * scan.n_looked_at / scan.n_tiles:.3g}%)."
     )
     key = [(*_KINDS[kind], counts[kind]) for kind in _KINDS if counts[kind]]
-    return ScanMap(width, height, tiles, key, caption)
+    return ScanMap(width, height, tiles, key, caption, _smear(slide))
+
+
+def _smear(slide: SlideRecord) -> str | None:
+    """Draw the whole scan, if it is still the same file and holds a small enough copy of itself."""
+    with suppress(InputError, StopIteration):
+        source_image(field := next(field for field in slide.fields if not field.failure))
+        with scan_at(stored_location(field.file)) as scan:
+            (height, width), shrink = scan.shape, max(1, max(scan.shape) / _SMEAR_SIDE_PX)
+            strip = Box(0, 0, min(width, round(8 * shrink)), min(height, round(shrink)))
+            if height * width * (scan.read(strip, shrink).shape[1] / strip.width) ** 2 <= _MOST_READ_PX:
+                whole = scan.read(Box(0, 0, width, height), shrink)
+                return data_url(encode_jpeg(resize(whole, scaled_shape(scan.shape, 1, shrink))))
+    return None

@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from sperm_core.base.errors import InputError
 from spermflow.report.pages.fields import Drawing
+from spermflow.report.pages.notes import Slide
 from spermflow.report.reading import Contents, read_store
 from tasks.publishing.change import caught_up
 from tasks.publishing.upgrade import apply_verdicts, follow
 from tasks.results.published import published_rows
-from tasks.review.open_slide import CHANGED, OpenSlide
+from tasks.review.open_slide import CHANGED, GONE, OpenSlide
 from tasks.storage.digests import digest_of
 from tasks.storage.locations import STORAGE_ERRORS, cause
 from tasks.store import layout
@@ -44,9 +45,19 @@ class Desk:
         listings = [sorted(self.store.walk(folder)) for folder in folders]
         return digest_of(end_of_log(self.store), listings, self.store.size(layout.ANALYSIS))
 
-    def contents(self) -> Contents:
+    def contents(self, sample_key: str | None = None) -> Contents:
+        """Read what the report says of one sample, or of the whole store."""
         self.write_now()
+        if sample_key:
+            return read_store(caught_up(self.store), sample_key)
         return self._contents(self.stamp())
+
+    def listed(self, slide_key: str) -> Slide:
+        record = read_slide(self.store, slide_key)
+        for slide in self.contents(self.store.key(record.sample)).slides if record else ():
+            if slide.key == slide_key:
+                return slide
+        raise InputError(GONE)
 
     def _drawing(self, slide_key: str, result_id: str) -> Drawing:
         store = caught_up(self.store)

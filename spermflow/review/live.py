@@ -14,7 +14,6 @@ from spermflow.report.pages.sample import sample_page
 from spermflow.report.pages.slide import slide_page
 from spermflow.report.scan_map import scan_map
 from spermflow.review.judging import AtDesk, Reader, SlideKey
-from tasks.review.open_slide import GONE
 from tasks.review.sign import sign
 from tasks.storage.digests import digest_of
 from tasks.store import layout
@@ -36,7 +35,7 @@ def worklist(desk: AtDesk, reader: Reader) -> Response:
 
 @router.get("/samples/{key}.html")
 def sample(desk: AtDesk, reader: Reader, key: SlideKey) -> Response:
-    slides = [slide for slide in desk.contents().slides if slide.sample_key == key]
+    slides = [slide for slide in desk.contents(key).slides if slide.sample_key == key]
     row = slides[0].sample if slides else None
     slides = [slide for slide in slides if row and slide.slide_id in row["slide_ids"]]
     if not row or len(slides) < len(row["slide_ids"]):
@@ -62,8 +61,7 @@ def comparison(desk: AtDesk, name: Annotated[str, Path(pattern=r"^\w[\w.-]*$")])
 
 @router.get("/{key}/index.html")
 def slide(desk: AtDesk, reader: Reader, key: SlideKey) -> Response:
-    if not (found := next((one for one in desk.contents().slides if one.key == key), None)):
-        raise InputError(GONE)
+    found = desk.listed(key)
     drawing = desk.drawing(key, found.row["result_id"])
     digest, on_map = digest_of(repr(found)), scan_map(drawing.slide)
     return HTMLResponse(

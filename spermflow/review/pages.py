@@ -66,18 +66,20 @@ def review(
         if (row := opened.engine_rows[place])["sperm_id"] == sperm
         and opened.field_numbers[row["field_id"]] == field
     )
+    if (at := next(named, None)) is None and sperm:
+        raise InputError("This sperm is in no figure, so it cannot be judged.")
     order = [[slide, opened.version, place] for place in opened.order]
-    start = {"kind": "overruling", "sperm": order, "at": next(named, None), **slide_state(opened)}
-    listed = (one for one in desk.contents().slides if one.key == slide)
+    start = {"kind": "overruling", "sperm": order, "at": at, **slide_state(opened)}
+    listed = desk.listed(slide)
     return _judging_page(
         reader,
         start,
         slide={
             "id": opened.record.slide_id,
             "key": slide,
-            "sample_key": desk.store.key(opened.record.sample),
+            "sample_key": listed.sample_key,
         },
-        notes=[note for one in listed for note in notes_on(one)],
+        notes=notes_on(listed),
         scan_map=scan_map(opened.record),
     )
 

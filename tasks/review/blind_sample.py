@@ -40,7 +40,7 @@ def said_by(store: Store, kind: Kind, reader: str) -> list[Verdict]:
 def withdraw_readings(store: Store, reader: str, to: str | None = None) -> None:
     """Take back all of a reader's blind readings, or give them the name that she meant."""
     keys = {image: store.key(one.slide_id) for one in all_slides(store) for image in one.digests}
-    by_slide, readings = defaultdict(list), said_by(store, "blind", reader)
+    by_slide, readings = defaultdict[str, list[Verdict]](list), said_by(store, "blind", reader)
     now = time_after(readings)
     for one in readings:
         changes = [{"id": f"{one.id}-undone", "withdraws": one.id, "at": now}]

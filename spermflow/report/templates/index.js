@@ -25,7 +25,7 @@ function slideRow(slide) {
     cell("day", slide[DAY] || "–"),
     cell("n", grouped(slide[ASSESSED])),
     cell("n", element("b", {}, slide[NORMAL]), element("small", {}, slide[INTERVAL])),
-    cell("word", element("b", {}, data.stages[slide[STAGE]]), element("small", {}, data.bases[slide[BASIS]])),
+    cell("day", element("b", {}, data.stages[slide[STAGE]]), element("small", {}, data.bases[slide[BASIS]])),
     cell("", ...slide[NOTES].map(chip)));
 }
 

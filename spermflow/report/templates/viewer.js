@@ -67,7 +67,7 @@ function markOnMap(parent, shown) {
   chosen?.classList.add("chosen");
   ring.setAttribute("visibility", hasHead ? "visible" : "hidden");
   if (hasHead) [ring.cx.baseVal.value, ring.cy.baseVal.value] = [x, y];
-  map.querySelector("b").textContent = `This tile is pale blue${hasHead ? ", and the sperm is ringed" : ""}.`;
+  map.querySelector("b").textContent = `This tile has a black frame${hasHead ? ", and the sperm is ringed" : ""}.`;
 }
 
 addEventListener("wheel", event => {

@@ -23,7 +23,7 @@ const form = element("defects");
 const boxes = [...form.elements.defect];
 let progress = start.progress;
 let at = 0;
-let shownCard, shownAt;
+let shownCard, shownAt, refusedAt = -Infinity;
 let nChanges = 0;
 let isFinishing = false;
 let trouble = null;
@@ -68,6 +68,7 @@ async function onRefused(body, error) {
   if (index >= 0) of.said = given.splice(index, 1)[0].before;
   if (!isBlind) await get("state", slide).then(async (state) => takeState(await state.json()), () => {});
   message = `Your verdict was not saved. ${error.message}`;
+  refusedAt = performance.now();
   if (of) goTo(sperm.indexOf(of));
 }
 
@@ -90,6 +91,8 @@ function judge(verdict, defects) {
 
 function onCall(event) {
   if (event.detail && performance.now() - shownAt < LEAST_LOOK_MS) return;
+  // The page has just jumped back, so this key was meant for another sperm.
+  if (performance.now() - refusedAt < 2 * LEAST_LOOK_MS) return;
   const { verdict, defects } = event.currentTarget.dataset;
   if (!defects) return judge(verdict, (verdict === "abnormal" && sperm[at].said?.defects) || []);
   // A part's last defect is the general one, which is needed only if no other is named.

@@ -15,7 +15,9 @@ from sperm_core.grade.score import shipped_score
 from sperm_core.synthetic import SpermGeometry, draw_smear
 from spermflow.cli.main import execute
 from spermflow.console.words import FIGURES
+from spermflow.report.pages.fields import Pictures
 from spermflow.report.pages.index import index_page
+from spermflow.report.pages.sample import sample_page
 from spermflow.report.reading import read_store
 from tasks.publishing.upgrade import follow
 from tasks.results.published import published_rows
@@ -145,8 +147,8 @@ def link(page, name):
 def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, lab):
     visit(page, lab)
     problems, slides = page.locator("#problems tbody tr"), page.locator("#slides tbody tr")
-    expect(page.locator("h2").first).to_have_text("3 problems")
-    expect(problems.locator("th")).to_have_text(["held", "never", "S2"])
+    expect(page.locator("h2").first).to_have_text("4 problems")
+    expect(problems.locator("th")).to_have_text(["blank", "held", "never", "S2"])
     expect(problems.last).to_contain_text(re.compile(r"torn\.png.*damaged"))
     expect(problems.last.locator("td").nth(2)).to_contain_text("again")
     names = [MARKUP, "blank", "blurred", "earlier", "held", "later", "S2", "S10", "S11", "twin"]
@@ -156,6 +158,9 @@ def test_the_index_puts_problems_first_and_marks_what_is_old_or_different(page, 
     expect(page.locator(".warning")).to_contain_text("Not all figures can be compared")
     assert cut_off(page) == accessibility_faults(page) == []
 
+    for words, found in {"dr ng": ["S10", "S11"], "p7": ["S10", "S11"], "never": ["never"]}.items():
+        page.get_by_role("searchbox").fill(words)
+        expect(page.locator("tbody th")).to_have_text(found)
     page.get_by_label("Show").select_option(label="Too few sperm (8)")
     page.get_by_role("searchbox").fill("s10")
     expect(page.get_by_role("status")).to_have_text("1 of 10 slides")
@@ -174,7 +179,9 @@ def test_a_long_index_is_paged_and_sorted_and_prints_whole(page, lab, tmp_path):
         replace(model, row=model.row | {"slide_id": f"S{number}", "percent_normal": 60.0 - number})
         for number in range(60)
     ]
-    (tmp_path / "index.html").write_bytes(index_page(slides, contents.problems * 2))
+    (tmp_path / "index.html").write_bytes(
+        index_page(replace(contents, slides=slides, problems=contents.problems * 2))
+    )
     page.goto((tmp_path / "index.html").as_uri())
     names = page.locator("#slides tbody th")
     expect(names).to_have_count(50)
@@ -250,6 +257,7 @@ def test_a_sperm_opens_large_and_leads_to_its_field_and_back(page, lab):
     expect(view.locator(".outline:visible")).to_have_count(0)
 
     link(page, "Show in its field").click()
+    expect(page.locator("#field .chosen circle")).to_be_in_viewport(ratio=0.5)
     expect(page.locator("#field a.chosen")).to_contain_text(title.split()[1])
     assert cut_off(page) == accessibility_faults(page) == []
     link(page, "Back to the sperm").click()
@@ -308,6 +316,12 @@ def test_lists_are_short_and_their_controls_are_at_hand(page, lab):
     link(page, "Next").last.click()
     expect(page.locator("#sperm .pager span").first).to_have_text("25 to 30 of 30")
 
+    page.evaluate(
+        "() => { print = () => (window.nPrinted = sperm.querySelectorAll('.card').length) }"
+    )
+    page.keyboard.press("Control+p")
+    assert page.wait_for_function("window.nPrinted").json_value() == 30
+
     link(page, "Fields").click()
     expect(page.locator("#fields .card")).to_have_count(3)
     assert cut_off(page) == accessibility_faults(page) == []
@@ -336,6 +350,7 @@ def test_a_reviewed_sample_is_set_against_the_limit_with_its_replicates(page, la
         re.compile(r"Below the WHO.*4%.*either side", re.S)
     )
     expect(main).to_contain_text("The replicates agree")
+    expect(main.locator(".method")).to_contain_text("each slide: 1 field")
     expect(main).to_contain_text("The sample needs 196 more")
     expect(main.locator(".replicates tbody th")).to_have_text(["S10", "S11", "Total"])
     today = datetime.fromisoformat(row_of(lab, "S10")["analysed_at"]).date()
@@ -353,6 +368,40 @@ def test_a_reviewed_sample_is_set_against_the_limit_with_its_replicates(page, la
     expect(main).to_contain_text("so they are not added up")
     assert cut_off(page) == []
     assert n_printed_pages(page, "Letter") == 1, "five slides and their warnings"
+
+
+def test_replicates_that_disagree_say_so_everywhere_and_give_no_headline(page, lab, tmp_path):
+    contents = read_store(store := open_store(lab), store.key("P7"))
+    sample = contents.samples["P7"] | {"replicates_agree": False, "flags": ["replicates_disagree"]}
+    slides = [replace(slide, sample=sample) for slide in contents.slides]
+    (tmp_path / "index.html").write_bytes(index_page(replace(contents, slides=slides)))
+    page.goto((tmp_path / "index.html").as_uri())
+    expect(page.locator("#slides .chip.serious")).to_have_text(["The replicates do not agree"] * 2)
+    pictures = Pictures(digest="", n_corrected_fields=0, field_flags={})
+    (tmp_path / "sample.html").write_bytes(sample_page(sample, slides, [pictures] * 2, ""))
+    page.goto((tmp_path / "sample.html").as_uri())
+    expect(page.locator(".headline")).to_have_text("No result to report")
+    expect(page.locator(".warning.serious")).to_have_count(1)
+    expect(page.locator(".limit")).to_have_count(0)
+
+
+def test_a_comparison_leads_to_its_sperm_and_goes_when_it_is_stale(page, lab, cli, store):
+    shutil.copytree(lab, store)
+    source = lab.with_name("archive") / "S2"
+    strict = "--analysis", "strict", "--set", "grade.head_max_area_um2=7"
+    cli("run", source, "--out", store, "--um-per-px", UM_PER_PX, "--direct", *strict)
+    assert "1 slide crossed" in cli("compare", store, "current", "strict").out
+    cli("report", store)
+    main = visit(page, store)
+    link(page, "current to strict").click()
+    expect(main).to_contain_text("Automatic figures are not compared")
+    expect(main).not_to_contain_text("below 4%")
+    sperm = main.locator("td a").last
+    number = sperm.inner_text()
+    sperm.click()
+    expect(page.locator("#one h2")).to_contain_text(f"Sperm {number} of")
+    assert cli("analyses", store, "--make-current", "strict").exit_status == 0
+    assert not list(store.glob("report/compare/*"))
 
 
 def test_a_calibrated_slide_is_set_against_the_limit_and_charts_only_its_own(page, lab):

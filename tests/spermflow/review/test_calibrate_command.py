@@ -16,9 +16,9 @@ def read(cli, store, tmp_path, markup, monkeypatch):
     monkeypatch.setattr("sperm_core.grade.readers.calibrate.MIN_SPERM", 40)
     monkeypatch.setattr("sperm_core.grade.readers.calibrate.MIN_OF_EACH", 5)
 
-    def call(is_normal, *options):
+    def call(is_normal, *options, by="Quacken"):
         lines = [
-            f"{markup}\t{row['sperm_id']}\t{'normal' if is_normal(row) else 'abnormal'}\tQuacken"
+            f"{markup}\t{row['sperm_id']}\t{'normal' if is_normal(row) else 'abnormal'}\t{by}"
             for row in rows(store, "sperm")
         ]
         (sheet := tmp_path / "read.tsv").write_text(
@@ -99,6 +99,26 @@ def test_a_calibration_does_not_rest_on_a_term_that_grading_skips(
     promised = json.loads(cli("calibrate", store, "--to", file, "--json").out)["n_normal"]
     run(sheet, "--set", f"grade.calibration={file}", "--replace")
     assert rows(store, "slides")[0]["n_normal"] == pytest.approx(promised, abs=1)
+
+
+def test_it_must_be_told_whose_readings_count_and_loses_no_file(
+    read, cli, run, store, lab, tmp_path
+):
+    def calibrate(*options):
+        return cli("calibrate", store, "--to", file, "--json", *options)
+
+    file = tmp_path / "lab.json"
+    read(is_short, "--blind")
+    alone, first = json.loads(calibrate().out), file.read_text()
+    read(lambda row: row["head_ellipticity"] < 2.52, "--blind", by="Trainee")
+    for options in ((), ("--reader", "Quaken")):
+        refusal = calibrate(*options)
+        assert (refusal.exit_status, "Quacken, Trainee" in refusal.err) == (2, True)
+    run(lab / "sheet.csv", "--set", f"grade.calibration={file}", "--replace")
+    assert json.loads(calibrate("--reader", "quacken").out) == alone, "`before` is still unfitted"
+    both = json.loads(calibrate("--reader", "Quacken", "--reader", "Trainee").out)
+    assert both["n_normal"] > alone["n_normal"]
+    assert (tmp_path / f"lab-{alone['calibration_id']}.json").read_text() == first
 
 
 def test_overruled_verdicts_do_not_pass_for_a_random_sample(read, cli, store, tmp_path):

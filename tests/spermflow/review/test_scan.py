@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from playwright.sync_api import expect
 
 from spermflow.cli.main import execute
 from tests.scan_files import use_small_tiles, write_scan
@@ -22,15 +23,27 @@ def store(scan, tmp_path):
     return shutil.copytree(scan.with_name("store"), tmp_path / "store")
 
 
-def test_a_scans_sperm_are_reviewed_above_its_map(url, browser):
+def test_a_scans_sperm_are_reviewed_beside_its_map(url, browser):
     with browser.new_context() as context:
         page = context.new_page()
         page.goto(url)
         page.get_by_role("textbox").fill("AB")
         page.keyboard.press("Enter")
-        page.locator("a[href^='review']").first.click()
-        page.locator("#card image").first.wait_for()
-        assert "Analysed: 4" in page.inner_text(".scan-map")
+        page.get_by_role("link", name="p1", exact=True).click()
+        page.get_by_role("link", name="Review").click()
+        expect(page.locator(".scan-map")).to_be_in_viewport(ratio=1)
+        expect(page.locator(".scan-map .here")).to_be_visible()
+        expect(page.locator(".scan-map image")).to_be_visible()
+        tile, ring = (
+            page.locator(f".scan-map {part}").bounding_box() for part in (".chosen", ".here")
+        )
+        for corner, side in (("x", "width"), ("y", "height")):
+            assert 0 < ring[corner] + ring[side] / 2 - tile[corner] < tile[side]
+        page.keyboard.press("v")
+        page.locator(".card").first.click()
+        expect(page.locator("#one .here")).to_be_visible()
+        page.get_by_role("link", name="Summary").click()
+        expect(page.locator("#summary")).to_contain_text("The whole scan was analysed.")
 
 
 def test_a_verdict_on_a_scan_outlives_its_tiles(cli, scan, store, tmp_path):

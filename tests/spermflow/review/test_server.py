@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 import uuid
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,13 +13,14 @@ import spermflow
 from tasks.review.blind_sample import blind_sample
 from tasks.review.open_slide import OpenSlide
 from tasks.store.store import open_store
+from tests.support import write_slide
 
 
 def judgements(url):
     """Open the slide as the page does, and give what it would send to call each sperm normal."""
-    listing = httpx.get(f"{url}slides?reader=Ana").text
-    key = re.search(r"slide=(\w+)", listing)[1]
-    page = httpx.get(f"{url}review?reader=Ana&slide={key}").text
+    with httpx.Client(base_url=url, follow_redirects=True) as client:
+        key = re.search(r'"([0-9a-f]{20})"', client.get("?reader=Ana").text)[1]
+        page = client.get(f"review?slide={key}").text
     start = json.loads(re.search(r'id="start">(.*?)</script>', page)[1])
     return [
         {"slide": key, "version": version, "place": place, "kind": "overruling"}
@@ -38,7 +41,7 @@ def test_only_its_own_pages_get_in(start, store):
             (url, {"Origin": "null"}),
             (url, {"Host": f"other.example:{address.port}"}),
         ]:
-            assert httpx.get(f"{base}slides?reader=A", headers=headers).status_code == 403
+            assert httpx.get(f"{base}?reader=A", headers=headers).status_code == 403
             assert httpx.post(f"{base}api/judge", json=verdict, headers=headers).status_code == 403
         assert "frame-ancestors 'none'" in httpx.get(url).headers["content-security-policy"]
         early = httpx.post(f"{url}api/finish", json=verdict)
@@ -88,3 +91,21 @@ def test_a_blind_sample_is_not_in_the_engines_order_and_goes_on_where_it_stopped
         slide.judge("blind", place, str(place), "Ana", "normal", ())
     assert drawn("ana", 99) == everything[:20] + everything[25:]
     assert drawn("Bo", 7) == everything[20:25] + everything[:2]
+    slide.judge("overruling", everything[0], "reviewed", "Bo", "normal", ())
+    assert drawn("Bo", 7) == []
+
+
+def test_a_blind_sample_is_spread_over_the_slides_that_have_images(store, markup, run, tmp_path):
+    for name, seed in (("kept", 1), ("moved", 2)):
+        write_slide(tmp_path / "more" / name, seed)
+    run(tmp_path / "more")
+    shutil.rmtree(tmp_path / "more" / "moved")
+    opened = open_store(store)
+    slide, keys = (
+        OpenSlide(opened, opened.key(markup)),
+        [*map(opened.key, (markup, "kept", "moved"))],
+    )
+    for place in slide.order:
+        slide.judge("blind", place, str(place), "Ana", "normal", ())
+    sample = blind_sample(opened, keys, partial(OpenSlide, opened), "Bo", 20)
+    assert {sperm.slide_key for sperm in sample} == set(keys[:2])

@@ -1,10 +1,13 @@
 """The report of a store on S3, in a browser."""
 
+import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+import spermflow
 from tests.browser import accessibility_faults, cut_off
 
 
@@ -43,3 +46,28 @@ def test_the_report_works_as_the_bucket_serves_it(
     assert cli("prune", store, "--slide", "a", "--yes").exit_status == 0
     page.get_by_role("link", name="All slides").click()
     expect(page.locator("#slides tbody th")).to_have_text(["b"])
+
+
+def test_a_sample_is_judged_and_signed_in_the_app(first_run, s3_url, upload, run, browser):
+    store = f"{s3_url}/store"
+    run(upload(first_run / "archive", f"{s3_url}/archive"), out=store)
+    command = [sys.executable, "-c", "from spermflow.cli.main import main; main()"]
+    command += ["review", store, "--no-browser"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as app,
+        browser.new_page() as page,
+    ):
+        try:
+            page.goto(app.stdout.readline().split()[-1] + "?reader=Ana")
+            page.get_by_role("link", name="a", exact=True).click()
+            page.get_by_role("link", name="Review").click()
+            for key in "naaaf":
+                page.locator(f"[data-key={key}]:enabled").wait_for()
+                page.keyboard.press(key)
+            page.get_by_label("Reason to sign").fill("All there is")
+            page.keyboard.press("Enter")
+            page.locator("#signed").wait_for()
+        finally:
+            app.terminate()
+    (signed,) = spermflow.open(store).samples.query("status == 'signed'").itertuples()
+    assert (signed.sample_id, signed.signed_by, signed.percent_normal) == ("a", "Ana", 25)
