@@ -18,9 +18,9 @@ from benchmarks.markdown_table import print_table
 from sperm_core.synthetic import random_smear
 from spermflow.report.pages.fields import write_pictures
 from spermflow.report.pages.index import index_page
-from spermflow.report.pages.notes import Slide
+from spermflow.report.pages.notes import Contents, Slide
 from spermflow.report.pages.slide import slide_page
-from spermflow.report.reading import Contents, read_store
+from spermflow.report.reading import read_store
 from tasks.results.published import published_rows
 from tasks.store.slides import read_slide
 from tasks.store.store import Store, open_store

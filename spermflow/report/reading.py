@@ -1,16 +1,13 @@
 """Reading from a store what the report says of each slide, sample and problem."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from posixpath import basename
 
-from sperm_core.base.errors import InputError
 from sperm_core.grade.defects import HEAD_AND_NECK_RULES
-from spermflow.report.pages.notes import Origin, Slide, natural_order
+from spermflow.report.pages.notes import Contents, Origin, Slide, natural_order
 from tasks.publishing.problems import read_problems
 from tasks.publishing.samples import read_samples
 from tasks.results.published import incomplete, with_summaries
-from tasks.storage.parquet import Row
 from tasks.store.analyses import is_history
 from tasks.store.analysis import Analysis, read_analysis
 from tasks.store.history.versions import members, once_had
@@ -18,18 +15,6 @@ from tasks.store.layout import COMPARISONS, slide_path
 from tasks.store.runs import find_run_of
 from tasks.store.slides import SlideRecord, all_slides
 from tasks.store.store import Store, needs_migration
-
-
-@dataclass
-class Contents:
-    slides: list[Slide]
-    """In the order of their names."""
-    samples: dict[str, Row]
-    problems: list[Row]
-    unreadable: dict[str, InputError]
-    """By `slide_id`."""
-    comparisons: list[str]
-    """The names of their pages."""
 
 
 def read_store(store: Store, sample_key: str | None = None) -> Contents:

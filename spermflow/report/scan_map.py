@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from sperm_core.base.errors import InputError
 from sperm_core.geometry.resample import resize, scaled_shape
+from sperm_core.scans.tiles import Box
 from spermflow.report.pictures import data_url, encode_jpeg
 from tasks.inputs.scan_files import scan_at
 from tasks.results.published import source_image
 from tasks.storage.locations import stored_location
-from sperm_core.scans.tiles import Box
 from tasks.store.slides import SlideRecord
 
 _KINDS = {
@@ -86,8 +86,10 @@ def _smear(slide: SlideRecord) -> str | None:
         source_image(field := next(field for field in slide.fields if not field.failure))
         with scan_at(stored_location(field.file)) as scan:
             (height, width), shrink = scan.shape, max(1, max(scan.shape) / _SMEAR_SIDE_PX)
-            strip = Box(0, 0, min(width, round(8 * shrink)), min(height, round(shrink)))
-            if height * width * (scan.read(strip, shrink).shape[1] / strip.width) ** 2 <= _MOST_READ_PX:
+            strip = Box(0, 0, min(width, round(8 * shrink)), min(height, round(2 * shrink)))
+            n_px = height * width * (scan.read(strip, shrink).shape[1] / strip.width) ** 2
+            # One read cannot span several scenes.
+            if n_px <= _MOST_READ_PX and len(scan.regions) <= 1:
                 whole = scan.read(Box(0, 0, width, height), shrink)
                 return data_url(encode_jpeg(resize(whole, scaled_shape(scan.shape, 1, shrink))))
     return None

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from sperm_core.base.errors import InputError
 from spermflow.report.pages.fields import Drawing
-from spermflow.report.pages.notes import Slide
-from spermflow.report.reading import Contents, read_store
+from spermflow.report.pages.notes import Contents, Slide
+from spermflow.report.reading import read_store
 from tasks.publishing.change import caught_up
 from tasks.publishing.upgrade import apply_verdicts, follow
 from tasks.results.published import published_rows

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Any
 
 from spermflow.console.words import BASES, STANDINGS, term
-from spermflow.report.pages.notes import Note, Slide, natural_order, notes_on
-from spermflow.report.reading import Contents
+from spermflow.report.pages.notes import Contents, Note, Slide, natural_order, notes_on
 from spermflow.report.templating import day, percent, render, with_code
 from tasks.storage.digests import digest_of
 from tasks.storage.parquet import Row

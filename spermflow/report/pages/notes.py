@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from sperm_core.base.errors import InputError
 from sperm_core.base.wording import counted, listed
 from sperm_core.grade.results import WITHHOLDING, SlideFlag
 from sperm_core.grade.sample import SampleFlag
@@ -82,6 +83,18 @@ class Slide:
     @property
     def is_out_of_date(self) -> bool:
         return self.origin.is_replaced or any(row["field_id"] is None for row in self.problems)
+
+
+@dataclass
+class Contents:
+    slides: list[Slide]
+    """In the order of their names."""
+    samples: dict[str, Row]
+    problems: list[Row]
+    unreadable: dict[str, InputError]
+    """By `slide_id`."""
+    comparisons: list[str]
+    """The names of their pages."""
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
