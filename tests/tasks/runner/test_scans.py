@@ -281,8 +281,8 @@ def test_the_report_has_a_map_that_opens_tiles(scans, cli, store, page):
     (file,) = (store / "report").glob("*/index.html")
     page.goto(file.as_uri())
     assert "Bare glass: 2" in page.inner_text(".scan-map")
-    assert "more. Add more fields" in page.inner_text("body")
+    assert "more. The whole scan was analysed." in page.inner_text("body")
     assert "fields like these" not in page.inner_text("body")
-    page.locator(".scan-map [data-field]").last.click()
+    page.locator("#summary [data-field]").last.click()
     page.get_by_role("heading", name="Field p1#").wait_for()
     assert page.locator("#field .tile-core").count() == 1
