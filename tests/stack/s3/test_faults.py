@@ -18,7 +18,7 @@ from tests.disturbances import (
     reading,
     run_at_once,
 )
-from tests.support import all_rows
+from tests.support import all_rows, write_slide
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def read_table(s3, store):
 def assert_undisturbed(first_run, read_table):
     def call():
         for name, rows in all_rows(first_run / "store").items():
-            undated = {"analysed_at": None} if name == "slides" else {}
-            assert [row | undated for row in read_table(name)] == rows
+            differing = {"slide_key": None} | ({"analysed_at": None} if name == "slides" else {})
+            assert [row | differing for row in read_table(name)] == rows
 
     return call
 
@@ -66,19 +66,27 @@ def test_a_run_rides_out_a_restart(s3, archive, store, run, assert_undisturbed, 
         s3.kill()
         restart.start()
 
-    after_writing(monkeypatch, "index/contents", crash)
+    after_writing(monkeypatch, "index/batches", crash)
     run(archive, out=store)
     restart.join()
     assert_undisturbed()
 
 
+@pytest.mark.parametrize("last_written", ["index/batches", "tables/sperm"])
 def test_a_long_outage_aborts_and_the_same_command_finishes(
-    s3, archive, store, run, assert_undisturbed, monkeypatch
+    s3, archive, store, servers, where, run, assert_undisturbed, monkeypatch, last_written
 ):
+    if last_written == "tables/sperm":
+        # Otherwise a worker would write that, out of this test's reach.
+        where[:] = ["--direct"]
     with monkeypatch.context() as patch:
         patch.setattr(clients, "PATIENCE_S", 0.2)
-        after_writing(patch, "tables/sperm", s3.kill)
-        assert "S3 does not answer" in run(f"{archive}/b", out=store, expect=1).err
+        after_writing(patch, last_written, s3.kill)
+        servers.run(reach_s3_at, s3.endpoint, 0.2)
+        try:
+            assert "S3 does not answer" in run(f"{archive}/b", out=store, expect=1).err
+        finally:
+            servers.run(reach_s3_at, s3.endpoint, 60)
     s3.start()
     run(archive, out=store)
     assert_undisturbed()
@@ -97,7 +105,7 @@ def test_an_input_that_is_down_is_not_published_as_failed_fields(
             servers.run(reach_s3_at, endpoint, 0.2)
 
         patch.setattr(clients, "PATIENCE_S", 0.2)
-        after_writing(patch, "index/contents", cut_off)
+        after_writing(patch, "index/batches", cut_off)
         real = os.environ["AWS_ENDPOINT_URL"]
         try:
             assert "S3 does not answer" in run(f"{archive}/b", out=store, expect=1).err
@@ -108,14 +116,16 @@ def test_an_input_that_is_down_is_not_published_as_failed_fields(
     assert all_rows(store) == all_rows(first_run / "store")
 
 
-def test_two_runs_at_once(where, archive, store, assert_undisturbed, monkeypatch):
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_two_runs_at_once(where, archive, store, assert_undisturbed, monkeypatch, is_direct):
+    """Only without workers can they be made to race for the same artifact."""
     meet_before_first_artifact(monkeypatch, 2)
-    assert run_at_once(where, store, archive, archive) == [0, 0]
+    assert run_at_once(["--direct"] if is_direct else where, store, archive, archive) == [0, 0]
     assert_undisturbed()
 
 
 def test_a_reader_is_not_disturbed_and_a_rerun_takes_few_requests(
-    first_run, archive, upload, store, run, read_table, monkeypatch
+    tmp_path, archive, upload, store, run, read_table, monkeypatch
 ):
     requests = Counter()
 
@@ -141,9 +151,8 @@ def test_a_reader_is_not_disturbed_and_a_rerun_takes_few_requests(
     run(archive, out=store)
     for_two = requests_of_a_rerun()
     for number in range(4):
-        upload(first_run / "archive" / "a", f"{archive}/copy-{number}")
+        upload(write_slide(tmp_path / str(number), 4 + number), f"{archive}/more-{number}")
     with reading(read_table) as n_slides_seen:
         run(archive, out=store)
     assert n_slides_seen > {6}
-    # A copy takes two requests more than another slide, to look at its original.
-    assert 0 < requests_of_a_rerun() - for_two <= 4 * (5 + 2)
+    assert 0 < requests_of_a_rerun() - for_two <= 4 * 5
