@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from deployments.sources_file import Source, SourcesFile, inputs_overlap
 from sperm_core.base.errors import InputError
 from tasks.store import layout
+from tasks.store.analyses import CURRENT
 from tasks.store.layout import record_path
 from tasks.store.store import Store
 
@@ -16,6 +17,7 @@ KEY_PATTERN = "^[0-9a-f]{20}$"
 class Batch(BaseModel):
     source: Source
     replace: bool = False
+    analysis: str = CURRENT
 
 
 def check_apart(batch: Batch, file: SourcesFile) -> None:

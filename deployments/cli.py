@@ -18,6 +18,7 @@ from sperm_core.base.errors import InputError
 from spermflow.cli.main import execute, new_app
 from spermflow.console.terminal import say
 from tasks.storage.locations import parse_location
+from tasks.store.analyses import analysis_to_run
 from tasks.store.store import create_store, find_store
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def check(*, file: File) -> None:
         say(f"Setting: {name} = {value!r}")
     say(f"Schedule: {common.schedule.cron} ({common.schedule.timezone})")
     say(f"A slide waits until it has not changed for {common.settle_minutes:g} minutes.")
-    say(f"Alerts: {common.notify or 'none'}")
+    say(f"Alerts: {common.notify or 'none'}; to-dos: {common.notify_todo or 'likewise'}")
+    say(f"A sweep {'refreshes' if common.report else 'does not write'} the report.")
     for name, source in read.sources.items():
         size = f"{source.um_per_px:g} µm/px" if source.um_per_px else "µm/px from sheet or images"
         stain = source.stain or "the default stain"
@@ -84,6 +86,7 @@ def submit(
     stain: str | None = None,
     prefix: str = "",
     replace: bool = False,
+    analysis: str | None = None,
 ) -> None:
     """Queue one batch for the store of the sources file.
 
@@ -99,10 +102,13 @@ def submit(
         Put before each slide_id.
     replace
         Allow other settings, a newer spermflow or other images to replace published results.
+    analysis
+        Put the results under this name, beside the current ones.
     """
     read = _faultless(file)
     given = {"input": input, "prefix": prefix, "um_per_px": um_per_px, "stain": stain}
-    batch = Batch(source=checked(Source, given, Path.cwd()), replace=replace)
+    name = analysis_to_run(None, analysis)
+    batch = Batch(source=checked(Source, given, Path.cwd()), replace=replace, analysis=name)
     check_apart(batch, read)
     with _prefect() as client:
         from prefect.exceptions import ObjectNotFound

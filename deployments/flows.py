@@ -1,19 +1,25 @@
-"""The two flows that a Prefect worker runs. Nothing that they tell Prefect holds a path."""
+"""The two flows that a Prefect worker runs. They tell Prefect no path but the store's."""
 
 import os
+import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from prefect import flow, get_run_logger
-from prefect.states import Failed, State
+from prefect.states import Completed, Failed, State
 from pydantic import Field
 
+from deployments.alerts import TODO, WARNING, with_findings
 from deployments.batches import KEY_PATTERN, delete_batch, load_batch
 from deployments.sources_file import VARIABLE, SourcesFile, read_sources_file
 from flows.in_flow import run_in_flow
 from sperm_core.base.errors import InputError
+from spermflow.report.report import write_report
+from tasks.results.published import open_to_read
 from tasks.storage.locations import STORAGE_ERRORS
+from tasks.store.analyses import CURRENT, NAME_PATTERN
 from tasks.store.store import open_store
 
 _ASK = "On the worker, `spermflow-deploy check` says why."
@@ -24,6 +30,8 @@ def sweep(
     sources: list[str] | None = None,
     settle_minutes: Annotated[float, Field(ge=0)] | None = None,
     replace: bool = False,
+    analysis: Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")] = CURRENT,
+    report: bool | None = None,
 ) -> State:
     """Analyse what is new or has changed in the configured sources.
 
@@ -31,6 +39,8 @@ def sweep(
         sources: Only these sources. By default all.
         settle_minutes: A slide with a newer file waits. By default as in the sources file.
         replace: Let other settings, a newer spermflow or other images replace published results.
+        analysis: Another name puts the results beside the current ones.
+        report: Whether to refresh the report. By default as in the sources file.
     """
     if (file := _sources_file()) is None:
         return _refused(f"The sources file cannot be used. {_ASK}")
@@ -38,16 +48,20 @@ def sweep(
     minutes = file.common.settle_minutes if settle_minutes is None else settle_minutes
     options = {"settle_s": 60 * minutes, "replace": replace, "scheduler": _scheduler()}
     requests = [
-        file.request(file.sources[name], source=name, **options)
+        file.request(file.sources[name], source=name, analysis=analysis, **options)
         for name in names
         if name in file.sources
     ]
+    state = run_in_flow(requests) if requests else Completed()
+    if requests:
+        state = _checked(state, file, analysis, lambda source: not sources or source in names)
+        if file.common.report if report is None else report:
+            state = _with_report(state, file, analysis)
     if not (left_out := [name for name in names if name not in file.sources]):
-        return run_in_flow(requests)
+        return state
     message = f"Wrong or missing in the sources file: {', '.join(left_out)}. {_ASK}"
     get_run_logger().error(message)
-    of_the_others = run_in_flow(requests).message if requests else None
-    return _refused(" ".join(filter(None, [message, of_the_others])))
+    return _refused("\n".join(filter(None, [message, state.message])))
 
 
 @flow(name="batch", persist_result=False)
@@ -66,12 +80,43 @@ def batch(request: Annotated[str, Field(pattern=KEY_PATTERN)]) -> State:
         return _refused("The store cannot be read. On the worker, `spermflow status` says why.")
     if asked is None:
         return _refused("The store has no such request: it was finished, or pruned.")
-    state = run_in_flow([file.request(asked.source, replace=asked.replace, scheduler=_scheduler())])
+    options = {"replace": asked.replace, "analysis": asked.analysis, "scheduler": _scheduler()}
+    state = run_in_flow([file.request(asked.source, **options)])
     # Otherwise it stays, so that the run can be retried.
     if state.is_completed():
         with suppress(*STORAGE_ERRORS):
             delete_batch(store, request)
+        return state
+    return _checked(state, file, asked.analysis, lambda source: source not in file.common.sources)
+
+
+def _checked(
+    state: State, file: SourcesFile, analysis: str, is_ours: Callable[[str | None], bool]
+) -> State:
+    """Add what `health` finds, which knows only the current analysis. Let no error's text out."""
+    store = shlex.quote(file.common.store)
+    if analysis != CURRENT:
+        see = f"See `spermflow status {store} --analysis {analysis}`."
+        return Failed(name=state.name, message=see) if state.is_failed() else state
+    try:
+        return with_findings(state, file, open_store(file.common.store), is_ours)
+    except Exception:
+        return _failed(state, f"The store cannot be checked. `spermflow health {store}` says why.")
+
+
+def _with_report(state: State, file: SourcesFile, analysis: str) -> State:
+    """Pages that lack pictures are no alarm, since images are often moved away."""
+    try:
+        write_report(open_to_read(file.common.store, lambda _: None, analysis))
+    except Exception:
+        command = f"spermflow report {shlex.quote(file.common.store)} --analysis {analysis}"
+        return _failed(state, f"The report was not refreshed. `{command}` says why.")
     return state
+
+
+def _failed(state: State, more: str) -> State:
+    name = state.name if state.is_failed() and state.name != TODO else WARNING
+    return Failed(name=name, message="\n".join(filter(None, [state.message, more])))
 
 
 def _sources_file() -> SourcesFile | None:

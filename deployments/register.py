@@ -28,7 +28,8 @@ _BATCHES_AT_ONCE = 2
 
 def register(client: SyncPrefectClient, file: SourcesFile, silence: timedelta) -> None:
     schedule = DeploymentScheduleCreate(schedule=cron_schedule(file.common.schedule))
-    block_id = _block_id(client, file.common.notify) if file.common.notify else None
+    slugs = file.common.notify, file.common.notify_todo
+    block_id, todo_block_id = (_block_id(client, slug) if slug else None for slug in slugs)
     with suppress(ObjectAlreadyExists):
         template = ProcessWorker.get_default_base_job_template()
         client.create_work_pool(
@@ -43,7 +44,8 @@ def register(client: SyncPrefectClient, file: SourcesFile, silence: timedelta) -
         _deploy(client, batch, batch.parameters.model_dump_for_openapi(), _BATCHES_AT_ONCE, []),
     ]
     wanted = [automations.crash_when_silent([sweep.name, batch.name, analyse_slides.name], silence)]
-    _keep_only(client, wanted + (automations.alerts(deployment_ids, block_id) if block_id else []))
+    wanted += automations.alerts(deployment_ids, block_id, todo_block_id, file.common.store)
+    _keep_only(client, wanted)
 
 
 def cron_schedule(schedule: Schedule) -> CronSchedule:
@@ -88,7 +90,7 @@ def _block_id(client: SyncPrefectClient, slug: str) -> UUID:
             if block.block_schema and "notify" in block.block_schema.capabilities:
                 return block.id
     raise InputError(
-        f"notify = {slug!r} is not a notification block of this server. Make one under Blocks in "
+        f"{slug!r} is not a notification block of this server. Make one under Blocks in "
         "Prefect's UI, and give it as type/name, such as 'slack-webhook/andrology'."
     )
 

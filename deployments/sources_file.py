@@ -40,6 +40,7 @@ Table = TypeVar("Table", bound=_Table)
 class Source(_Table):
     input: str
     prefix: str = ""
+    silent_after_days: Annotated[Number, Field(gt=0, le=10_000)] | None = None
     um_per_px: Annotated[Number, Field(ge=MIN_UM_PER_PX, le=MAX_UM_PER_PX)] | None = None
     stain: str | None = None
     sheet: str | None = None
@@ -84,6 +85,8 @@ class Common(_Table):
     config: str | None = None
     settle_minutes: Annotated[Number, Field(ge=0)] = 30
     notify: str | None = None
+    notify_todo: str | None = None
+    report: Annotated[bool, Field(strict=True)] = False
     schedule: Schedule
     sources: dict[str, dict[str, Any]] = Field(min_length=1, repr=False)
 
@@ -117,6 +120,7 @@ class SourcesFile:
             stain=source.stain,
             sheet=parse_location(source.sheet) if source.sheet else None,
             marker=source.marker,
+            silent_after_days=source.silent_after_days,
             engine=self.common.engine,
             settings=self.settings,
             **options,

@@ -136,6 +136,8 @@ services:
       <<: [*no-telemetry, *s3, *dask]
       PREFECT_API_URL: http://prefect-server:4200/api
       PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?run infra/make-secrets.sh}
+      # The links in alerts begin with this.
+      PREFECT_UI_URL: http://127.0.0.1:4200
       PREFECT_WORKER_QUERY_SECONDS: "3"
       DASK_SCHEDULER_ADDRESS: tls://dask-scheduler:8786
       SPERMFLOW_SOURCES: /etc/spermflow/sources.toml

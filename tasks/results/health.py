@@ -179,7 +179,7 @@ class Health:
             kind = "analysis_changed"
             message = (
                 "New slides are not analysed, because the release or the settings differ from "
-                "those of the store. Run with `replace`, or go back to the old ones."
+                "those of the store. Run with --replace, or go back to the old ones."
             )
         else:
             kind, message = "refused", "New slides are not analysed: its input cannot be used."

@@ -13,7 +13,8 @@ from tasks.store.slides import SlideRecord, read_slide
 from tasks.store.store import Store, open_store
 
 CURRENT = "current"
-_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")
+NAME_PATTERN = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?"
+_NAME = re.compile(NAME_PATTERN)
 _HISTORY = re.compile(r"[0-9a-f]{16}(-\d+)?")
 
 

@@ -1,6 +1,8 @@
 """A hospital's nights on the whole stack. The tests share it, and the last one ends it."""
 
 import json
+import re
+import shlex
 import shutil
 import socket
 import ssl
@@ -15,7 +17,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tests.stack.running_stack import FINAL, RunningStack, wait_for
 from tests.support import UM_PER_PX, small_smear
@@ -224,6 +226,59 @@ def test_a_sweep_whose_machine_died_is_crashed_and_gives_back_the_one_slot(
     assert "sources file: main." in stack.final_state(waiting)["message"]
     assert slides(stack)["north/interrupted"]["n_fields"] == 8
     assert [stack.final_state(run["id"])["name"] for run in stack.subflows(doomed)] == ["Crashed"]
+
+
+def test_silence_drift_and_a_half_done_backfill_each_raise_their_alert(stack, alerts):
+    store, archive = "s3://results/watched", stack.objects("s3://archive/watched")
+    text = SOURCES.partition("[sources")[0].replace(f'"{STORE}"', f'"{store}"\nsettle_minutes = 0')
+    for name, days in {"drifting": 4, "quiet": 1e-5, "share": 4}.items():
+        text += f'[sources.{name}]\ninput = "s3://archive/watched/{name}"\n'
+        text += f"um_per_px = {UM_PER_PX}\nsilent_after_days = {days}\n"
+    for number in range(16):
+        image, file = Image.fromarray(small_smear(1).image), BytesIO()
+        light = (1 if number < 10 else 0.7) - number / 500
+        (exif := Image.Exif())[ExifTags.Base.DateTime] = f"2026:01:{number + 1:02} 09:00:00"
+        image.point(lambda level, light=light: int(light * level)).save(file, "png", exif=exif)
+        archive.put(f"drifting/{PATIENT} {number}/f.png", file.getvalue())
+    deliver(stack, f"watched/quiet/{PATIENT}", seeds=[2])
+    deliver(stack, f"watched/share/{PATIENT}", seeds=[3])
+    stack.configure(text)
+    stack.command("spermflow-deploy", "register")
+
+    def alert_of(**parameters):
+        """Gives its subject, its new findings, and what the first command in it prints."""
+        stack.final_state(run_id := stack.start_sweep(**parameters))
+        link = f"{stack.variables['PREFECT_UI_URL']}/runs/flow-run/{run_id}"
+        (alert,) = wait_for(lambda: [one for one in alerts if link in one["body"]], "alert", 90)
+        command = shlex.split(alert["body"].split("`")[1])
+        said = stack.command(*command, expect=3 if "health" in command else 0)
+        new = re.findall(r"^\[(\w+)\] (\w+): (\w+)\.", alert["body"], re.MULTILINE)
+        return alert["subject"].removeprefix("spermflow sweep: "), new, said
+
+    subject, new, said = alert_of()
+    assert subject == "NeedsAttention (warning)" and "Brightness has moved" in said
+    assert new == [("warning", "quiet", "silent"), ("warning", "drifting", "drift")]
+    known = stack.final_state(stack.start_sweep(sources=["quiet"], report=True))
+    assert (known["type"], known["name"]) == ("COMPLETED", "KnownFindings")
+    assert b"has drifted" in stack.download(f"{store}/report")["control-charts.html"]
+
+    archive.put(f"share/{PATIENT}/{PATIENT} torn.jpg", b"torn")
+    subject, new, said = alert_of(sources=["share"])
+    assert (subject, new) == ("NewFailures (todo)", [("todo", "share", "problems")])
+    assert f"{PATIENT} torn" in said
+
+    (stack.folder / "changed.toml").write_text("[grade]\nmin_sperm = 100")
+    stack.configure(text.replace("notify", 'config = "changed.toml"\nnotify'))
+    subject, new, said = alert_of(sources=["quiet"])
+    assert (subject, new) == ("Refused", [("critical", "quiet", "analysis_changed")])
+    assert "grade.min_sperm" in said
+    trial = stack.start_sweep(sources=["quiet"], analysis="trial")
+    assert stack.final_state(trial)["name"] == "Completed"
+    assert list(slides(stack, f"{store}/analyses/trial")) == [f"quiet/{PATIENT}"]
+
+    archive.delete([one["path"] for one in archive.list("share").collect()])
+    subject, new, _ = alert_of(replace=True)
+    assert (subject, new) == ("NeedsAttention (warning)", [("warning", "share", "old_analysis")])
 
 
 def test_registering_again_updates_in_place(stack, first_sweep):

@@ -26,6 +26,8 @@ def test_a_frozen_store_opens_whole(frozen, store, cli):
     (problem,) = json.loads(cli("status", store, "--json").out)["problems"]
     assert (problem["slide_id"], problem["field_id"]) == ("plain", "broken")
     assert "Unused: 0 files" in cli("prune", store).out
+    (source,) = json.loads(cli("health", store, "--json").out)["sources"]
+    assert (source["n_slides"], source["n_problems"]) == (2, 1)
 
     for form in ("parquet", "parsing"):
         assert cli("export", store, "--format", form, "--to", frozen / form).exit_status == 0
