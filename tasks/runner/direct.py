@@ -18,6 +18,7 @@ from tasks.processes.quick_start import GPU_VARIABLE
 from tasks.runner.request import Run, check_model, is_usual_model
 from tasks.runner.slides import Runner, in_groups, load_stages
 from tasks.runner.workers import DIED, Call, WorkerLostError, Workers
+from tasks.stages.ingest import unchanged_files
 from tasks.stages.work import Job
 from tasks.storage.threads import result_of
 
@@ -32,7 +33,9 @@ def analyse_directly(run: Run, todo: list[SlideSource]) -> None:
     if not todo:
         return
     model = run.job.analysis.engine, run.job.settings.segment, run.job.device
-    with closing(direct_workers(run.job, todo, run.request.workers)) as workers:
+    # A watch has analysed all the files that it has read.
+    n_done = sum(len(unchanged_files(run.job, one)) for one in todo) if run.request.listing else 0
+    with closing(direct_workers(run.job, todo, run.request.workers, n_done)) as workers:
         if not is_usual_model(*model):
             workers.call(Call(_check_model, model, "check"))
         runner = Runner(run, todo, workers)
@@ -40,13 +43,15 @@ def analyse_directly(run: Run, todo: list[SlideSource]) -> None:
             runner.each(runner.analyse, runner.admit(sources))
 
 
-def direct_workers(job: Job, todo: Sequence[SlideSource], asked: int | None) -> "InThisThread":
+def direct_workers(
+    job: Job, todo: Sequence[SlideSource], asked: int | None, n_done: int = 0
+) -> "InThisThread":
     needs = job.engine.needs(job.settings.segment)
     environments = worker_environments(needs, asked, job.device)
     # The processes of a pool are all alike, so they share the first GPU.
     size = environments.count(first := environments[0])
     n_fields = sum(_FIELDS_PER_SCAN if source.is_scan else len(source.fields) for source in todo)
-    if size > 1 and n_fields >= LEAST_FIELDS_FOR_PROCESSES:
+    if size > 1 and n_fields - n_done >= LEAST_FIELDS_FOR_PROCESSES:
         return OnProcesses(size, first, job)
     if size == 1 or needs.gains_from_threads or GPU_VARIABLE in first:
         return InThisThread()

@@ -65,6 +65,15 @@ def test_a_growing_slide_is_counted_and_leaves_one_result(watching, camera, stor
     assert [row | {"result_id": 0} for row in watched] == [r | {"result_id": 0} for r in at_once]
 
 
+def test_one_more_field_of_a_large_slide_starts_no_process(watching, camera, monkeypatch):
+    write_slide(camera / "a", 1)
+    steps = watching(workers=2)
+    monkeypatch.setattr("tasks.runner.direct.LEAST_FIELDS_FOR_PROCESSES", 2)
+    monkeypatch.setattr("tasks.runner.direct.OnProcesses", None)
+    write_field(camera / "a" / "f2.png", 2)
+    assert "4 of 200" in steps()
+
+
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".bmp"])
 @pytest.mark.parametrize("is_made_full_size", [False, True])
 def test_a_slow_camera_fails_no_field(watching, camera, store, tmp_path, suffix, is_made_full_size):
