@@ -6,6 +6,7 @@ import time
 
 from flows.cluster.local import own_cluster
 from flows.servers.processes import Workspace, locked
+from tasks.processes.quick_start import GPU_VARIABLE, WORKER_ENVIRONMENT
 
 
 def test_a_worker_comes_back_however_long_that_takes(tmp_path, monkeypatch):
@@ -34,3 +35,14 @@ def test_a_workspace_is_busy_until_the_servers_of_its_last_run_have_ended(tmp_pa
     with own_cluster(Workspace(tmp_path), [{}]) as connect, connect():
         assert not is_free()
     assert is_free()
+
+
+def test_each_worker_gets_its_gpu_and_the_shared_variables(tmp_path):
+    shared = WORKER_ENVIRONMENT | {"OMP_NUM_THREADS": "3", "MALLOC_TRIM_THRESHOLD_": "1234567"}
+    environments = [shared | {GPU_VARIABLE: gpu} for gpu in ("GPU-a", "")]
+    with own_cluster(Workspace(tmp_path), environments) as connect, connect() as client:
+        found = client.run(lambda names=tuple(environments[0]): {n: os.getenv(n) for n in names})
+        workers = client.scheduler_info()["workers"]
+    in_order = sorted(workers, key=lambda address: workers[address]["name"])
+    assert [found[address] for address in in_order] == environments
+    assert [workers[address]["resources"] for address in in_order] == [{"GPU": 1}, {}]
