@@ -4,11 +4,12 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from contextvars import copy_context
 from functools import cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from flows.cluster.local import connect, own_cluster
@@ -28,11 +29,11 @@ from tasks.runner.progress import Watcher
 from tasks.runner.recorder import Recorder
 from tasks.runner.request import Request, Run, check_model, prepare
 from tasks.runner.run import carry_out, slides_to_do
-from tasks.runner.slides import Runner, in_groups
+from tasks.runner.slides import Runner, SlideRun, in_groups
 from tasks.storage.threads import result_of
 
 if TYPE_CHECKING:
-    from flows.stage_tasks import RunRef, SlideRef
+    from flows.stage_tasks import SlideRef
 
 _WIND_DOWN_S = 5
 
@@ -62,8 +63,12 @@ def analyse_on_servers(run: Run, todo: list[SlideSource]) -> None:
 
 def slides_for_a_flow(stack: ExitStack, run: Run) -> list["SlideRef"]:
     """Give the slides that need work, to a flow that calls the stages' tasks itself."""
-    todo = slides_to_do(run)
-    return _start(stack, run, todo)[0].admit(todo) if todo else []
+    from flows.stage_tasks import RunRef
+
+    if not (todo := slides_to_do(run)):
+        return []
+    runner, _ = _start(stack, run, todo)
+    return RunRef.of(runner).refer_to(runner.admit(todo))
 
 
 def is_in_flow_run() -> bool:
@@ -76,7 +81,7 @@ def is_in_flow_run() -> bool:
 
 def _start(
     stack: ExitStack, run: Run, todo: list[SlideSource]
-) -> tuple["RunRef", Callable[[], None]]:
+) -> tuple[Runner, Callable[[], None]]:
     """Start what the user has not given, and wait for the workers. Prefect may take longer."""
     job, request = run.job, run.request
     run.watcher.working("Starting Prefect and Dask", 0)
@@ -101,32 +106,47 @@ def _start(
     logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     client = stack.enter_context(connect_to_cluster())
     workers = stack.enter_context(closing(DaskWorkers(client, job, run.recorder.note)))
+    loading = threading.Thread(target=_import_flow, daemon=True)
+    loading.start()
+    workers.wait_until_ready()
+
+    def wait_for_prefect() -> None:
+        loading.join()
+        wait_for_server()
+
+    return Runner(run, todo, workers), cache(wait_for_prefect)
+
+
+def _import_flow() -> None:
     # Prefect would import the first only once the flow has begun, while all else waits.
     import fastapi  # noqa: F401
 
     import flows.pipeline  # noqa: F401
-    from flows.stage_tasks import RunRef
-
-    workers.wait_until_ready()
-    return RunRef.of(Runner(run, todo, workers)), wait_for_server
 
 
 def _run_flows(run: Run, todo: list[SlideSource]) -> None:
     import httpx
 
     with ExitStack() as stack:
-        server_outlives_us = bool(os.environ.get("PREFECT_API_URL"))
-        ours, wait_for_server = _start(stack, run, todo)
+        is_shared = bool(os.environ.get("PREFECT_API_URL"))
+        runner, wait_for_prefect = _start(stack, run, todo)
+        groups, is_up = map(runner.admit, in_groups(todo)), threading.Event()
         try:
-            work = partial(_run_groups, ours, todo, cache(wait_for_server), server_outlives_us)
-            _interruptible(work, ours.runner.stop)
+            if is_shared:
+                wait_for_prefect()
+            first = next(groups)
+            if not is_shared and len(first) > runner.workers.size:
+                # Those stages' tasks then show less than their time.
+                runner.work_ahead(first, until=is_up)
+            wait_for_prefect()
+            is_up.set()
+            work = partial(_run_groups, runner, chain([first], groups), is_shared)
+            _interruptible(work, runner.stop)
         except httpx.HTTPError as error:
             raise ServiceError(f"The Prefect server failed ({type(error).__name__}).") from error
 
 
-def _run_groups(
-    ours: "RunRef", todo: list[SlideSource], wait_for_server: Callable[[], None], is_shared: bool
-) -> None:
+def _run_groups(runner: Runner, groups: Iterable[list[SlideRun]], is_shared: bool) -> None:
     """Each group of slides is a flow run."""
     from prefect.context import SyncClientContext
     from prefect.runtime import flow_run
@@ -134,32 +154,24 @@ def _run_groups(
 
     from flows.pipeline import HEARTBEAT_S, analyse_slides
     from flows.servers.flow_runs import send_remaining_events, settle_tasks
+    from flows.stage_tasks import RunRef
 
+    ours = RunRef.of(runner)
     with ExitStack() as stack:
-        is_up = threading.Event()
         if is_shared:
             stack.enter_context(
                 temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_S})
             )
-            wait_for_server()
-            is_up.set()
-            stack.enter_context(flow_runs_open(ours.runner.run.job.store, ours.run_id, flow_run.id))
+            stack.enter_context(flow_runs_open(runner.run.job.store, ours.run_id, flow_run.id))
         client = stack.enter_context(SyncClientContext.get_or_create()).client
         # Each flow run is settled after the next, by when the server has long caught up.
         settle: Callable[[], None] = lambda: None  # noqa: E731
-        for sources in in_groups(todo):
-            slides = ours.admit(sources)
-            if ours.runner.stop.is_set():
+        for slides in groups:
+            if runner.stop.is_set():
                 break
-            if not is_up.is_set() and len(slides) > ours.runner.workers.size:
-                ours.work_ahead(slides, until=is_up)
-            try:
-                wait_for_server()
-                # This client waits for a server that is restarting. A subflow's new one would not.
-                client.hello()
-            finally:
-                is_up.set()
-            state = analyse_slides(ours, slides, return_state=True)
+            # This client waits for a server that is restarting. A subflow's new one would not.
+            client.hello()
+            state = analyse_slides(ours, ours.refer_to(slides), return_state=True)
             if state.is_crashed() or state.name == "Failed":
                 raise ServiceError(f"The flow run ended as {state.name}: {state.message}")
             settle()

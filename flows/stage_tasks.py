@@ -1,9 +1,7 @@
 """A stage as a Prefect task. Prefect sees keys, and never a name, in parameters or in errors."""
 
 import logging
-import threading
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Self, cast
 
 from prefect import Task
@@ -14,7 +12,6 @@ from pydantic import BaseModel
 
 from sperm_core.base.wording import counted
 from tasks.errors import StoppedError
-from tasks.inputs.sources import SlideSource
 from tasks.runner.slides import RETRY_DELAYS_S, Outcome, Runner, SlideRun
 from tasks.stages.table import STAGES, Stage
 from tasks.store.runs import Problem
@@ -59,19 +56,11 @@ class RunRef(BaseModel):
     def runner(self) -> Runner:
         return self._runner
 
-    def admit(self, sources: Sequence[SlideSource]) -> list[SlideRef]:
-        """Read these slides' files, and give those that may be analysed."""
-        references = []
-        for slide in self._runner.admit(sources):
-            references.append(reference := SlideRef(key=slide.key))
+    def refer_to(self, slides: Sequence[SlideRun]) -> list[SlideRef]:
+        references = [SlideRef(key=slide.key) for slide in slides]
+        for reference, slide in zip(references, slides, strict=True):
             reference._slide, reference._run = slide, self
         return references
-
-    def work_ahead(self, slides: Sequence[SlideRef], until: threading.Event) -> None:
-        """Keep the workers busy while Prefect starts. Those stages' tasks then show less time."""
-        begin = partial(self._runner.work_ahead, until=until)
-        arguments = begin, [slide._slide for slide in slides]
-        threading.Thread(target=self._runner.each, args=arguments, daemon=True).start()
 
     def unseen_problems(self) -> list[Problem]:
         """Give those that no flow run has answered for yet."""

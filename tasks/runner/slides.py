@@ -125,11 +125,15 @@ class Runner:
         for stage in STAGES[1:]:
             self.run_stage(slide, stage)
 
-    def work_ahead(self, slide: SlideRun, until: threading.Event) -> None:
-        """Begin on its fields. Whoever comes to these stages later finds their outcome."""
-        for stage in FIELD_STAGES:
-            if not until.is_set():
-                self.run_stage(slide, stage)
+    def work_ahead(self, slides: Sequence[SlideRun], until: threading.Event) -> None:
+        """Begin on their fields, in the background. Whoever comes later finds the outcomes."""
+
+        def begin(slide: SlideRun) -> None:
+            for stage in FIELD_STAGES:
+                if not until.is_set():
+                    self.run_stage(slide, stage)
+
+        threading.Thread(target=self.each, args=[begin, slides], daemon=True).start()
 
     def run_stage(self, slide: SlideRun, stage: Stage) -> None:
         for n_try in count(1):
