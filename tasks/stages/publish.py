@@ -87,11 +87,12 @@ def publish(slide: Slide, artifacts: Artifacts, run_id: str) -> tuple[SlideRecor
         return displacing(history, store.analysis, new, slide.job.replace)
 
     kind: Kind = "labels" if before and slide.has_new_labels else "published"
-    change(history, kind, decide, slide.said, run_id)
+    is_news = change(history, kind, decide, slide.said, run_id)
     # If another writer came in between, the result may have been put to use.
     if name := interim.get(history.version.number - 1):
         history.discard(name)
-    if before and not was_whole:
+    # Another run may have made this very result, and not yet have written its tables.
+    if not was_whole and (before or not is_news):
         settle(history)
     result = history.shown(store.analysis)
     assert result is not None

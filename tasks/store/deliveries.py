@@ -29,7 +29,7 @@ def note_delivery(store: Store, run: RunRecord, silent_after_days: float | None)
         return
     path = record_path(layout.DELIVERIES, store.key(run.source))
     known = store.load(path, Delivery)
-    times = run.last_delivery, known and known.last_delivery
+    times = run.last_delivery, known.last_delivery if known else None
     run.last_delivery = max(filter(None, times), default=None)
     delivery = Delivery(
         source=run.source,

@@ -108,14 +108,15 @@ def test_no_name_reaches_the_log_of_a_users_flow(tmp_path, store, servers, cli):
     from prefect import flow
 
     options = {"um_per_px": UM_PER_PX, "scheduler": servers.scheduler.address}
-    (write_slide(tmp_path / "Quillfeather", 1) / "Quillfeather.jpg").write_text("corrupt")
+    slide = write_slide(tmp_path / "Quillfeather", 1)
+    (slide / "Quillfeather.jpg").write_text("corrupt")
 
     @flow
     def theirs(name):
         with pytest.warns(spermflow.IncompleteWarning, match="spermflow status") as warned:
-            spermflow.run(tmp_path / "Quillfeather", store, **options)
+            spermflow.run(slide, store, **options)
         assert "Quillfeather" not in "".join(str(one.message) for one in warned)
-        with spermflow.slides(tmp_path / "Quillfeather" / name, store, **options):
+        with spermflow.slides(slide / name, store, **options):
             pass
 
     with pytest.raises(spermflow.InputError) as raised:

@@ -35,7 +35,7 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
     for found in sorted(scored, key=lambda found: -found.confidence):
         head = found.mask(*HEAD)
         is_new = taken[found.box][head].mean() < _SAME_HEAD_SHARE
-        if is_new and found.confidence >= settings.min_confidence:
+        if is_new and found.confidence >= settings.least_confidence():
             taken[found.box] |= head
             y, x = np.argwhere(head).mean(axis=0)
             places[found] = (found.top + y, found.left + x)

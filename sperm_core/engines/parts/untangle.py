@@ -42,7 +42,7 @@ def untangle(maps: PartMaps, settings: UntangleSettings) -> list[Sperm]:
         replace(sperm, confidence=confidence(weights, features))
         for sperm, features in candidates(maps, settings, weights)
     ]
-    return [sperm for sperm in found if sperm.confidence >= settings.min_confidence]
+    return [sperm for sperm in found if sperm.confidence >= settings.least_confidence(0.01)]
 
 
 def candidates(

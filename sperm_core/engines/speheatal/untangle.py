@@ -62,7 +62,7 @@ def find_sperm(segmentation: Segmentation, settings: UntangleSettings) -> list[S
                 flags=raised(doubts),
             )
         )
-    return [cell for cell in sperm if cell.confidence >= settings.min_confidence]
+    return [cell for cell in sperm if cell.confidence >= settings.least_confidence()]
 
 
 def _heads(segmentation: Segmentation, min_area_um2: float) -> dict[Head, float]:

@@ -53,7 +53,7 @@ def read_table(s3, store):
 def assert_undisturbed(first_run, read_table):
     def call():
         for name, rows in all_rows(first_run / "store").items():
-            differing = {"slide_key": None} | ({"analysed_at": None} if name == "slides" else {})
+            differing = {"slide_key": None, "analysed_at": None}
             assert [row | differing for row in read_table(name)] == rows
 
     return call

@@ -116,10 +116,11 @@ def test_a_reader_is_not_disturbed_by_new_slides(first_run, tmp_path, run, cli, 
     assert n_slides_seen > {2, 6}
 
     # The snapshot was taken when a new slide had its sperm, but not yet its row in `slides`.
+    # Its result was complete by then, so the snapshot has all of it.
     assert has_exported()
     for table in ("slides", "fields", "sperm"):
         snapshot = pyarrow.dataset.dataset(tmp_path / f"{table}.parquet").to_table()
-        assert set(snapshot["slide_id"].to_pylist()) == {"a", "b"}
+        assert set(snapshot["slide_id"].to_pylist()) == {"0", "a", "b"}
 
 
 def test_a_file_system_without_hard_links_serves(first_run, run, store, undisturbed, monkeypatch):
