@@ -101,7 +101,9 @@ def _pipeline(slides: list[list[Path]], n_rounds: int, unit_s: float) -> dict[st
     _print_rates({name: fmean(seconds) for name, seconds in ways.items()}, unit_s)
     added, gain = sum(two_s) / sum(bare_s) - 1, sum(one_s) / sum(two_s)
     each_added, each_gain = np.divide(two_s, bare_s) - 1, np.divide(one_s, two_s)
-    is_same = two.sperm.sort_by(_ROW_ORDER).equals(one.sperm.sort_by(_ROW_ORDER))
+    # Each store has keys of its own.
+    rows = [run.sperm.drop_columns("slide_key").sort_by(_ROW_ORDER) for run in (one, two)]
+    is_same = rows[0].equals(rows[1])
     early_gb = two.peak_gb(start_up_s[-1] + (two.seconds - start_up_s[-1]) / 4)
     last_gb, store_kb = two.peak_gb(two.seconds), two.store_bytes / n_fields / 1e3
     n_counted = two.sperm["duplicate_of"].null_count
