@@ -75,7 +75,7 @@ _FIXED_SPREADS = {"midpiece_missing": 1 / MOST_SPREADS, "cytoplasm_fraction": 0.
 _STRICT_IMPORTANCE = 3
 """HuSHeM is small, but three specialists agreed on each head."""
 _STRICT_NORMAL_PASSED = 0.77
-"""Chosen so that `train` reads within a point of what it did, and labs see no jump."""
+"""Chosen on `train`, to keep its figure within a point from release to release."""
 _NORMAL_HEAD_START = 1.5
 """In log odds. HuSHeM has only clear cases, but on a slide many heads are only a little off."""
 
